@@ -1,0 +1,44 @@
+"""The errors that fedet raises. Each names the thing, the value seen and the way out."""
+
+__all__ = [
+    "ConfigError",
+    "DataError",
+    "ExportError",
+    "FedetError",
+    "FedetWarning",
+    "NonFiniteError",
+    "ProgramError",
+    "StateError",
+]
+
+
+class FedetError(Exception):
+    """Base class of every failure that a user can cause."""
+
+
+class ConfigError(FedetError):
+    """An option or hyperparameter has a value that cannot work."""
+
+
+class DataError(FedetError):
+    """Examples do not fit the program: a wrong shape, a bad label, a non-finite value."""
+
+
+class ExportError(FedetError):
+    """A model cannot become a program that trains as PyTorch would train it."""
+
+
+class NonFiniteError(FedetError):
+    """Training met a NaN or an infinity. The state is as it was before the call."""
+
+
+class ProgramError(FedetError):
+    """A .pte file is damaged, too new, or not a training program."""
+
+
+class StateError(FedetError):
+    """Named tensors do not match the program's state."""
+
+
+class FedetWarning(UserWarning):
+    """Something ran, but probably not as its author meant."""
