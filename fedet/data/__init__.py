@@ -1,0 +1,1 @@
+"""Users' arrays and data sets as checked batches, partitions, and built-in data sets."""

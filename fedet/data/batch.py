@@ -1,0 +1,81 @@
+"""The checks that every batch passes before it reaches native code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedet.data.source import as_array
+from fedet.errors import DataError
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """One array of a batch.
+
+    ``shape`` is that of a full batch. An input that the model uses as an index has a ``limit``:
+    its values lie in ``[0, limit)`` or equal ``ignore``.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    batched: bool = True
+    limit: int | None = None
+    ignore: int | None = None
+
+    def shape_for(self, rows: int) -> tuple[int, ...]:
+        return (rows, *self.shape[1:]) if self.batched else self.shape
+
+
+def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """A contiguous, writable, finite ``array`` of ``dtype``, or an error if values would change."""
+    result = array
+    if array.dtype != dtype or not array.flags.carray:
+        with np.errstate(all="ignore"):
+            result = np.array(array, dtype=dtype, order="C")
+    if result.dtype.kind == "f":
+        _require(np.isfinite(result), name, array, f"is not finite in {dtype}")
+    elif array.dtype != dtype:
+        _require(result == array, name, array, f"is not a value of {dtype}")
+    return result
+
+
+def _require(good: np.ndarray, name: str, array: np.ndarray, complaint: str) -> None:
+    if not good.all():
+        raise DataError(f"{name} holds {array[~good].flat[0]}, which {complaint}.")
+
+
+def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.ndarray], int]:
+    """The arrays of one batch, in the order and dtypes of ``specs``, and its number of rows."""
+    arrays, rows = [], None
+    for spec, (name, value) in zip(specs, _match(given, specs), strict=True):
+        array = as_array(name, value)
+        if spec.batched and rows is None and array.ndim:
+            rows = len(array)
+        if array.shape != spec.shape_for(rows or 0):
+            wanted = (rows or "rows", *spec.shape[1:]) if spec.batched else spec.shape
+            raise DataError(
+                f"{name} has shape {array.shape}, but the program takes {wanted}. "
+                "Reshape it, or export with an example of this shape."
+            )
+        array = cast(name, array, spec.dtype)
+        if spec.limit is not None:
+            good = (array >= 0) & (array < spec.limit)
+            if spec.ignore is not None:
+                good |= array == spec.ignore
+            _require(good, name, array, f"is outside the range 0 to {spec.limit - 1}")
+        arrays.append(array)
+    return arrays, 1 if rows is None else rows
+
+
+def _match(given: dict[str, Any], specs: Sequence[InputSpec]) -> list[tuple[str, Any]]:
+    """Pair arrays with specs by name where dict keys are involved, and else by position."""
+    names = [spec.name for spec in specs]
+    if given.keys() == set(names):
+        return [(name, given[name]) for name in names]
+    keyed = any(not part.isdigit() for name in [*given, *names] for part in name.split(".")[1:])
+    if keyed or len(given) != len(names):
+        raise DataError(f"The program takes the inputs {names}, but got {list(given)}.")
+    return list(given.items())

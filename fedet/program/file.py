@@ -1,0 +1,132 @@
+"""Loading, verifying and saving a program."""
+
+import hashlib
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+from fedet.errors import ProgramError
+from fedet.program import stock
+from fedet.program.manifest import GRADIENTS_INDEX, MANIFEST, Manifest
+from fedet.program.methods import read_methods
+from fedet.storage import write_atomic
+
+_SEAL = b"fedet-sha256"
+_TRAILER = hashlib.sha256().digest_size + len(_SEAL)
+
+
+def seal(pte: bytes) -> bytes:
+    """``pte`` followed by its digest. ExecuTorch ignores trailing bytes."""
+    return pte + hashlib.sha256(pte).digest() + _SEAL
+
+
+class Program:
+    """An immutable ExecuTorch training program. Get one from `fedet.export` or `fedet.load`."""
+
+    def __init__(self, pte: bytes, ptd: bytes | None = None, *, _name: str = "The program") -> None:
+        self._pte, self._ptd = pte, ptd
+        if pte[4:6] != b"ET":
+            raise ProgramError(f"{_name} is not an ExecuTorch .pte file ({len(pte)} bytes).")
+        sealed = pte.endswith(_SEAL)
+        view = memoryview(pte)
+        digest = hashlib.sha256(view[:-_TRAILER] if sealed else view)
+        damaged = f"{_name} is truncated or altered: %s. Copy or export it again."
+        if sealed and digest.digest() != pte[-_TRAILER : -len(_SEAL)]:
+            raise ProgramError(damaged % "its digest does not match")
+        digest.update(view[-_TRAILER:] if sealed else b"")
+        digest.update(ptd or b"")
+        self._digest = digest.hexdigest()
+        try:
+            self._methods = read_methods(pte)
+        except struct.error as error:
+            raise ProgramError(damaged % error) from error
+        if MANIFEST in self._methods:
+            if not sealed:
+                raise ProgramError(damaged % "its digest is missing")
+            manifests = [Manifest.from_json(str(self._methods[MANIFEST].outputs[0]))]
+        else:
+            joint = [name for name in self._methods if GRADIENTS_INDEX + name in self._methods]
+            manifests = [stock.describe(name, self._methods) for name in joint]
+        if not manifests:
+            raise ProgramError(
+                f"{_name} is inference-only: none of its methods {list(self._methods)} has "
+                "gradients. Export the model with fedet.export."
+            )
+        self._manifests = {manifest.method: manifest for manifest in manifests}
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the file, followed by its .ptd if it has one, in hexadecimal."""
+        return self._digest
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """The names of the training methods."""
+        return tuple(self._manifests)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest of the only training method, or else of ``forward``."""
+        return self._manifest(None)
+
+    @property
+    def working_memory(self) -> int:
+        """Bytes that a step needs for weights, gradients and activations, known before loading."""
+        return max(
+            self._methods[name].arena_bytes + manifest.delegate_bytes
+            for name, manifest in self._manifests.items()
+        )
+
+    def to_bytes(self) -> bytes:
+        """The contents of the .pte file."""
+        return self._pte
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the .pte file atomically. External weights go beside it, as a .ptd."""
+        if self._ptd is not None:
+            write_atomic(Path(path).with_suffix(".ptd"), self._ptd)
+        write_atomic(Path(path), self._pte)
+
+    def _manifest(self, method: str | None) -> Manifest:
+        name = method or (self.methods[0] if len(self.methods) == 1 else "forward")
+        if name not in self._manifests:
+            raise ProgramError(
+                f"The program has no training method {name!r}. "
+                f"Choose one of {list(self.methods)} with method=."
+            )
+        return self._manifests[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._pte, self._ptd)
+
+    def __repr__(self) -> str:
+        return f"<fedet.Program {self.digest[:12]}, {len(self._pte):,} bytes>"
+
+
+def load(
+    source: str | os.PathLike[str] | bytes, *, data: str | os.PathLike[str] | bytes | None = None
+) -> Program:
+    """Read and verify a program, made by `fedet.export` or by ExecuTorch's own recipe.
+
+    Args:
+        source: The path of a .pte file, or its contents.
+        data: The .ptd file of a stock program with external weights. The default is the file of
+            the same name beside ``source``, if there is one.
+    """
+    pte = _read(source)
+    if not isinstance(source, str | os.PathLike):
+        return Program(pte, None if data is None else _read(data))
+    beside = Path(source).with_suffix(".ptd")
+    if data is None and not pte.endswith(_SEAL) and beside.is_file():
+        data = beside
+    return Program(pte, None if data is None else _read(data), _name=os.fspath(source))
+
+
+def _read(source: str | os.PathLike[str] | bytes) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    try:
+        return Path(source).read_bytes()
+    except (OSError, TypeError, ValueError) as error:
+        raise ProgramError(f"Cannot read a program from {source!r}: {error}") from error

@@ -1,0 +1,147 @@
+"""What a program says about itself. docs/program-format.md describes the stored form."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fedet.data.batch import InputSpec
+from fedet.errors import ProgramError
+
+FORMAT = 1
+
+# The methods of a program that fedet exported.
+TRAIN = "forward"
+EVALUATE = "fedet_evaluate"
+PREDICT = "fedet_predict"
+BUFFERS = "fedet_buffers"
+MANIFEST = "fedet_manifest"
+LABELS = "fedet_labels"
+
+# ExecuTorch's own description of a training method; the method's name follows the prefix.
+GRADIENTS_INDEX = "__et_training_gradients_index_"
+PARAMETERS_INDEX = "__et_training_parameters_index_"
+PARAMETER_NAMES = "__et_training_fqn_"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor of the state: a trainable parameter, or a buffer that training updates."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class StateEntry:
+    """An entry of ``model.state_dict()``. ``source`` is its state tensor, or None if frozen."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    source: str | None
+
+
+@dataclass(frozen=True)
+class NoiseSpec:
+    """A flat float32 input of random numbers, ``counts[rows - 1]`` of them for a batch."""
+
+    distribution: str
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class OutputSpec:
+    """An output of the model in eval mode. ``axis`` is the one that grows with the batch."""
+
+    name: str
+    axis: int | None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """How to score the first batched output against ``y``.
+
+    ``targets`` is ``"classes"``, ``"probabilities"`` or ``"binary"``; ``axis`` holds the classes.
+    """
+
+    targets: str
+    axis: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The tensors, inputs and limits of one training method.
+
+    The method takes ``inputs``, then ``buffers``, then ``noise``. It returns the loss, the model's
+    outputs and the new buffers, then a gradient for each of ``parameters``, then the parameters.
+    """
+
+    method: str
+    batch_size: int
+    inputs: tuple[InputSpec, ...]
+    state: tuple[TensorSpec, ...]
+    state_dict: tuple[StateEntry, ...]
+    min_rows: int = 1
+    """The fewest rows that a training step accepts."""
+    unused: tuple[str, ...] = ()
+    """Parameters that the loss does not reach. As in PyTorch, no optimiser moves them."""
+    variances: tuple[str, ...] = ()
+    noise: tuple[NoiseSpec, ...] = ()
+    eval_noise: tuple[NoiseSpec, ...] = ()
+    outputs: tuple[OutputSpec, ...] = ()
+    accuracy: Accuracy | None = None
+    flops: int = 0
+    """Floating-point operations of a full step."""
+    delegated_flops: int = 0
+    delegate_bytes: int = 0
+    """An upper estimate of the scratch memory that XNNPACK needs for a step."""
+    versions: dict[str, str] = field(default_factory=dict)
+    """The packages that made the program. Empty for one that fedet did not export."""
+
+    @property
+    def parameters(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.state if spec.trainable)
+
+    @property
+    def buffers(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in self.state if not spec.trainable)
+
+    @property
+    def is_stock(self) -> bool:
+        return not self.versions
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str) -> "Manifest":
+        try:
+            fields = json.loads(text, object_hook=_with_tuples)
+            version = fields.pop("format")
+            if version > FORMAT:
+                raise ProgramError(
+                    f"The program has manifest format {version}, and this fedet reads up to "
+                    f"{FORMAT}. Upgrade fedet."
+                )
+            for key, kind in _RECORDS.items():
+                fields[key] = tuple(kind(**item) for item in fields[key])
+            fields["accuracy"] = fields["accuracy"] and Accuracy(**fields["accuracy"])
+            return cls(**fields)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise ProgramError(f"The manifest is unreadable ({error!r}). Export again.") from error
+
+
+_RECORDS = {
+    "inputs": InputSpec,
+    "state": TensorSpec,
+    "state_dict": StateEntry,
+    "noise": NoiseSpec,
+    "eval_noise": NoiseSpec,
+    "outputs": OutputSpec,
+}
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}

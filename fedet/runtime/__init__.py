@@ -1,0 +1,6 @@
+"""Local training on the ExecuTorch runtime."""
+
+from fedet.runtime.results import EvalResult, FitResult
+from fedet.runtime.trainer import Trainer
+
+__all__ = ["EvalResult", "FitResult", "Trainer"]

@@ -1,0 +1,98 @@
+"""ExecuTorch's Python bindings, and the two settings that they keep for the whole process."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from fedet.errors import ConfigError
+
+_PORTABLE_LIB = "executorch.extension.pybindings.portable_lib"
+_OUTPUT_SWITCH = "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"
+
+generation = 0
+"""Counts thread pools. A loaded method points into the pool that it was loaded under."""
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Drop what native code writes to standard error, and the bindings' 'experimental' warnings."""
+    if sys.stderr is not None:
+        sys.stderr.flush()
+    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(null)
+
+
+@functools.cache
+def is_lean() -> bool:
+    """Whether this process runs without torch: because it is absent, or by ``FEDET_RUNTIME``."""
+    choice = os.environ.get("FEDET_RUNTIME") or "auto"
+    if choice not in ("auto", "lean", "torch"):
+        raise ConfigError(f"FEDET_RUNTIME is {choice!r}; use auto, lean or torch.")
+    has_torch = importlib.util.find_spec("torch") is not None
+    if choice == "torch" and not has_torch:
+        raise ConfigError("FEDET_RUNTIME is 'torch', but torch is not installed. Unset it.")
+    if choice == "auto":
+        return not has_torch or os.environ.get(_OUTPUT_SWITCH) == "executorch"
+    return choice == "lean"
+
+
+@functools.cache
+def native() -> Any:
+    """ExecuTorch's ``portable_lib``, set up for this process's runtime."""
+    switch = is_lean() and _OUTPUT_SWITCH not in os.environ
+    if switch:
+        os.environ[_OUTPUT_SWITCH] = "executorch"
+    try:
+        with quiet():
+            library = importlib.import_module(_PORTABLE_LIB)
+    except ImportError as error:
+        raise ConfigError(
+            f"ExecuTorch's runtime does not load ({error}). Without torch, use executorch 1.6."
+        ) from error
+    finally:
+        if switch:
+            del os.environ[_OUTPUT_SWITCH]
+    if is_lean() and not hasattr(library, "ExecuTorchResult"):
+        raise ConfigError("The lean runtime needs executorch 1.6. Upgrade, or unset FEDET_RUNTIME.")
+    return library
+
+
+def load(pte: bytes, ptd: bytes | None, *, trace: bool = False) -> Any:
+    """An ``ExecuTorchModule``. It borrows the bytes, so the caller keeps them alive."""
+    return native()._load_for_executorch_from_buffer(pte, ptd, enable_etdump=trace)
+
+
+def kernels() -> frozenset[str]:
+    """The operators that the installed runtime can run, such as ``aten::add.out``."""
+    return frozenset(native()._get_operator_names())
+
+
+@functools.cache
+def _pool() -> list[int]:
+    with quiet():
+        return [native()._threadpool_get_thread_count()]
+
+
+def thread_count() -> int:
+    return _pool()[0]
+
+
+def set_thread_count(count: int) -> None:
+    global generation
+    if count != thread_count():
+        with quiet():
+            native()._unsafe_reset_threadpool(count)
+        _pool()[0] = count
+        generation += 1

@@ -1,0 +1,65 @@
+"""The hyperparameters of local training, checked once."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from fedet.errors import ConfigError
+
+
+def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ConfigError(f"{name} must be a whole number {span}, not {value!r}.")
+    return int(value)
+
+
+def real(name: str, value: Any, high: float = float(np.finfo(np.float32).max)) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= high:
+        raise ConfigError(f"{name} must be a number from 0 to {high:.3g}, not {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """How a gradient becomes a step."""
+
+    optimizer: str
+    lr: float
+    momentum: float
+    dampening: float
+    weight_decay: float
+    nesterov: bool
+    betas: tuple[float, float]
+    eps: float
+    proximal_mu: float
+    clip_norm: float | None
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "momentum", "dampening", "weight_decay", "eps", "proximal_mu"):
+            object.__setattr__(self, name, real(name, getattr(self, name)))
+        object.__setattr__(self, "nesterov", flag("nesterov", self.nesterov))
+        real("dampening", self.dampening, 1)
+        if self.clip_norm is not None and real("clip_norm", self.clip_norm) == 0:
+            raise ConfigError("clip_norm must be above 0. Use None to switch clipping off.")
+        if self.optimizer not in ("sgd", "adamw"):
+            raise ConfigError(f"optimizer must be 'sgd' or 'adamw', not {self.optimizer!r}.")
+        if self.optimizer == "adamw" and (self.momentum or self.dampening or self.nesterov):
+            raise ConfigError("momentum, dampening and nesterov belong to SGD; AdamW takes betas.")
+        if self.nesterov and (self.momentum == 0 or self.dampening != 0):
+            raise ConfigError(
+                f"nesterov needs momentum above 0 and no dampening, not momentum={self.momentum} "
+                f"and dampening={self.dampening}."
+            )
+        is_pair = isinstance(self.betas, tuple | list) and len(self.betas) == 2
+        if not is_pair or any(real("betas", beta, 1) == 1 for beta in self.betas):
+            raise ConfigError(f"betas must be two numbers in [0, 1), not {self.betas!r}.")
