@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from fedet import FedetError
+from fedet.data import dirichlet, iid
+
+X, Y = np.arange(2000.0)[:, None], np.arange(2000) % 10
+
+
+def rows(parts):
+    return [part.indices.tolist() for part in parts]
+
+
+@pytest.mark.parametrize("split", [iid, dirichlet])
+def test_a_split_is_a_seeded_view_of_each_example_once(split):
+    x = X.copy()
+    parts = split((x, Y), 7, seed=1)
+    assert sorted(np.concatenate(rows(parts))) == list(range(2000))
+    assert rows(parts) == rows(split((X, Y), 7, seed=1)) != rows(split((X, Y), 7, seed=2))
+    x[parts[3].indices[0]] = -1
+    assert parts[3][0][0] == -1
+
+
+def test_iid_parts_are_equal():
+    assert {len(part) for part in iid((X, Y), 7)} == {285, 286}
+
+
+@pytest.mark.parametrize(("alpha", "low", "high"), [(0.05, 0.5, 1), (1000, 0.1, 0.12)])
+def test_alpha_sets_the_skew(alpha, low, high):
+    parts = dirichlet((X, Y), 10, alpha=alpha, min_size=20)
+    assert min(map(len, parts)) >= 20
+    assert low < np.mean([np.bincount(Y[part.indices]).max() / len(part) for part in parts]) < high
+
+
+def test_labels_may_come_from_a_data_set_or_be_given():
+    expected = rows(dirichlet((X, Y), 4))
+    assert rows(dirichlet(list(zip(X, Y, strict=True)), 4)) == expected
+    assert rows(dirichlet((X, X), 4, labels=Y.astype(str))) == expected
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: iid((X, Y), 0), "clients is 0"),
+        (lambda: iid((X, Y), 2001), "fewer clients"),
+        (lambda: dirichlet((X, Y), 3, alpha=0), "alpha is 0"),
+        (lambda: dirichlet((X, X / 7), 3), "labels="),
+        (lambda: dirichlet((X, Y), 100, alpha=0.01, min_size=20), "Raise alpha"),
+    ],
+)
+def test_an_impossible_split_is_refused(call, message):
+    with pytest.raises(FedetError, match=message):
+        call()
