@@ -1,0 +1,115 @@
+"""NumPy arrays as Flower `Array`s, and the checks on arrays that someone else sent."""
+
+import functools
+import io
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord
+
+from fedet.errors import NonFiniteError, StateError
+
+Tensors = dict[str, np.ndarray]
+Shape = tuple[int, ...]
+
+_NUMPY = "numpy.ndarray"
+_SHOWN = 6
+
+
+def from_npy(data: bytes) -> np.ndarray:
+    """View .npy bytes as a read-only array.
+
+    `np.load` would allocate whatever size the header claims. This allocates nothing.
+    """
+    start = 10 + int.from_bytes(data[8:10], "little")
+    try:
+        shape, fortran, dtype = _parse_header(data[:start])
+    except Exception as error:  # NumPy's header parser lets tokenizer errors through.
+        raise StateError(f"An array is not in NumPy's .npy format ({error}).") from error
+    if dtype.kind not in "fiub":
+        raise StateError(f"An array has dtype {dtype}; only real numbers can travel.")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - start:
+        raise StateError(f"An array claims shape {shape} but holds {len(data) - start} bytes.")
+    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+
+
+def from_record(record: ArrayRecord) -> Tensors:
+    """Read-only views of a record's arrays. Flower's marker for "no arrays" is left out."""
+    return {name: from_npy(array.data) for name, array in record.items() if name != "_empty"}
+
+
+def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """The record that `Array(ndarray)` would build, with the headers cached for speed."""
+    record = ArrayRecord()
+    for name, array in tensors.items():
+        dtype, header = _header(array.dtype, array.shape)
+        record[name] = Array(dtype, array.shape, _NUMPY, header + array.tobytes())
+    return record
+
+
+def as_float(array: Any) -> np.ndarray:
+    """An array or tensor as float32 and at least 1-D, which is all that Flower handles well.
+
+    Its strategies zero integers, and its DP and SecAgg+ code skips or corrupts 0-dim arrays.
+    """
+    if hasattr(array, "detach"):
+        array = array.detach().cpu().float()
+    with np.errstate(over="ignore"):
+        return np.atleast_1d(np.asarray(array).astype(np.float32, copy=False))
+
+
+def differences(expected: Mapping[str, Shape], seen: Mapping[str, Shape]) -> list[str]:
+    """How two sets of named shapes differ. A scalar may have the shape () or (1,)."""
+    return [
+        *(f"{name} is missing" for name in expected if name not in seen),
+        *(f"{name} is unexpected" for name in seen if name not in expected),
+        *(
+            f"{name} has shape {seen[name]}, not {shape}"
+            for name, shape in expected.items()
+            if name in seen and (seen[name] or (1,)) != (shape or (1,))
+        ),
+    ]
+
+
+def shapes(tensors: Mapping[str, np.ndarray]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in tensors.items()}
+
+
+def listing(items: Iterable[str]) -> str:
+    """The first few of `items`, for an error message."""
+    items = list(items)
+    more = f"; and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
+    return "; ".join(items[:_SHOWN]) + more
+
+
+def checked_update(before: Tensors, after: Tensors) -> Tensors:
+    """`after` as floats in the order of `before`, if it is a finite update of those tensors."""
+    if problems := differences(shapes(before), shapes(after)):
+        raise StateError(f"The update does not match the request: {listing(problems)}.")
+    update = {name: as_float(after[name]) for name in before}
+    # A frozen attention mask holds -inf by design, and comes back as it was sent.
+    if broken := [
+        name
+        for name, array in update.items()
+        if not np.isfinite(array).all() and not np.array_equal(array, before[name])
+    ]:
+        raise NonFiniteError(f"The update has non-finite values in {listing(broken)}.")
+    return update
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_header(header: bytes) -> tuple[Shape, bool, np.dtype]:
+    stream = io.BytesIO(header)
+    if (version := np.lib.format.read_magic(stream)) != (1, 0):
+        raise ValueError(f"version {version}")
+    return np.lib.format.read_array_header_1_0(stream)
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(dtype: np.dtype, shape: Shape) -> tuple[str, bytes]:
+    stream = io.BytesIO()
+    fields = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(stream, fields)
+    return str(dtype), stream.getvalue()

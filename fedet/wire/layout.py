@@ -1,0 +1,137 @@
+"""Which of a program's tensors travel, under which names, and in which order."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fedet.errors import ConfigError, StateError
+from fedet.wire.arrays import Shape, Tensors, as_float, differences, listing, shapes
+
+if TYPE_CHECKING:
+    from fedet.program import Manifest
+
+
+class Layout:
+    """Maps between a program's state and the arrays of a request.
+
+    A request takes one of four forms, each in the order of the user's `model.state_dict()`:
+    the shared float tensors, which is what fedet itself sends; those and the personal ones;
+    the whole state, counters included; or the whole `model.state_dict()`.
+
+    Attributes:
+        shared: Names of the float tensors that travel.
+        personal: Names of the state tensors that stay on the client.
+        counters: Names of the state's integer tensors.
+        trainable: Names of the tensors that gradients move, with their tied names.
+    """
+
+    def __init__(self, manifest: "Manifest", personal: Sequence[str] = ()) -> None:
+        self._specs = {spec.name: spec for spec in manifest.state}
+        self._variances = frozenset(manifest.variances)
+        self._sources = {entry.name: entry.source for entry in manifest.state_dict}
+        self._shapes = {entry.name: tuple(entry.shape) for entry in manifest.state_dict}
+        whole = tuple(self._sources)
+        for name, spec in self._specs.items():
+            self._sources.setdefault(name, name)
+            self._shapes.setdefault(name, tuple(spec.shape))
+
+        state = tuple(name for name in self._sources if name in self._specs)
+        self.counters = tuple(name for name in state if "float" not in self._specs[name].dtype)
+        self.personal = self._match(personal)
+        floats = tuple(name for name in state if name not in self.counters)
+        self.shared = tuple(name for name in floats if name not in self.personal)
+        if not self.shared:
+            raise ConfigError(
+                f"personal={list(personal)} matches every tensor, which leaves nothing to "
+                "federate. Narrow the patterns."
+            )
+        self.trainable = frozenset(
+            name
+            for name, source in self._sources.items()
+            if source is not None and self._specs[source].trainable
+        )
+        self._forms = [form for form in dict.fromkeys([self.shared, floats, state, whole]) if form]
+
+    def ordered(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
+        """Named arrays, in whatever order they came, in the program's order."""
+        seen = shapes(tensors)
+        form = self._closest({form: differences(self._of(form), seen) for form in self._forms})
+        return {name: tensors[name] for name in form}
+
+    def named(self, arrays: Sequence[Any]) -> Tensors:
+        """Arrays that came by position, under their names."""
+        forms = [form for form in self._forms if len(form) == len(arrays)]
+        if not forms:
+            counts = " or ".join(dict.fromkeys(str(len(form)) for form in self._forms))
+            raise StateError(
+                f"Got {len(arrays)} arrays, but this program takes {counts}. Send one for each of "
+                f"parameter_names ({listing(self.shared)}), or a whole model.state_dict()."
+            )
+        arrays = [as_float(a) if hasattr(a, "detach") else np.asarray(a) for a in arrays]
+        named = {form: dict(zip(form, arrays, strict=True)) for form in forms}
+        problems = {form: differences(self._of(form), shapes(named[form])) for form in forms}
+        return named[self._closest(problems)]
+
+    def to_state(self, tensors: Tensors) -> Tensors:
+        """The part of the state that `tensors` sets: no frozen, tied or personal entry."""
+        state = {}
+        for name, array in self.floored(tensors).items():
+            if name in self._specs and name not in self.personal:
+                spec = self._specs[name]
+                with np.errstate(over="ignore", invalid="ignore"):
+                    # An aggregator returns a counter as a float, perhaps a noisy one.
+                    values = np.rint(array) if name in self.counters else array
+                    state[name] = values.astype(spec.dtype, copy=False).reshape(spec.shape)
+        return state
+
+    def mirror(self, request: Tensors, state: Mapping[str, np.ndarray]) -> Tensors:
+        """`state` with the names, order and shapes of `request`. The rest of it is echoed."""
+        reply = {}
+        for name, array in request.items():
+            source = self._sources[name]
+            if source is None or source in self.personal:
+                reply[name] = array.copy()
+            else:
+                reply[name] = state[source].reshape(array.shape).copy()
+        return reply
+
+    def floored(self, tensors: Tensors) -> Tensors:
+        """`tensors` with no variance or counter below 0, where noise or momentum can put them."""
+        return {
+            name: np.asarray(np.maximum(array, 0))
+            if self._sources[name] in self._variances or name in self.counters
+            else array
+            for name, array in tensors.items()
+        }
+
+    def without_counts(self, before: Tensors, after: Tensors) -> Tensors:
+        """`after` with the counters of `before`, lest their steps use up a clipping norm."""
+        return after | {name: as_float(before[name]) for name in self.counters if name in before}
+
+    def _of(self, form: Sequence[str]) -> dict[str, Shape]:
+        return {name: self._shapes[name] for name in form}
+
+    @staticmethod
+    def _closest(problems: Mapping[tuple[str, ...], list[str]]) -> tuple[str, ...]:
+        form = min(problems, key=lambda form: len(problems[form]))
+        if problems[form]:
+            raise StateError(
+                f"The arrays do not fit the program: {listing(problems[form])}. Start the run "
+                "from fedet.initial_arrays(program), or from the exported model's state_dict()."
+            )
+        return form
+
+    def _match(self, patterns: Iterable[str]) -> frozenset[str]:
+        sources = {name: source for name, source in self._sources.items() if source is not None}
+        matched: set[str] = set()
+        for pattern in patterns:
+            found = {source for name, source in sources.items() if fnmatchcase(name, str(pattern))}
+            if not found:
+                raise ConfigError(
+                    f"The personal pattern {pattern!r} matches no tensor that training changes. "
+                    f"Use * as in 'head.*'. The names are: {listing(sources)}."
+                )
+            matched |= found
+        return frozenset(matched)

@@ -1,0 +1,25 @@
+"""Fails when an upgrade moves one of Flower's private names, or one is used elsewhere."""
+
+import re
+from pathlib import Path
+
+import fedet
+from fedet.wire import flower
+
+SOURCES = {path: path.read_text() for path in Path(fedet.__file__).parent.rglob("*.py")}
+
+
+def test_each_private_name_in_use_exists():
+    pattern = rf"\b({'|'.join(flower.__all__)})((?:\.\w+)+)"
+    used = {match for text in SOURCES.values() for match in re.findall(pattern, text)}
+    assert len(used) > 20
+    for name, path in used:
+        owner = getattr(flower, name)
+        for attribute in path.split(".")[1:]:
+            assert attribute in dir(type(owner)) + dir(owner), name + path
+            owner = getattr(owner, attribute, None) if name != "TaskIdentity" else owner
+
+
+def test_private_modules_are_imported_in_one_place():
+    private = re.compile(r"^\s*(from|import) flwr\.(supercore|compat|proto|common\.)", re.MULTILINE)
+    assert [path.name for path, text in SOURCES.items() if private.search(text)] == ["flower.py"]
