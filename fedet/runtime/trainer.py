@@ -129,7 +129,7 @@ class Trainer:
         size = manifest.batch_size if batch_size is None else batch_size
         size = whole("batch_size", size, manifest.min_rows, manifest.batch_size)
         limit = None if max_steps is None else whole("max_steps", max_steps, 1)
-        order, noise = np.random.default_rng(whole("seed", seed, 0)).spawn(2)
+        order, noise = random_streams(whole("seed", seed, 0))
         source = self._source(data)
         batches = _batches(
             len(source), size, whole("epochs", epochs, 1),
@@ -229,6 +229,11 @@ class Trainer:
         except BaseException:
             self._session.restore(start)
             raise
+
+
+def random_streams(seed: int) -> list[np.random.Generator]:
+    """Independent generators for the order of examples and for noise."""
+    return np.random.default_rng(seed).spawn(2)
 
 
 def _require_finite(tensors: Mapping[str, np.ndarray], context: str) -> None:

@@ -61,7 +61,9 @@ class NumPySGD:
                     direction = self._velocities[name] = gradient.copy()
                 else:
                     direction *= options.momentum
-                    direction += (1 - options.dampening) * gradient if options.dampening else gradient
+                    direction += (
+                        (1 - options.dampening) * gradient if options.dampening else gradient
+                    )
                 if options.nesterov:
                     direction = gradient + options.momentum * direction
             parameter -= np.multiply(direction, options.lr, out=gradient)

@@ -1,0 +1,6 @@
+"""From a model and a loss to a program: capture, rewrite, lower, and check against eager."""
+
+from fedet.compiler.pipeline import export
+from fedet.compiler.parity import check_parity
+
+__all__ = ["check_parity", "export"]

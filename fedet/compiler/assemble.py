@@ -1,0 +1,175 @@
+"""Traces as a finished program: its methods, its manifest and its digest."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import metadata
+
+import torch
+
+from fedet._version import __version__
+from fedet.compiler.backend.container import Container
+from fedet.compiler.backend.method import Argument, emit_method
+from fedet.compiler.capture.trace import Problems, Trace
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.sizes import Varying, largest, number, spread
+from fedet.compiler.subject import Subject, dtype_name
+from fedet.data.batch import InputSpec
+from fedet.program import Program
+from fedet.program import manifest as m
+from fedet.program.file import seal
+
+
+def assemble(
+    subject: Subject, training: Sequence[Trace], evaluation: Sequence[Trace], *, delegate: bool
+) -> Program:
+    manifest, tensors = _describe(subject, training, evaluation), subject.tensors()
+    rows = number(range(1, subject.batch_size + 1))
+    batch = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in manifest.inputs]
+    state = [
+        Argument(f"state {s.name}", s.shape, tensors[s.name].dtype, borrowed=s.trainable)
+        for s in manifest.state
+    ]
+    container = Container()
+
+    weights = {f"state {name}": tensor for name, tensor in subject.parameters.items()}
+    arguments = [
+        *batch,
+        *(a for a in state if a.key not in weights),
+        *_noise_arguments(manifest.noise),
+    ]
+    branches = [(trace.graph, trace.results) for trace in training]
+    cost = emit_method(container, m.TRAIN, arguments, weights, branches, delegate=delegate)
+    count = len(training[0].results)
+    container.add_constant_method(m.GRADIENTS_INDEX + m.TRAIN, [count - len(weights)])
+    container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
+    container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(subject.parameters))
+
+    rest = [*state, *_noise_arguments(manifest.eval_noise)]
+    features = [argument for argument in batch if argument.key.split(".")[0] == "x"]
+    for name, given, first in ((m.EVALUATE, batch, 0), (m.PREDICT, features, 1)):
+        branches = [(trace.graph, trace.results[first:]) for trace in evaluation]
+        emit_method(container, name, [*given, *rest], {}, branches, delegate=delegate)
+
+    manifest = replace(
+        manifest,
+        flops=cost.flops,
+        delegated_flops=cost.delegated_flops,
+        delegate_bytes=cost.delegate_bytes,
+    )
+    container.add_constant_method(m.BUFFERS, [tensors[spec.name] for spec in manifest.buffers])
+    container.add_constant_method(m.MANIFEST, [manifest.to_json()])
+    container.add_constant_method(m.LABELS, [_pack_labels(cost.labels)])
+    return Program(seal(container.to_bytes()))
+
+
+def _describe(
+    subject: Subject, training: Sequence[Trace], evaluation: Sequence[Trace]
+) -> m.Manifest:
+    for traces in (training, evaluation):
+        if len({(trace.unused, tuple(trace.outputs)) for trace in traces}) > 1:
+            raise Problems(["The model's outputs or layers change with the batch size. Fix them."])
+    tensors, changed = subject.tensors(), {*subject.parameters, *training[0].buffers}
+    layout = subject.model.state_dict(keep_vars=True)
+    layout = {name: tensor for name, tensor in layout.items() if isinstance(tensor, torch.Tensor)}
+    state = [
+        m.TensorSpec(name, tuple(t.shape), dtype_name(t.dtype), name in subject.parameters)
+        for name, t in tensors.items()
+        if name in changed
+    ]
+    sources = {id(tensors[name]): name for name in changed}
+    position = {id(tensor): i for i, tensor in reversed(list(enumerate(layout.values())))}
+    state.sort(key=lambda spec: position.get(id(tensors[spec.name]), len(layout)))
+    limits = training[0].graph.limits
+    inputs = [
+        replace(s, **dict(zip(("limit", "ignore"), limits.get(s.name, ()), strict=False)))
+        for s in subject.inputs
+    ]
+    outputs = _outputs(evaluation[0], subject.batch_size)
+    return m.Manifest(
+        method=m.TRAIN,
+        batch_size=subject.batch_size,
+        inputs=tuple(inputs),
+        state=tuple(state),
+        state_dict=tuple(
+            m.StateEntry(name, tuple(t.shape), dtype_name(t.dtype), sources.get(id(t)))
+            for name, t in layout.items()
+        ),
+        min_rows=min(trace.graph.sizes[0] for trace in training),
+        unused=training[0].unused,
+        variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
+        noise=_noise(training, subject.batch_size),
+        eval_noise=_noise(evaluation, subject.batch_size),
+        outputs=outputs,
+        accuracy=_accuracy(evaluation[0], outputs, inputs),
+        versions={
+            "fedet": __version__,
+            "executorch": metadata.version("executorch"),
+            "torch": torch.__version__,
+        },
+    )
+
+
+def _outputs(trace: Trace, batch_size: int) -> tuple[m.OutputSpec, ...]:
+    def grows(size: object) -> bool:
+        return isinstance(size, Varying) if len(trace.graph.sizes) > 1 else size == batch_size
+
+    return tuple(
+        m.OutputSpec(name, next((i for i, size in enumerate(node.shape) if grows(size)), None))
+        for name, node in trace.outputs.items()
+    )
+
+
+def _accuracy(
+    trace: Trace, outputs: Sequence[m.OutputSpec], inputs: Sequence[InputSpec]
+) -> m.Accuracy | None:
+    """How to score the model, if the loss and the shapes show that it is a classifier."""
+    y, name = inputs[-1], next((spec.name for spec in outputs if spec.axis is not None), None)
+    if y.name != "y" or name is None:
+        return None
+    shape = tuple(map(largest, trace.outputs[name].shape))
+    if aten.binary_cross_entropy_with_logits in trace.operators:
+        return m.Accuracy("binary", -1) if _squeezed(shape) == _squeezed(y.shape) else None
+    if y.dtype.startswith("float"):
+        is_soft = aten._log_softmax in trace.operators and shape == y.shape and len(shape) > 1
+        return m.Accuracy("probabilities", 1) if is_soft and len(shape) == 2 else None
+    if y.limit is None and {aten.nll_loss_forward, aten.nll_loss2d_forward} & trace.operators:
+        return None  # The loss shifts or cuts its targets in a way that cannot be known here.
+    for axis in (len(shape) - 1, 1) if len(shape) > 1 else ():
+        rest = shape[:axis] + shape[axis + 1 :]
+        fits = _squeezed(rest) == _squeezed(y.shape) or rest == (math.prod(y.shape),)
+        if fits and shape[axis] > 1 and y.limit in (None, shape[axis]):
+            return m.Accuracy("classes", axis)
+    return None
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _noise(traces: Sequence[Trace], batch_size: int) -> tuple[m.NoiseSpec, ...]:
+    """The random inputs that all traces share. Where a trace has no use for one, it is 1 long."""
+    specs = []
+    for i in range(max(len(trace.graph.noise) for trace in traces)):
+        counts, kinds = [1] * batch_size, set()
+        for graph in (trace.graph for trace in traces if i < len(trace.graph.noise)):
+            kinds.add(graph.noise[i][0])
+            for rows, count in zip(
+                graph.sizes, spread(graph.noise[i][1], len(graph.sizes)), strict=True
+            ):
+                counts[rows - 1] = count
+        specs.append(m.NoiseSpec(min(kinds), tuple(counts)))
+    return tuple(specs)
+
+
+def _noise_arguments(specs: Sequence[m.NoiseSpec]) -> list[Argument]:
+    return [Argument(f"noise {i}", (number(s.counts),), torch.float32) for i, s in enumerate(specs)]
+
+
+def _pack_labels(labels: dict[int, tuple[str, str]]) -> str:
+    """``[layer, operator, instructions]`` triples, for the profiler."""
+    grouped: dict[tuple[str, str], list[int]] = {}
+    for instruction, label in labels.items():
+        grouped.setdefault(label, []).append(instruction)
+    return json.dumps([[*label, found] for label, found in grouped.items()], separators=(",", ":"))

@@ -1,0 +1,1 @@
+"""From graphs to the bytes of a .pte file."""

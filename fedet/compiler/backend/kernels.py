@@ -1,0 +1,25 @@
+"""Which ATen operators the installed runtime has a kernel for."""
+
+import functools
+from typing import Any
+
+from fedet.runtime.bindings import kernels
+
+_names = functools.cache(kernels)
+
+
+@functools.cache
+def kernel_for(op: Any) -> Any:
+    """The overload of ``op`` that writes into ``out`` arguments, if ExecuTorch can run it."""
+    options = {"dtype", "layout", "device", "pin_memory"}
+
+    def signature(overload: Any) -> list[tuple[str, str]]:
+        arguments = overload._schema.arguments
+        return [(a.name, str(a.type)) for a in arguments if not a.is_out and a.name not in options]
+
+    for name in op.overloadpacket.overloads():
+        candidate = getattr(op.overloadpacket, name)
+        if f"{op._schema.name}.{name}" in _names() and signature(candidate) == signature(op):
+            if any(argument.is_out for argument in candidate._schema.arguments):
+                return candidate
+    return None

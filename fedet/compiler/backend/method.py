@@ -1,0 +1,284 @@
+"""Graphs as the instructions of one ExecuTorch method."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from fedet.compiler.backend import arena, xnnpack
+from fedet.compiler.backend.container import Container, tensor_value
+from fedet.compiler.backend.kernels import kernel_for
+from fedet.compiler.backend.schedule import Step, own_outputs, schedule
+from fedet.compiler.internals import pte_schema as pte
+from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, VIEW, Graph, Node
+from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor that a method is given. One that is ``borrowed`` is read where it is."""
+
+    key: str
+    shape: Shape
+    dtype: torch.dtype
+    borrowed: bool = False
+
+
+@dataclass
+class Summary:
+    """What a method costs at its largest batch, and what each of its instructions is for."""
+
+    flops: int = 0
+    delegated_flops: int = 0
+    delegate_bytes: int = 0
+    labels: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+
+def emit_method(
+    container: Container,
+    name: str,
+    arguments: Sequence[Argument],
+    weights: Mapping[str, torch.Tensor],
+    branches: Sequence[tuple[Graph, Sequence[Node]]],
+    *,
+    delegate: bool,
+) -> Summary:
+    """Add a method that returns the outputs of the branch for its batch size, then ``weights``.
+
+    Branches share the weights and the arena. The first one is for the largest batch.
+    """
+    writer = _Writer(container, arguments, weights)
+    summaries = [writer.branch(*branch, delegate, len(branches) > 1) for branch in branches]
+    writer.finish(name)
+    summaries[0].delegate_bytes = max(summary.delegate_bytes for summary in summaries)
+    return summaries[0]
+
+
+class _Writer:
+    def __init__(
+        self,
+        container: Container,
+        arguments: Sequence[Argument],
+        weights: Mapping[str, torch.Tensor],
+    ) -> None:
+        self._container = container
+        self._values: list[Any] = []
+        self._code: list[Any] = []
+        self._operators: dict[str, int] = {}
+        self._delegates: dict[int, int] = {}
+        self._literals: dict[Any, int] = {}
+        self._named: dict[str, int] = {}
+        self._outputs: list[int] = []
+        self._fixed = self._end = arena.aligned(1)  # The first cell passes scalars along.
+        for a in arguments:
+            offset = None if a.borrowed else self._reserve(numel(a.shape) * a.dtype.itemsize)
+            self._named[a.key] = self._add(tensor_value(a.shape, a.dtype, offset=offset))
+        self._inputs = list(self._named.values())
+        for key, w in weights.items():
+            data, offset = container.weight(w), self._reserve(w.nbytes)
+            self._named[key] = self._add(
+                tensor_value(tuple(w.shape), w.dtype, data=data, offset=offset)
+            )
+        self._weights = [self._named[key] for key in weights]
+        self._rows = self._add(pte.Int(0))
+        if batched := next((a for a in arguments if not is_static(a.shape)), None):
+            self._batch_size = largest(batched.shape[0])
+            self._call(
+                "aten::sym_size.int", [self._named[batched.key], self._literal(0), self._rows]
+            )
+
+    def branch(
+        self, graph: Graph, outputs: Sequence[Node], delegate: bool, conditional: bool
+    ) -> Summary:
+        outputs = own_outputs(graph, outputs)
+        steps = schedule(graph, outputs, delegate)
+        self._sizes = graph.sizes
+        self._ids: dict[Any, int] = {}
+        self._numbers: dict[Any, int] = {}
+        self._offsets, size = arena.plan(steps, outputs)
+        self._end = max(self._end, self._fixed + size)
+        if conditional:
+            skip = pte.JumpFalseCall(self._number(Varying((True,) * len(graph.sizes))), 0)
+            self._code.append(skip)
+        summary = Summary()
+        for step in steps:
+            self._step(step)
+            _account(summary, step, len(self._code) - 1)
+        results = [self._tensor(node) for node in outputs]
+        if conditional:
+            self._outputs = self._outputs or [self._add(self._values[i]) for i in results]
+            self._code += map(pte.MoveCall, results, self._outputs)
+            skip.destination_instruction = len(self._code)
+        else:
+            self._outputs = results
+        return summary
+
+    def finish(self, name: str) -> None:
+        delegates = [
+            pte.BackendDelegate(
+                "XnnpackBackend", pte.BackendDelegateDataReference(pte.DataLocation.INLINE, i), []
+            )
+            for i in self._delegates
+        ]
+        operators = [pte.Operator(*operator.partition(".")[::2]) for operator in self._operators]
+        outputs = self._outputs + self._weights
+        size = self._end + arena.aligned(1)  # XNNPACK may read a little past a tensor's end.
+        self._container.add_method(
+            name, self._values, self._inputs, outputs, self._code, operators, delegates, size
+        )
+
+    def _step(self, step: Step) -> None:
+        node = step.nodes[0]
+        if step.delegated:
+            blob = self._container.blob(xnnpack.serialize(step.nodes, step.reads, step.writes))
+            index = self._delegates.setdefault(blob, len(self._delegates))
+            self._code.append(
+                pte.DelegateCall(index, [*map(self._tensor, step.reads + step.writes)])
+            )
+        elif node.op is VIEW:
+            self._view(node)
+        elif node.op is ITEM:
+            self._ids[node] = self._ids[node.args[0], node.args[1]]
+        elif node.op is LOOKUP:
+            self._look_up(node.args[0], node.dtype, node.shape, self._tensor(node))
+        else:
+            self._kernel(node)
+
+    def _view(self, node: Node) -> None:
+        source = self._tensor(node.base)
+        original = self._values[source]
+        view = tensor_value(node.shape, node.dtype)
+        view.allocation_info = original.allocation_info
+        view.data_buffer_idx = 0 if original.allocation_info else original.data_buffer_idx
+        self._ids[node] = self._add(view)
+        if not is_static(node.shape) or not (view.allocation_info or view.data_buffer_idx):
+            varying = [size for size in node.shape if isinstance(size, Varying)]
+            sizes = [-1 if [size] == varying else size for size in node.shape]
+            args = [source, self._argument(sizes, "List[int]"), self._ids[node]]
+            self._call("executorch_prim::et_view.default", args)
+
+    def _kernel(self, node: Node) -> None:
+        kernel = kernel_for(node.op)
+        given = dict(zip((a.name for a in node.op._schema.arguments), node.args, strict=False))
+        given |= node.kwargs
+        args = [
+            self._argument(given.get(a.name, a.default_value), str(a.type))
+            for a in kernel._schema.arguments
+            if not a.is_out
+        ]
+        if node.results:
+            start = self._fixed + self._offsets[node]
+            places = zip(node.results, arena.result_offsets(node), strict=False)
+            outs = [self._add(tensor_value(*meta, offset=start + at)) for meta, at in places]
+            self._ids.update({(node, i): out for i, out in enumerate(outs)})
+            returned = self._add(pte.TensorList(outs))
+        else:
+            outs = [returned := self._tensor(node)]
+        self._call(f"{kernel._schema.name}.{kernel._overloadname}", [*args, *outs, returned])
+
+    def _tensor(self, node: Node) -> int:
+        if node.op is INPUT:
+            return self._named[node.args[0]]
+        if node not in self._ids:
+            if node in self._offsets:
+                value = tensor_value(
+                    node.shape, node.dtype, offset=self._fixed + self._offsets[node]
+                )
+            else:
+                assert node.value is not None
+                value = tensor_value(
+                    node.shape, node.dtype, data=self._container.constant(node.value)
+                )
+            self._ids[node] = self._add(value)
+        return self._ids[node]
+
+    def _argument(self, value: Any, kind: str) -> int:
+        if isinstance(value, Node):
+            return self._tensor(value)
+        if isinstance(value, Varying):
+            return self._number(value)
+        if isinstance(value, list | tuple):
+            if "List[float]" in kind:
+                return self._add(pte.DoubleList([float(item) for item in value]))
+            if "List[bool]" in kind:
+                return self._add(pte.BoolList(list(value)))
+            items = [self._argument(item, "") for item in value]
+            if "List[Optional[Tensor]]" in kind:
+                return self._add(pte.OptionalTensorList(items))
+            return self._add((pte.TensorList if "Tensor" in kind else pte.IntList)(items))
+        if isinstance(value, torch.dtype):
+            return self._literal(int(tensor_value((), value).scalar_type))
+        if isinstance(value, torch.memory_format | torch.layout | torch.device):
+            return self._literal(None)
+        return self._literal(float(value) if "float" in kind and value is not None else value)
+
+    def _literal(self, value: Any) -> int:
+        kinds = {bool: pte.Bool, int: pte.Int, float: pte.Double, str: pte.String}
+        key = (type(value), value)
+        if key not in self._literals:
+            self._literals[key] = self._add(pte.Null() if value is None else kinds[key[0]](value))
+        return self._literals[key]
+
+    def _number(self, number: Varying) -> int:
+        """A scalar that holds the value of ``number`` at this call's batch size."""
+        if number.values == self._sizes and type(number.values[0]) is int:
+            return self._rows
+        key = (type(number.values[0]), number)
+        if key not in self._numbers:
+            dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[key[0]]
+            cell = self._add(tensor_value((), dtype, offset=0))
+            self._numbers[key] = self._add(pte.Int(0))
+            self._look_up(number, dtype, (), cell)
+            self._call("aten::_local_scalar_dense", [cell, self._numbers[key]])
+        return self._numbers[key]
+
+    def _look_up(self, number: Varying, dtype: torch.dtype, shape: Shape, out: int) -> None:
+        by_rows = dict(zip(self._sizes, number.values, strict=True))
+        length = self._batch_size + 1
+        table = torch.tensor([by_rows.get(rows, 0) for rows in range(length)], dtype=dtype)
+        data = self._add(
+            tensor_value((length, *shape), dtype, data=self._container.constant(table))
+        )
+        self._call("aten::select_copy.int_out", [data, self._literal(0), self._rows, out, out])
+
+    def _call(self, operator: str, args: list[int]) -> None:
+        self._code.append(
+            pte.KernelCall(self._operators.setdefault(operator, len(self._operators)), args)
+        )
+
+    def _add(self, value: Any) -> int:
+        self._values.append(value)
+        return len(self._values) - 1
+
+    def _reserve(self, size: int) -> int:
+        self._fixed += arena.aligned(size)
+        return self._fixed - arena.aligned(size)
+
+
+def _account(summary: Summary, step: Step, instruction: int) -> None:
+    nodes = [node for node in step.nodes if node.op not in (VIEW, ITEM, LOOKUP)]
+    work = {
+        node: numel(node.shape) * 2 * largest(node.args[0].shape[-1])
+        if node.op in xnnpack.PRODUCTS
+        else max(numel(n.shape) for n in (node, *node.operands)) * _computes(node)
+        for node in nodes
+    }
+    if not work:
+        return
+    summary.flops += sum(work.values())
+    heaviest = max(work, key=work.__getitem__)
+    operator = heaviest.op.overloadpacket.__name__
+    summary.labels[instruction] = (
+        heaviest.origin,
+        f"XNNPACK {operator}" if step.delegated else operator,
+    )
+    if step.delegated:
+        summary.delegated_flops += sum(work.values())
+        scratch = xnnpack.scratch_bytes(step.nodes, step.writes)
+        summary.delegate_bytes = max(summary.delegate_bytes, scratch)
+
+
+def _computes(node: Node) -> bool:
+    name = node.op.overloadpacket.__name__
+    return not (name.endswith("_copy") or name in ("cat", "index_select", "full"))

@@ -1,0 +1,134 @@
+"""Runs of nodes as XNNPACK graphs. Weights are ordinary inputs, so they stay live."""
+
+import functools
+import math
+import pickle
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+from fedet.compiler.internals import serialize_xnnpack_binary
+from fedet.compiler.internals import xnn_schema as xnn
+from fedet.compiler.ir.graph import Node, aten
+from fedet.compiler.ir.sizes import is_static, largest
+
+_INPUT, _OUTPUT, _INTERNAL = 1, 2, 0xFFFFFFFF
+_TRANSPOSE_B, _KEEP_DIMS = 1, 0x40
+_MAX_RANK, _MAX_NODES = 6, 64
+
+_PLAIN = {
+    aten.add.Tensor: xnn.XNNAdd,
+    aten.sub.Tensor: xnn.XNNSubtract,
+    aten.mul.Tensor: xnn.XNNMultiply,
+    aten.div.Tensor: xnn.XNNDiv,
+    aten.maximum.default: xnn.XNNMaximum,
+    aten.minimum.default: xnn.XNNMinimum,
+    aten.abs.default: xnn.XNNAbs,
+    aten.neg.default: xnn.XNNNegate,
+    aten.ceil.default: xnn.XNNCeiling,
+    aten.floor.default: xnn.XNNFloor,
+    aten.clamp.default: xnn.XNNClamp,
+    aten.exp.default: xnn.XNNExp,
+    aten.gelu.default: xnn.XNNGelu,
+    aten.sigmoid.default: xnn.XNNSigmoid,
+    aten.tanh.default: xnn.XNNTanh,
+    aten.sqrt.default: xnn.XNNSquareRoot,
+    aten._softmax.default: xnn.XNNSoftmax,
+}
+PRODUCTS = (aten.mm.default, aten.bmm.default)
+_OTHERS = (*PRODUCTS, aten.permute_copy.default, aten.mean.dim)
+
+
+def supports(node: Node) -> bool:
+    if node.op not in _PLAIN and node.op not in _OTHERS:
+        return False
+    if node.op is aten.clamp.default and not is_static(node.args):
+        return False
+    return all(
+        n.dtype == torch.float32 and 0 < len(n.shape) <= _MAX_RANK and 0 not in n.shape
+        for n in (node, *node.operands)
+    )
+
+
+def operands(node: Node) -> list[Node]:
+    """What ``node`` reads. A product reads its right operand from before a transpose."""
+    if node.op in PRODUCTS and _is_transpose(node.args[1]):
+        return [node.args[0], node.args[1].args[0]]
+    return node.operands
+
+
+def _is_transpose(node: Node) -> bool:
+    return node.op is aten.permute_copy.default and node.args[1] in ([1, 0], [0, 2, 1])
+
+
+def ends_run(run: Collection[Node], node: Node) -> bool:
+    """Whether ``node`` should start a new call. A call keeps all its inputs and outputs alive."""
+    return len(run) >= _MAX_NODES or any(n.origin != node.origin for n in run)
+
+
+def scratch_bytes(nodes: Sequence[Node], writes: Collection[Node]) -> int:
+    """An estimate of the workspace of one call: its inner tensors, and packed right operands."""
+    last = {operand: node for node in nodes for operand in operands(node)}
+    held, peak = 0, 0
+    inner = {node for node in nodes if node not in writes}
+    for node in nodes:
+        held += node.nbytes * (node in inner)
+        peak = max(peak, held + (node.args[1].nbytes if node.op in PRODUCTS else 0))
+        held -= sum(x.nbytes for x in set(operands(node)) if x in inner and last[x] is node)
+    return peak
+
+
+def serialize(nodes: Sequence[Node], reads: Sequence[Node], writes: Sequence[Node]) -> bytes:
+    ids = {node: i for i, node in enumerate(dict.fromkeys([*reads, *writes, *nodes]))}
+    external = len(reads) + len(writes)
+    values = [
+        xnn.XValue(
+            xnn.XNNTensorValue(
+                datatype=xnn.XNNDatatype.xnn_datatype_fp32,
+                num_dims=len(node.shape),
+                dims=[largest(size) for size in node.shape],
+                constant_buffer_idx=0,
+                external_id=i if i < external else _INTERNAL,
+                flags=_INPUT if i < len(reads) else _OUTPUT if i < external else 0,
+                id_out=i,
+            )
+        )
+        for node, i in ids.items()
+    ]
+    graph = xnn.XNNGraph(
+        version="0",
+        xnodes=[_define(node, [ids[x] for x in (*operands(node), node)]) for node in nodes],
+        xvalues=values,
+        num_externs=external,
+        input_ids=list(range(len(reads))),
+        output_ids=list(range(len(reads), external)),
+        constant_data=[xnn.ConstantDataOffset(0, 0)],
+    )
+    return _compile(pickle.dumps(graph))
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile(pickled: bytes) -> bytes:
+    """Each call starts ``flatc``, and tiles, time steps and repeated blocks are mostly alike."""
+    return serialize_xnnpack_binary(pickle.loads(pickled), bytearray())
+
+
+def _define(node: Node, ids: list[int]) -> Any:
+    limits = None
+    if node.op in PRODUCTS:
+        body = xnn.XNNBatchMatrixMultiply(*ids, _TRANSPOSE_B * _is_transpose(node.args[1]))
+    elif node.op is aten.permute_copy.default:
+        body = xnn.XNNStaticTranspose(len(node.shape), node.args[1], *ids, 0)
+    elif node.op is aten.mean.dim:
+        body = xnn.XNNGlobalAvgPooling2d(*ids, _KEEP_DIMS)
+    else:
+        body = _PLAIN[node.op](*ids, 0)
+    if node.op is aten.clamp.default:
+        low, high = node.args[1:]
+        limits = xnn.OutputMinMax(_limit(low, "-inf"), _limit(high, "+inf"))
+    return xnn.XNode(body, 0, limits)
+
+
+def _limit(bound: float | None, absent: str) -> float | str:
+    return absent if bound is None or math.isinf(bound) else float(bound)

@@ -1,0 +1,1 @@
+"""Recording what a model, its loss and autograd compute."""

@@ -1,0 +1,244 @@
+"""Builds a graph from the ATen operators that PyTorch runs on shape-only tensors."""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+import fedet.compiler.ops  # noqa: F401 - registers the rewrites
+from fedet.compiler.backend.kernels import kernel_for
+from fedet.compiler.capture.batch_size import BatchSize
+from fedet.compiler.capture.layers import Layers
+from fedet.compiler.capture.memory import Storage, Window
+from fedet.compiler.internals import (
+    FakeTensor,
+    TorchDispatchMode,
+    decomposition_table,
+    real_tensors,
+)
+from fedet.compiler.ir.graph import ITEM, UNSUPPORTED, Graph, aten, evaluate, flatten, substitute
+from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ops.random import FORMULAS, noise_input
+from fedet.compiler.ops.registry import REPLACEMENTS, RULES, Result
+from fedet.compiler.ops.shapes import cast
+
+_SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_READS_DATA = (
+    "turns a tensor's value into a Python value, so the computation depends on the data. Keep it "
+    "a tensor, and use torch.where in place of `if`"
+)
+_SHAPE_FROM_DATA = (
+    "gives a shape that depends on the data. Keep the shape fixed, and multiply by a mask or use "
+    "torch.where"
+)
+_NO_KERNEL = "has no ExecuTorch kernel. Build it from other operators, or move it out of the model"
+
+
+class Refusal(BaseException):
+    """Tracing cannot go on. The recorder's ``problems`` say why."""
+
+
+class Replacing(TorchFunctionMode):
+    """Applies the rewrites that step in above autograd."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            return args[0].detach().copy_(args[1].detach())
+        if func in REPLACEMENTS:
+            return REPLACEMENTS[func](func, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+
+class Recorder(TorchDispatchMode):
+    """Lowers each operator by a rule, an ExecuTorch kernel or a decomposition, in that order."""
+
+    def __init__(self, batch: BatchSize, layers: Layers) -> None:
+        super().__init__()
+        self.graph = Graph(batch.sizes)
+        self.problems: list[str] = []
+        self.seen: set[Any] = set()
+        self.overwritten: list[torch.Tensor] = []
+        """Real tensors, such as buffers, that the model wrote to."""
+        self._batch, self._layers = batch, layers
+        self._storages: dict[Any, Storage] = {}
+        self._stand_ins: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._real: dict[Any, torch.Tensor] = {}
+
+    def declare(self, real: torch.Tensor, value: Value) -> torch.Tensor:
+        """Let a real tensor hold ``value`` in the trace. Its own memory is never touched."""
+        fake = torch.empty_strided(real.shape, real.stride(), dtype=real.dtype)
+        if fake.untyped_storage().nbytes() != real.nbytes:
+            fake = torch.empty(real.shape, dtype=real.dtype)
+        self._stand_ins[_identity(real)] = real, fake
+        self._real[fake.untyped_storage()] = real
+        self.bind(fake, value)
+        return fake
+
+    def bind(self, fake: torch.Tensor, value: Value) -> None:
+        window = self._window(fake)
+        if (value.shape, value.dtype) != (window.shape, fake.dtype):
+            raise NotImplementedError(f"a rewrite gave {value.shape} in place of {window.shape}")
+        self._storages.setdefault(fake.untyped_storage(), Storage(window)).views[window] = value
+
+    def read(self, tensor: torch.Tensor) -> Value:
+        fake = self._fake(tensor)
+        value = self._storages[fake.untyped_storage()].read(self._window(fake))
+        if value.dtype != fake.dtype:
+            raise NotImplementedError("a view with another dtype")
+        return value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_")):
+            return func(*args, **kwargs)
+        self._batch.confirm()
+        self.graph.origin = self._layers.current
+        self.seen.add(func.overloadpacket)
+        fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
+        result = self._record(func, fakes, options)
+        return args[0] if fakes and result is fakes[0] and func._schema.is_mutable else result
+
+    def _record(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if func in FORMULAS:
+            with self:
+                return FORMULAS[func](self._draw, *args, **kwargs)
+        if torch.Tag.data_dependent_output in func.tags:
+            return self._python_value(func, args)
+        if torch.Tag.inplace_view in func.tags:
+            self.read(args[0])
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            return self._in_place(func, args, kwargs)
+        if torch.Tag.dynamic_output_shape in func.tags and _selects_by_data(func, args):
+            self._complain(func, _SHAPE_FROM_DATA)
+            raise Refusal
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return self._lower(func, args, kwargs, self._unsupported)
+        if func in RULES and (result := self._lower(func, args, kwargs, RULES[func])) is not None:
+            return result
+        if func.is_view:
+            return func(*args, **kwargs)  # `read` works it out from the strides.
+        if kernel_for(func):
+            return self._lower(func, args, kwargs, None)
+        with self:
+            result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
+        if result is NotImplemented:
+            return self._lower(func, args, kwargs, self._unsupported)
+        return result
+
+    def _lower(self, func: Any, args: list[Any], kwargs: dict[str, Any], lowering: Any) -> Any:
+        result = func(*args, **kwargs)
+        self._batch.confirm()
+        fakes = list(result) if isinstance(result, list | tuple) else [result]
+        outs = [
+            Result(self.graph, func, self._window(fake).shape, fake.dtype)
+            for fake in fakes
+            if fake is not None
+        ]
+        operands, options = substitute((args, kwargs), self._operand, torch.Tensor | _SYMBOLIC)
+        if lowering is None:
+            values = _call_kernel(outs, operands, options)
+        elif lowering == self._unsupported:
+            values = [None if f is None else lowering(outs.pop(0), operands) for f in fakes]
+        elif (values := lowering(outs[0], *operands, **options)) is NotImplemented:
+            return None
+        for fake, value in zip(
+            fakes, [values] if isinstance(values, Value) else values, strict=True
+        ):
+            if fake is not None:
+                self.bind(fake, value)
+        return result
+
+    def _in_place(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        target = kwargs.pop("out", args[0])
+        family = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
+        if func is aten.copy_.default:
+            result = args[1]
+        elif family is None or (family is func.overloadpacket and target is args[0]):
+            self._complain(func, _NO_KERNEL)
+            return target
+        else:
+            with self:
+                result = family(*args, **kwargs)
+        storage, window = target.untyped_storage(), self._window(target)
+        value = cast(self.read(result), target.dtype).expand(*window.shape)
+        self._storages[storage].write(window, value)
+        if storage in self._real:
+            self.overwritten.append(self._real[storage])
+        return target
+
+    def _python_value(self, func: Any, args: list[Any]) -> Any:
+        values = substitute(args, self.read, torch.Tensor)
+        if all(v.dense().known for v in flatten(values) if isinstance(v, Value)):
+            constants = substitute(values, lambda value: evaluate(value.dense()), Value)
+            with real_tensors():
+                return func(*constants)
+        self._complain(func, _READS_DATA)
+        if len(self.problems) > 50:  # The guess below may keep a loop going.
+            raise Refusal
+        is_test = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
+        return False if is_test else 1.0 if args[0].is_floating_point() else 1
+
+    def _unsupported(self, out: Result, operands: list[Any]) -> Value:
+        nodes = [value.node for value in flatten(operands) if isinstance(value, Value)]
+        reason = f"{self.graph.origin}: {out.op.overloadpacket} {_NO_KERNEL}."
+        return Value.of(self.graph.add(UNSUPPORTED, (reason, nodes), out.shape, out.dtype))
+
+    def _complain(self, func: Any, reason: str) -> None:
+        self.problems.append(f"{self.graph.origin}: {func.overloadpacket} {reason}.")
+
+    def _draw(self, distribution: str, shape: Any) -> torch.Tensor:
+        fake = torch.empty(shape)
+        self.bind(fake, noise_input(self.graph, distribution, self._window(fake).shape))
+        return fake
+
+    def _operand(self, argument: Any) -> Any:
+        is_tensor = isinstance(argument, torch.Tensor)
+        return self.read(argument) if is_tensor else self._batch.resolve(argument)
+
+    def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if _identity(tensor) in self._stand_ins:
+            return self._stand_ins[_identity(tensor)][1]
+        return self.declare(tensor, Value.of(self.graph.constant(tensor)))
+
+    def _window(self, fake: torch.Tensor) -> Window:
+        resolve = self._batch.resolve
+        shape = tuple(map(resolve, fake.shape))
+        strides = tuple(
+            0 if n == 1 else resolve(s) for n, s in zip(shape, fake.stride(), strict=True)
+        )
+        return Window(shape, strides, resolve(fake.storage_offset()))
+
+
+def _identity(real: torch.Tensor) -> Any:
+    return real.untyped_storage(), real.storage_offset(), real.shape, real.stride(), real.dtype
+
+
+def _selects_by_data(func: Any, args: list[Any]) -> bool:
+    if func is not aten.index.Tensor:
+        return True
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+
+
+def _call_kernel(outs: list[Result], operands: list[Any], options: dict[str, Any]) -> Any:
+    out, graph = outs[0], outs[0].graph
+    kinds = (str(argument.type) for argument in out.op._schema.arguments)
+    operands = [
+        Value.of(graph.scalar(x, out.dtype if out.dtype != torch.bool else operands[0].dtype))
+        if kind == "Tensor" and not isinstance(x, Value)
+        else x
+        for x, kind in zip(operands, kinds, strict=False)
+    ]
+    count = sum(isinstance(operand, Value) for operand in flatten((operands, options)))
+    tensors_lead = all(isinstance(operand, Value) for operand in operands[:count])
+    if torch.Tag.pointwise in out.op.tags and tensors_lead and count <= len(operands):
+        tensors, extra = operands[:count], operands[count:]
+        return pointwise(out.op, *tensors, extra=extra, dtype=out.dtype, **options)
+    args, kwargs = substitute((operands, options), Value.dense, Value)
+    node = graph.add(out.op, args, out.shape, out.dtype, kwargs)
+    if len(outs) == 1:
+        return Value.of(node)
+    node.results = tuple((out.shape, out.dtype) for out in outs)
+    return [Value.of(graph.add(ITEM, (node, i), *meta)) for i, meta in enumerate(node.results)]

@@ -1,0 +1,164 @@
+"""Tracing a training step or an evaluation, for every batch size."""
+
+import contextlib
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
+from fedet.compiler.capture.layers import Layers
+from fedet.compiler.capture.recorder import Recorder, Refusal, Replacing
+from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher
+from fedet.compiler.ir.graph import INPUT, UNSUPPORTED, Graph, Node, needed
+from fedet.compiler.ir.sizes import Shape, Varying
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.shapes import cast, full
+from fedet.compiler.subject import Subject
+from fedet.errors import ExportError
+
+_log = logging.getLogger("fedet.compiler")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph and its results. In eval mode there are no buffers and no gradients."""
+
+    graph: Graph
+    loss: Node
+    outputs: dict[str, Node]
+    buffers: dict[str, Node]
+    gradients: dict[str, Node]
+    unused: tuple[str, ...]
+    operators: frozenset[object]
+
+    @property
+    def results(self) -> list[Node]:
+        return [self.loss, *self.outputs.values(), *self.buffers.values(), *self.gradients.values()]
+
+
+class Problems(ExportError):
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = list(dict.fromkeys(problems))
+        super().__init__("The model cannot be exported:\n- " + "\n- ".join(self.problems))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.problems,)
+
+
+def trace_all(
+    subject: Subject, sizes: Iterable[int], buffers: Collection[str], *, training: bool
+) -> list[Trace]:
+    """Traces that cover ``sizes`` between them, largest batch first. Mostly one does."""
+    traces, left = [], tuple(sizes)
+    attempt, patched = left, False
+    while left:
+        try:
+            traces.append(_trace(subject, attempt, buffers, training, patched))
+            attempt = left = tuple(size for size in left if size not in attempt)
+        except Narrowed as narrowed:
+            _log.debug("A trace holds only for batch sizes %s", narrowed.sizes, exc_info=True)
+            # Suspect len(x) first, which can be helped.
+            attempt, patched = narrowed.sizes if patched else attempt, True
+    return traces
+
+
+def _trace(
+    subject: Subject, sizes: tuple[int, ...], buffers: Collection[str], training: bool, patch: bool
+) -> Trace:
+    batch, layers = BatchSize(sizes), Layers(subject.model)
+    recorder = Recorder(batch, layers)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(subject.borrowed(training=training))
+        stack.enter_context(layers.watching())
+        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(FakeTensorMode(shape_env=batch.env, allow_non_fake_inputs=True))
+        stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
+        if patch:
+            stack.enter_context(symbolic_len())
+        try:
+            trace = _run(subject, batch, recorder, buffers, training)
+            batch.confirm()
+        except Refusal:
+            raise Problems(recorder.problems) from None
+        except Exception as error:
+            batch.confirm()
+            if len(sizes) > 1 and not recorder.problems:  # It may only dislike the symbol.
+                _log.debug("No trace for batch sizes %s", sizes, exc_info=True)
+                raise Narrowed(sizes[-1:]) from None
+            cause = (
+                f"{recorder.graph.origin}: tracing failed with {type(error).__name__}: {error}. "
+                "Forward and backward must use only tensor operators, and not NumPy or a tensor's "
+                "memory."
+            )
+            raise Problems(recorder.problems or [cause]) from error
+    live = needed(trace.results)
+    missing = [n.args[0] for n in trace.graph.nodes if n.op is UNSUPPORTED and n in live]
+    if recorder.problems or missing:
+        raise Problems(recorder.problems + missing)
+    dynamic = (size for node in live for size in node.shape if isinstance(size, Varying))
+    if sizes[0] == 1 and any(size.values[0] < 1 for size in dynamic):
+        raise Narrowed(sizes[1:])
+    return trace
+
+
+def _run(
+    subject: Subject, batch: BatchSize, recorder: Recorder, buffers: Collection[str], training: bool
+) -> Trace:
+    graph, tensors = recorder.graph, subject.tensors()
+
+    def given(key: str, shape: Shape, dtype: torch.dtype) -> Value:
+        return Value.of(graph.add(INPUT, (key,), map(batch.resolve, shape), dtype))
+
+    for name in (*subject.parameters, *buffers):
+        tensor = tensors[name]
+        recorder.declare(tensor, given(f"state {name}", tensor.shape, tensor.dtype))
+    inputs = []
+    for spec, example in zip(subject.inputs, subject.example.values(), strict=True):
+        inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
+        recorder.bind(inputs[-1], given(spec.name, inputs[-1].shape, example.dtype))
+
+    found: dict[str, torch.Tensor | None] = {}
+    with recorder:
+        with Replacing():
+            loss, outputs = subject.call(inputs)
+        if training:
+            results = torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
+            found = dict(zip(subject.parameters, results, strict=True))
+
+    if training:
+        updated = [tensors[name] for name in buffers]
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        recorder.problems += [
+            f"{names[id(tensor)]}: forward changes this parameter in place. Remove the write, "
+            "such as an embedding's max_norm."
+            for tensor in recorder.overwritten
+            if id(tensor) in names and not any(tensor is known for known in updated)
+        ]
+    gradients = {
+        name: full(graph, tuple(tensors[name].shape), 0) if grad is None else recorder.read(grad)
+        for name, grad in found.items()
+    }
+    return Trace(
+        graph,
+        loss=recorder.read(loss).reshape().dense(),
+        outputs={name: recorder.read(output).dense() for name, output in outputs.items()},
+        buffers={
+            name: cast(recorder.read(subject.tensor(name)), tensors[name].dtype).dense()
+            for name in (buffers if training else ())
+        },
+        gradients={name: gradient.dense() for name, gradient in gradients.items()},
+        unused=tuple(name for name, gradient in found.items() if gradient is None),
+        operators=frozenset(recorder.seen),
+    )
+
+
+@contextlib.contextmanager
+def _silenced(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    logger.disabled, was = True, logger.disabled
+    try:
+        yield
+    finally:
+        logger.disabled = was

@@ -1,0 +1,72 @@
+"""Eager PyTorch as the oracle, on given weights and given noise."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedet.compiler.internals import TorchDispatchMode
+from fedet.compiler.ops.random import FORMULAS
+from fedet.compiler.subject import Subject
+
+Arrays = dict[str, np.ndarray]
+
+
+class SharedNoise(TorchDispatchMode):
+    """Feeds PyTorch's random operators the noise that a program is given, in order."""
+
+    def __init__(self, noise: Sequence[np.ndarray] | None) -> None:
+        super().__init__()
+        self._noise = None if noise is None else iter(noise)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in FORMULAS:
+            return FORMULAS[func](self._draw, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def _draw(self, distribution: str, shape: Sequence[int]) -> torch.Tensor:
+        if self._noise is None:
+            sample = torch.rand if distribution == "uniform" else torch.randn
+            return sample(tuple(shape), generator=self._generator)
+        return torch.from_numpy(next(self._noise)).view(tuple(shape))
+
+
+@contextlib.contextmanager
+def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
+    """Let the model hold copies of ``state``, and scratch copies of all else that it might change."""
+    tensors = subject.tensors()
+    originals = {name: tensor.data for name, tensor in tensors.items()}
+    with subject.borrowed(training=training):
+        try:
+            for name, tensor in tensors.items():
+                tensor.data = torch.tensor(state[name]) if name in state else tensor.data.clone()
+            yield
+        finally:
+            for name, tensor in tensors.items():
+                tensor.data = originals[name]
+
+
+def run_eager(
+    subject: Subject,
+    state: Mapping[str, np.ndarray],
+    rows: int,
+    noise: Sequence[np.ndarray] | None,
+    *,
+    training: bool,
+) -> Arrays:
+    """The loss and outputs, and in training the new buffers and the gradients, in that order."""
+    with holding(subject, state, training=training):
+        with SharedNoise(noise):
+            loss, outputs = subject.call(subject.batch(rows))
+        results = {"the loss": loss} | {f"output {name}": t for name, t in outputs.items()}
+        if training:
+            parameters = subject.parameters
+            results |= {f"buffer {n}": subject.tensor(n) for n in state if n not in parameters}
+            gradients = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
+            results |= {
+                f"the gradient of {n}": g for n, g in zip(parameters, gradients, strict=True)
+            }
+        return {name: t.detach().to_dense().numpy().copy() for name, t in results.items()}

@@ -1,0 +1,50 @@
+"""Every private name of torch and ExecuTorch that the compiler relies on."""
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+
+from fedet.runtime.bindings import quiet
+
+with quiet():  # These pull in packages that log deprecation notices.
+    from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn_schema
+    from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
+        serialize_xnnpack_binary,
+    )
+    from executorch.exir import schema as pte_schema
+    from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+    from executorch.exir.tensor import scalar_type_enum
+
+__all__ = [
+    "ConstantSource",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "PTEFile",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "current_autograd_node",
+    "decomposition_table",
+    "enable_python_dispatcher",
+    "next_autograd_number",
+    "pte_schema",
+    "real_tensors",
+    "scalar_type_enum",
+    "serialize_pte_binary",
+    "serialize_xnnpack_binary",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "xnn_schema",
+]
+
+current_autograd_node = torch._C._current_autograd_node
+next_autograd_number = torch._C._autograd._get_sequence_nr

@@ -1,0 +1,199 @@
+"""A straight-line graph of ATen operators on contiguous tensors."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedet.compiler.internals import real_tensors
+from fedet.compiler.ir.sizes import Shape, Varying, is_static, numel
+
+aten = torch.ops.aten
+
+# Nodes that are not ATen operators, with their arguments.
+INPUT = "input"  # (key,): something that the method is given or owns
+CONSTANT = "constant"  # (): holds its tensor in `value`
+LOOKUP = "lookup"  # (Varying,): a one-element tensor that depends on the batch size
+ITEM = "item"  # (node, position): one result of an operator that has several
+UNSUPPORTED = "unsupported"  # (reason, operands): a reason to refuse, if the result is needed
+VIEW = aten.view.default
+
+_SINGULAR = {aten.log, aten.log1p, aten.log2, aten.log10, aten.exp, aten.expm1, aten.pow}
+_SINGULAR |= {aten.sqrt, aten.reciprocal, aten.tan, aten.atanh, aten.logit, aten.sinh, aten.cosh}
+_SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
+_BOUNDED = {aten.mm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    graph: "Graph"
+    op: Any
+    args: tuple[Any, ...]
+    shape: Shape
+    dtype: torch.dtype
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    origin: str = ""
+    """The user's layer, for errors and profiles."""
+    value: torch.Tensor | None = None
+    known: bool = False
+    """Whether the value follows from constants alone."""
+    wild: bool = False
+    """Whether sound data can make this infinite or NaN, as a division or a mask of -inf does."""
+    results: tuple[tuple[Shape, torch.dtype], ...] = ()
+    """For an operator with several results, the shape and dtype of each."""
+
+    @property
+    def operands(self) -> list["Node"]:
+        return [leaf for leaf in flatten((self.args, self.kwargs)) if isinstance(leaf, Node)]
+
+    @property
+    def base(self) -> "Node":
+        """The node whose memory this one uses."""
+        return self.args[0] if self.op is VIEW else self
+
+    @property
+    def nbytes(self) -> int:
+        return numel(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{self.op}{list(self.shape)}"
+
+
+def flatten(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, list | tuple | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from flatten(item)
+    else:
+        yield tree
+
+
+def substitute(tree: Any, function: Any, kind: Any = Node) -> Any:
+    """``tree`` with ``function`` applied to each leaf of ``kind``."""
+    if isinstance(tree, list | tuple):
+        return [substitute(item, function, kind) for item in tree]
+    if isinstance(tree, dict):
+        return {key: substitute(item, function, kind) for key, item in tree.items()}
+    return function(tree) if isinstance(tree, kind) else tree
+
+
+class Graph:
+    """Nodes in the order they were made, valid for the batch sizes in ``sizes``."""
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.sizes = sizes
+        self.nodes: list[Node] = []
+        self.origin = ""
+        self.limits: dict[Any, tuple[int, int | None]] = {}
+        """For inputs that serve as indices: their exclusive limit, and a value that is exempt."""
+        self.noise: list[tuple[str, Any]] = []
+        """The distribution and the count of each random input."""
+        self._seen: dict[Any, Node] = {}
+
+    def add(
+        self,
+        op: Any,
+        args: Iterable[Any],
+        shape: Iterable[Any],
+        dtype: torch.dtype,
+        kwargs: dict[str, Any] | None = None,
+        *,
+        shared: bool = True,
+    ) -> Node:
+        """A node for ``op``. An equal one is reused, unless recomputing beats keeping it alive."""
+        node = Node(self, op, tuple(args), tuple(shape), dtype, kwargs or {}, self.origin)
+        leaves = tuple(flatten((node.args, node.kwargs)))
+        key = (op, leaves, tuple(node.kwargs), node.shape, dtype)
+        if shared and key in self._seen:
+            return self._seen[key]
+        operands = [leaf for leaf in leaves if isinstance(leaf, Node)]
+        node.known = (
+            op not in (INPUT, UNSUPPORTED)
+            and all(operand.known for operand in operands)
+            and is_static(leaves + node.shape)
+        )
+        node.wild = dtype.is_floating_point and _is_wild(node, leaves)
+        if shared:
+            self._seen[key] = node
+        self.nodes.append(node)
+        return node
+
+    def constant(self, tensor: torch.Tensor) -> Node:
+        with real_tensors():
+            tensor = tensor.detach().contiguous()
+            small = tensor.numel() <= 1 << 12
+            content = tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if small else None
+            node = self.add(CONSTANT, (content,), tensor.shape, tensor.dtype, shared=small)
+            node.value, node.wild = tensor, not bool(tensor.isfinite().all())
+        return node
+
+    def scalar(self, value: Any, dtype: torch.dtype, rank: int = 0) -> Node:
+        if isinstance(value, Varying):
+            return self.add(LOOKUP, (value,), (1,) * rank, dtype)
+        key = (CONSTANT, value, dtype, rank)
+        if key not in self._seen:
+            with real_tensors():
+                tensor = torch.tensor(value, dtype=None if isinstance(value, int) else torch.double)
+                self._seen[key] = self.constant(tensor.to(dtype).view((1,) * rank))
+        return self._seen[key]
+
+    def view(self, node: Node, shape: Iterable[Any]) -> Node:
+        shape = tuple(shape)
+        if shape == node.base.shape:
+            return node.base
+        return self.add(VIEW, (node.base, shape), shape, node.dtype)
+
+
+def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
+    family = getattr(node.op, "overloadpacket", None)
+    if family in _BOUNDED:
+        return False
+    if family in _SINGULAR or (family is aten.div and not _is_positive(node.args[1])):
+        return True
+    if family is aten.rsqrt:  # Normalisation adds an epsilon first.
+        total = node.args[0].base
+        return not (total.op is aten.add.Tensor and any(map(_is_positive, total.args)))
+    return any(
+        leaf.wild if isinstance(leaf, Node) else isinstance(leaf, float) and not math.isfinite(leaf)
+        for leaf in leaves
+    )
+
+
+def _is_positive(operand: Any) -> bool:
+    if not isinstance(operand, Node):
+        return False
+    with real_tensors():
+        base = operand.base
+        return base.op is LOOKUP or (base.value is not None and bool((base.value > 0).all()))
+
+
+def needed(outputs: Iterable[Node], stop: Any = lambda node: False) -> set[Node]:
+    """``outputs`` and all that they depend on, not looking past nodes that ``stop`` accepts."""
+    found, pending = set(), list(outputs)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            if not stop(node):
+                pending += node.operands
+    return found
+
+
+def evaluate(node: Node) -> Any:
+    """The value of a node that is ``known``."""
+    if node.value is not None:
+        return node.value
+    required = needed([node], stop=lambda n: n.value is not None)
+    values: dict[Node, Any] = {n: n.value for n in required if n.value is not None}
+    with real_tensors():
+        for step in (n for n in node.graph.nodes if n in required and n.value is None):
+            args, kwargs = substitute((step.args, step.kwargs), values.__getitem__)
+            result = args[0][args[1]] if step.op is ITEM else step.op(*args, **kwargs)
+            values[step] = result if step.results else result.contiguous().view(step.shape)
+    return values[node]
+
+
+def evaluate_array(node: Node) -> np.ndarray:
+    with real_tensors():
+        return evaluate(node).numpy()

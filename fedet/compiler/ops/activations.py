@@ -1,0 +1,103 @@
+"""Activations whose kernels or decompositions are slow. PyTorch's decompositions do the rest."""
+
+import math
+from typing import Any
+
+import torch
+
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ops.elementwise import clamp
+from fedet.compiler.ops.masks import greater, is_tame, where
+from fedet.compiler.ops.reductions import total
+from fedet.compiler.ops.registry import Result, rule
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def _bounded(x: Value) -> Value:
+    """Record that ``x`` is finite although its formula does not show it."""
+    x.node.wild = False
+    return x
+
+
+@rule(aten.relu.default)
+def _relu(_: Result, x: Value) -> Value:
+    return clamp(x, 0, None)
+
+
+@rule(aten.threshold_backward.default)
+def _threshold_backward(out: Result, grad: Value, x: Value, threshold: float) -> Value:
+    return where(greater(x, threshold), grad, 0, out.dtype)
+
+
+@rule(aten.leaky_relu.default)
+def _leaky_relu(_: Result, x: Value, slope: float = 0.01) -> Value:
+    return clamp(x, 0, None) + clamp(x, None, 0) * slope
+
+
+@rule(aten.sigmoid_backward.default)
+def _sigmoid_backward(_: Result, grad: Value, y: Value) -> Value:
+    return grad * ((1 - y) * y)
+
+
+@rule(aten.tanh_backward.default)
+def _tanh_backward(_: Result, grad: Value, y: Value) -> Value:
+    return grad * (1 - y * y)
+
+
+@rule(aten.silu.default)
+def _silu(_: Result, x: Value) -> Value:
+    return x * pointwise(aten.sigmoid.default, x)
+
+
+@rule(aten.gelu.default)
+def _gelu(_: Result, x: Value, approximate: str = "none") -> Value:
+    if approximate == "none":
+        return pointwise(aten.gelu.default, x)
+    return x * pointwise(aten.sigmoid.default, (x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
+
+
+@rule(aten.gelu_backward.default)
+def _gelu_backward(out: Result, grad: Value, x: Value, approximate: str = "none") -> Value:
+    if approximate != "none" or out.dtype != torch.float32:
+        return NotImplemented
+    # XNNPACK has no erf, but gelu(x) / x is the normal CDF. The nudge only moves x off zero.
+    nudged = x + 1.2345e-30
+    cdf = _bounded(pointwise(aten.gelu.default, nudged) / nudged)
+    density = _bounded(pointwise(aten.exp.default, x * x * -0.5))
+    return grad * (cdf + x * density * (1 / math.sqrt(2 * math.pi)))
+
+
+@rule(aten._softmax.default, aten._log_softmax.default)
+def _softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
+    if not x.ndim or x.dtype != out.dtype:
+        return NotImplemented
+    axis %= x.ndim
+    order = [*(i for i in x.order if i != axis), axis]
+    node = x.dense(order)
+    op = aten._log_softmax.default if out.op is aten._log_softmax.default else aten._softmax.default
+    result = Value.of(x.graph.add(op, (node, x.ndim - 1, False), node.shape, x.dtype), order)
+    return _bounded(result) if is_tame(x) else result
+
+
+@rule(aten._safe_softmax.default)
+def _safe_softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
+    """Attention's softmax, which gives zeros for a row that is all -inf."""
+    if x.dtype != torch.float32:
+        return NotImplemented
+    if is_tame(x):
+        return _softmax(out, x, axis)
+    floor = clamp(x, -_LARGEST, None)
+    finite = _bounded(clamp(x * 0.5 + _LARGEST, 0, 1))
+    return _softmax(out, floor, axis) * finite
+
+
+@rule(aten._softmax_backward_data.default)
+def _softmax_backward(_: Result, grad: Value, y: Value, axis: int, __: Any) -> Value:
+    return y * (grad - total(y * grad, [axis]))
+
+
+@rule(aten._log_softmax_backward_data.default)
+def _log_softmax_backward(_: Result, grad: Value, y: Value, axis: int, __: Any) -> Value:
+    return grad - _bounded(pointwise(aten.exp.default, y)) * total(grad, [axis])

@@ -1,0 +1,147 @@
+"""Convolutions as matrix products, since XNNPACK's own cannot run on weights that change.
+
+A table from `windows` links each tap of each window to a position. Three bilinear maps over it are
+the forward pass and both gradients, of a convolution and of a transposed one alike.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.sizes import Shape, largest
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.indexing import invert, spread, take, zero_extended
+from fedet.compiler.ops.matmul import matmul
+from fedet.compiler.ops.reductions import total
+from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.shapes import concat, full
+from fedet.compiler.ops.windows import from_planes, per_axis, sliding, to_planes
+
+_TILE = 96 * 1024
+"""Floats of patches made at a time: they and XNNPACK's copy of them should fit the L2 cache."""
+_COLUMNS = 128
+"""The fewest columns in a tile, so that a pass over the weights is worth its while."""
+
+
+@dataclass(frozen=True)
+class _Geometry:
+    """Between an image, which windows slide over, and a map with one position for each window."""
+
+    table: np.ndarray
+    image: Shape
+    stride: list[int]
+    groups: int
+
+    def correlate(self, image: Value, weight: Value) -> Value:
+        """The map of an image."""
+        return _gather_multiply(self._grouped(weight), image, self.table)
+
+    def transpose(self, map_: Value, weight: Value) -> Value:
+        """The image of a map: each window adds its value, times the kernel, back in."""
+        weight, size = self._grouped(weight), math.prod(self.image)
+        groups, outputs, inputs, _ = weight.shape
+        (_, windows, batch), taps = map_.shape, _used_taps(self.table)
+        table = self.table[taps]
+        depth = len(invert(table.reshape(-1), size))
+        patches = groups * inputs * max(table.size, depth * size) * largest(batch)
+        if len(taps) == 1 or (patches <= 8 * _TILE and 2 * inputs <= outputs):
+            kernel = _take_taps(weight, taps).reshape(groups, outputs, inputs * len(taps))
+            product = matmul(kernel.transpose(), map_.reshape(groups, outputs, windows * batch))
+            product = Value.of(product.dense()).reshape(groups * inputs, table.size, batch)
+            return spread(product, 1, table.reshape(-1), size)
+        # Positions that are equal modulo the stride meet the same taps.
+        inverse = np.concatenate([invert(row, size) for row in self.table])
+        grid = np.indices(self.image).reshape(len(self.image), -1)
+        phase = np.ravel_multi_index(tuple(grid), self.stride, mode="wrap")
+        parts = [
+            _gather_multiply(weight.transpose(1, 2), map_, inverse[:, phase == p])
+            for p in np.unique(phase)
+        ]
+        return take(concat(parts, 1), 1, np.argsort(np.argsort(phase, kind="stable")))
+
+    def weight_gradient(self, image: Value, map_: Value, shape: Shape) -> Value:
+        taps, result = _used_taps(self.table), None
+        for windows, patches in _patches(image, self.table[taps], self.groups):
+            rows = take(map_, 1, windows, shared=False)
+            rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
+            part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
+            result = part if result is None else result + part
+        assert result is not None
+        result = result.reshape(shape[0] * shape[1], len(taps))
+        if len(taps) < len(self.table):
+            result = spread(Value.of(result.dense([1, 0]), [1, 0]), 1, taps, len(self.table))
+        return result.reshape(*shape)
+
+    def _grouped(self, weight: Value) -> Value:
+        outputs, inputs = weight.shape[:2]
+        return weight.reshape(self.groups, outputs // self.groups, inputs, len(self.table))
+
+
+def _used_taps(table: np.ndarray) -> np.ndarray:
+    """The taps that ever leave the padding, or the first if none does."""
+    used = np.flatnonzero((table >= 0).any(axis=1))
+    return used if len(used) else np.array([0])
+
+
+def _take_taps(weight: Value, taps: np.ndarray) -> Value:
+    if len(taps) == weight.shape[3]:
+        return weight
+    return take(Value.of(weight.dense([3, 0, 1, 2]), [3, 0, 1, 2]), 3, taps)
+
+
+def _patches(planes: Value, table: np.ndarray, groups: int) -> Iterator[tuple[np.ndarray, Value]]:
+    """Runs of windows, each with its (groups, channels x taps, windows x batch) patches."""
+    (channels, _, batch), (taps, windows) = planes.shape, table.shape
+    planes, table = zero_extended(planes, 1, table)
+    columns = max(_TILE // (channels * taps), _COLUMNS // groups)
+    count = 1 if taps == 1 else math.ceil(windows / max(columns // largest(batch), 1))
+    for run in np.array_split(np.arange(windows), count):
+        patches = take(planes, 1, table[:, run].reshape(-1), shared=False)
+        yield run, patches.reshape(groups, channels // groups * taps, len(run) * batch)
+
+
+def _gather_multiply(weight: Value, planes: Value, table: np.ndarray) -> Value:
+    """``out[o, w] = sum(weight[o, c, t] * planes[c, table[t, w]])`` within each group."""
+    (groups, outputs, inputs, _), batch = weight.shape, planes.shape[2]
+    if table.max() < 0:
+        return full(weight.graph, (groups * outputs, table.shape[1], batch), 0, weight.dtype)
+    taps = _used_taps(table)
+    kernel = Value.of(_take_taps(weight, taps).dense()).reshape(groups, outputs, inputs * len(taps))
+    tiles = [
+        Value.of(matmul(kernel, patches).dense()).reshape(groups * outputs, len(run), batch)
+        for run, patches in _patches(planes, table[taps], groups)
+    ]
+    return concat(tiles, 1)
+
+
+def _geometry(x: Shape, y: Shape, weight: Value, options: tuple[Any, ...]) -> _Geometry:
+    stride, padding, dilation, transposed, _, groups = options
+    image, map_ = (y[2:], x[2:]) if transposed else (x[2:], y[2:])
+    table = sliding(image, map_, weight.shape[2:], stride, padding, dilation)
+    return _Geometry(table, image, per_axis(stride, len(image)), groups)
+
+
+@rule(aten.convolution.default)
+def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    geometry, rank = _geometry(x.shape, out.shape, weight, options), x.ndim - 2
+    apply = geometry.transpose if options[3] else geometry.correlate
+    y = from_planes(apply(to_planes(x, rank), weight), out.shape)
+    return y if bias is None else y + bias.reshape(bias.shape[0], *(1,) * rank)
+
+
+@rule(aten.convolution_backward.default)
+def _convolution_backward(
+    _: Result, grad: Value, x: Value, weight: Value, __: Any, *options: Any
+) -> tuple[Value, Value, Value]:
+    """All three gradients. Those that nobody wants are dropped as dead code."""
+    geometry, transposed = _geometry(x.shape, grad.shape, weight, options[:-1]), options[3]
+    inputs, grads = to_planes(x, x.ndim - 2), to_planes(grad, x.ndim - 2)
+    image, map_ = (grads, inputs) if transposed else (inputs, grads)
+    for_bias = total(grads, [1, 2]).reshape(grad.shape[1])
+    for_weight = geometry.weight_gradient(image, map_, weight.shape)
+    for_x = (geometry.correlate if transposed else geometry.transpose)(grads, weight)
+    return from_planes(for_x, x.shape), for_weight, for_bias

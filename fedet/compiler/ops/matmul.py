@@ -1,0 +1,58 @@
+"""Matrix products, turned whichever way moves the least data."""
+
+from typing import Any
+
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.sizes import largest, numel
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.shapes import full
+
+# XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
+# round, into panels of columns on every call. Costs are in cycles an element.
+_PANEL = 32
+_PACK, _TRANSPOSE, _MULTIPLY = 0.7, 1.0, 1 / 28
+
+
+def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
+    """``a @ b`` for two matrices, or two stacks of them.
+
+    Computing the transpose instead is charged for turning it back, unless ``any_layout``.
+    """
+    size = numel((*a.shape[:-1], b.shape[-1]))
+    if _cost(b.transpose(), a.transpose()) + (not any_layout) * _TRANSPOSE * size < _cost(a, b):
+        return _product(b.transpose(), a.transpose()).transpose()
+    return _product(a, b)
+
+
+def _cost(a: Value, b: Value) -> float:
+    order = range(a.ndim)
+    panels = numel(b.shape[:-1]) * -(-largest(b.shape[-1]) // _PANEL) * _PANEL
+    cost = panels * (_PACK + _MULTIPLY * largest(a.shape[-2]))
+    if not a.is_laid_out(order):
+        cost += _TRANSPOSE * numel(a.shape)
+    if not (b.is_laid_out(order) or b.transpose().is_laid_out(order)):
+        cost += _TRANSPOSE * numel(b.shape)
+    return cost
+
+
+def _product(a: Value, b: Value) -> Value:
+    order = range(b.ndim)
+    if not b.is_laid_out(order) and b.order[-1] == b.ndim - 2:
+        # Leave a plain transpose as the last step, which the backend folds into the product.
+        b = Value.of(b.transpose().dense()).transpose()
+    op = aten.mm.default if a.ndim == 2 else aten.bmm.default
+    return Value.of(a.graph.add(op, (a.dense(), b.dense()), (*a.shape[:-1], b.shape[-1]), a.dtype))
+
+
+@rule(aten.mm.default, aten.bmm.default)
+def _mm(out: Result, a: Value, b: Value) -> Value:
+    if 0 in a.shape or 0 in b.shape:
+        return full(out.graph, out.shape, 0, out.dtype)
+    return a * b if a.shape[-1] == 1 else matmul(a, b)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default)
+def _addmm(out: Result, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    product = _mm(out, a, b) * alpha
+    return product + bias * beta if beta != 0 else product

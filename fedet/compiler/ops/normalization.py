@@ -1,0 +1,135 @@
+"""Batch, instance, layer and group normalisation: one standardisation over different axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedet.compiler.ops.registry import replaces
+
+
+class _Normalize(torch.autograd.Function):
+    """``(x - mean) / sqrt(variance + eps) * weight + bias``, with a backward pass in few sweeps."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, axes: list[int], eps: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        mean = x.mean(axes, keepdim=True)
+        centred = x - mean
+        variance = (centred * centred).mean(axes, keepdim=True)
+        scale = torch.rsqrt(variance + eps)
+        ctx.axes, ctx.bias_shape = axes, bias.shape
+        ctx.folds = all(weight.shape[axis] == 1 for axis in axes)
+        ctx.mark_non_differentiable(mean, variance)
+        if ctx.folds:  # The weight is constant within a set, so it joins the scale.
+            ctx.save_for_backward(centred, scale, weight)
+            return centred * (scale * weight) + bias, mean, variance
+        unit = centred * scale
+        ctx.save_for_backward(unit, scale, weight)
+        return unit * weight + bias, mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        (saved, scale, weight), axes = ctx.saved_tensors, ctx.axes
+        if ctx.folds:
+            count = math.prod(grad.shape[axis] for axis in axes)
+            shift = grad.mean(axes, keepdim=True)
+            slope = (grad * saved).mean(axes, keepdim=True) * scale
+            for_weight, for_bias = slope * count, shift * count
+            for_weight, for_bias = (
+                for_weight.sum_to_size(weight.shape),
+                for_bias.sum_to_size(ctx.bias_shape),
+            )
+            for_x = (grad - shift - saved * (slope * scale)) * (scale * weight)
+        else:
+            for_weight = (grad * saved).sum_to_size(weight.shape)
+            for_bias = grad.sum_to_size(ctx.bias_shape)
+            grad = grad * weight
+            shift, slope = grad.mean(axes, keepdim=True), (grad * saved).mean(axes, keepdim=True)
+            for_x = (grad - shift - saved * slope) * scale
+        return for_x, for_weight, for_bias, None, None
+
+
+def _affine(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    absent = (1,) * x.dim()
+    return (
+        x.new_ones(absent) if weight is None else weight.view(shape),
+        x.new_zeros(absent) if bias is None else bias.view(shape),
+    )
+
+
+@replaces(functional.batch_norm, functional.instance_norm)
+def _channel_norm(
+    original: Any,
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+    use_input_stats: bool = False,
+) -> Tensor:
+    shape = (1, -1, *(1,) * (input.dim() - 2))
+    weight, bias = _affine(input, weight, bias, shape)
+    if running_mean is None or running_var is None:
+        running_mean = running_var = None
+    elif not (training or use_input_stats):
+        scale = weight * torch.rsqrt(running_var.view(shape) + eps)
+        return (input - running_mean.view(shape)) * scale + bias
+    axes = [*([0] if original is functional.batch_norm else []), *range(2, input.dim())]
+    y, mean, variance = _Normalize.apply(input, weight, bias, axes, eps)
+    if running_mean is not None and running_var is not None:
+        count = math.prod(input.shape[axis] for axis in axes)
+        unbiased = variance * count / (count - 1)
+        for running, seen in ((running_mean, mean), (running_var, unbiased)):
+            running.copy_(running * (1 - momentum) + seen.mean(0).view(-1) * momentum)
+    return y
+
+
+@replaces(functional.layer_norm)
+def _layer_norm(
+    _: Any,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    leading = input.dim() - len(normalized_shape)
+    affine = _affine(input, weight, bias, (*(1,) * leading, *normalized_shape))
+    return _Normalize.apply(input, *affine, list(range(leading, input.dim())), eps)[0]
+
+
+@replaces(functional.group_norm)
+def _group_norm(
+    _: Any,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    x = input.unflatten(1, (num_groups, -1))
+    affine = _affine(x, weight, bias, (1, num_groups, -1, *(1,) * (x.dim() - 3)))
+    return _Normalize.apply(x, *affine, list(range(2, x.dim())), eps)[0].flatten(1, 2)
+
+
+@replaces(functional.rms_norm)
+def _rms_norm(
+    _: Any,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    power = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    y = input * torch.rsqrt(power + (torch.finfo(input.dtype).eps if eps is None else eps))
+    return y if weight is None else y * weight

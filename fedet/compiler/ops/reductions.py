@@ -1,0 +1,63 @@
+"""Sums and means, over whichever axes of memory hold the reduced ones."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.sizes import numel
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.shapes import cast
+
+# XNNPACK only offers a mean. Smaller sums, such as counts, stay exact on ExecuTorch's kernel.
+_SMALL = 256
+
+
+def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
+    """The sum or mean over ``axes``, which stay at size 1."""
+    reduced = {axis % x.ndim for axis in axes} if x.ndim else set()
+    shape = tuple(1 if i in reduced else size for i, size in enumerate(x.shape))
+    count = math.prod(x.shape[i] for i in reduced)
+    graph, node, stored = x.graph, x.node, list(x.node.shape)
+    exact = x.dtype != torch.float32 or (numel(node.shape) <= _SMALL and not average)
+    summed = math.prod(size for axis, size in zip(x.order, stored, strict=True) if axis in reduced)
+    real = [i for i, size in enumerate(stored) if size != 1]
+    for is_reduced, group in itertools.groupby(real, key=lambda i: x.order[i] in reduced):
+        if is_reduced:
+            run = list(group)
+            before, after = math.prod(stored[: run[0]]), math.prod(stored[run[-1] + 1 :])
+            node = graph.view(node, (before, math.prod(stored[i] for i in run), 1, after))
+            op = aten.sum.dim_IntList if exact else aten.mean.dim
+            node = graph.add(op, (node, [1, 2], True), (before, 1, 1, after), x.dtype)
+            stored = [1 if i in run else size for i, size in enumerate(stored)]
+    result = Value.of(node)
+    if exact:
+        result = (
+            result / summed if average else result * (count // summed if summed != 1 else count)
+        )
+    elif not average:
+        result *= count
+    return Value(graph.view(result.node, stored), x.order, shape)
+
+
+@rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+def _reduce(out: Result, x: Value, axes: list[int] | None = None, *_: Any, **__: Any) -> Value:
+    if 0 in x.shape:
+        return NotImplemented
+    average = out.op.overloadpacket is aten.mean
+    return total(cast(x, out.dtype), axes or range(x.ndim), average=average).reshape(*out.shape)
+
+
+@rule(aten.var.correction, aten.var_mean.correction)
+def _variance(
+    out: Result, x: Value, axes: list[int] | None = None, *, correction: Any = None, **_: Any
+) -> Any:
+    reduced = axes or range(x.ndim)
+    mean = total(x, reduced, average=True)
+    freedom = math.prod(x.shape[i] for i in reduced) - (1 if correction is None else correction)
+    variance = (total((x - mean) * (x - mean), reduced) / freedom).reshape(*out.shape)
+    return variance if out.op is aten.var.correction else (variance, mean.reshape(*out.shape))

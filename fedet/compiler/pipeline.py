@@ -1,0 +1,95 @@
+"""`export`: survey, trace, assemble, check."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fedet.compiler.assemble import assemble
+from fedet.compiler.capture.trace import Problems, Trace, trace_all
+from fedet.compiler.check import Checker, sizes_to_check
+from fedet.compiler.subject import Subject
+from fedet.compiler.survey import Survey, survey
+from fedet.errors import ProgramError
+from fedet.program import Program
+
+
+def export(
+    model: torch.nn.Module,
+    loss: Callable[..., torch.Tensor],
+    example: tuple[Any, Any],
+    *,
+    optimize: bool = True,
+) -> Program:
+    """Compile ``loss(model(x), y)`` and its gradients into a program, and check it against eager.
+
+    The model is left as it was found. Each module trains in the mode that it is in now.
+
+    Args:
+        model: Its parameters with ``requires_grad`` are the ones that train.
+        loss: Any function of the model's output and ``y`` that gives a scalar tensor.
+        example: A batch ``(x, y)``, whose length is the program's largest batch size. ``x`` may be
+            a tuple or a dict of tensors, which become the model's arguments.
+        optimize: Whether to run on XNNPACK. Without it the program has no delegate, and is slow.
+
+    Raises:
+        ExportError: The model cannot be trained on ExecuTorch. It lists each cause that was found.
+
+    >>> import torch, fedet
+    >>> batch = torch.randn(8, 4), torch.randint(0, 3, (8,))
+    >>> program = fedet.export(torch.nn.Linear(4, 3), torch.nn.CrossEntropyLoss(), batch)
+    >>> [tensor.name for tensor in program.manifest.state]
+    ['weight', 'bias']
+    """
+    subject = Subject(model, loss, example)
+    facts = survey(subject)
+    traces = _trace_both(subject, facts)
+    program, mismatches = _build(subject, traces, optimize)
+    if mismatches and all(rows == 1 for _, rows in mismatches) and subject.batch_size > 1:
+        # A symbolic trace assumes more than one row. Give a single row a trace of its own.
+        for training, _ in mismatches:
+            parts = (range(2, subject.batch_size + 1), [1])
+            traces[training] = [
+                trace
+                for sizes in parts
+                for trace in trace_all(subject, sizes, facts.buffers, training=training)
+            ]
+        program, mismatches = _build(subject, traces, optimize)
+    if mismatches:
+        raise Problems(next(iter(mismatches.values())))
+    return program
+
+
+def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
+    """The traces for training and for evaluation, or an error with the problems of both."""
+    traces, problems = {}, list(facts.problems)
+    for training, fewest in ((True, facts.min_rows), (False, 1)):
+        sizes = range(fewest, subject.batch_size + 1)
+        try:
+            traces[training] = trace_all(subject, sizes, facts.buffers, training=training)
+        except Problems as error:
+            if not training and not problems:
+                raise
+            problems += error.problems
+            cause = error.__cause__
+    if problems:
+        raise Problems(problems) from (cause if len(traces) < 2 else None)
+    return traces
+
+
+def _build(
+    subject: Subject, traces: dict[bool, list[Trace]], optimize: bool
+) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
+    """The program, and how it differs from eager by mode and batch size."""
+    program = assemble(subject, traces[True], traces[False], delegate=optimize)
+    try:
+        checker = Checker(subject, program)
+    except ProgramError as error:
+        reason = f"ExecuTorch cannot run the program ({error.__cause__})."
+        return program, {(True, program.manifest.min_rows): [reason]}
+    return program, {
+        (training, rows): found
+        for training, group in traces.items()
+        for rows in sizes_to_check(trace.graph.sizes for trace in group)
+        if (found := checker.mismatches(rows, training=training))
+    }

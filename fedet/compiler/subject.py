@@ -1,0 +1,132 @@
+"""The user's model, loss and example batch, and running them without leaving a mark."""
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fedet.compiler.internals import tree_flatten_with_path
+from fedet.data.batch import InputSpec
+from fedet.data.source import leaves, map_leaves
+from fedet.errors import ExportError
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class Subject:
+    def __init__(self, model: nn.Module, loss: Callable[..., torch.Tensor], example: Any) -> None:
+        if not isinstance(model, nn.Module) or not callable(loss):
+            raise ExportError(
+                "export takes a torch.nn.Module and a function of (output, y), not a "
+                f"{type(model).__name__} and a {type(loss).__name__}."
+            )
+        if not isinstance(example, tuple | list) or len(example) != 2:
+            raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
+        self.model, self.loss = model, loss
+        x = map_leaves(_as_tensor, _tuples(example[0]), "x")
+        y = map_leaves(_as_tensor, _tuples(example[1]), "y")
+        self._x, self._y = x, y
+        self.example: dict[str, torch.Tensor] = leaves(x, "x") | leaves(y, "y")
+        self.batch_size = next((len(t) for t in leaves(self._x, "x").values() if t.dim()), 0)
+        if not self.batch_size:
+            raise ExportError("The example's x has no rows. Its length sets the batch size.")
+        self.inputs = [
+            InputSpec(name, tuple(t.shape), dtype_name(t.dtype), t.shape[:1] == (self.batch_size,))
+            for name, t in self.example.items()
+        ]
+        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Every parameter and buffer, a tied one under its first name."""
+        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """What the model holds under ``name`` now; ``forward`` may have replaced it."""
+        path, _, attribute = name.rpartition(".")
+        return getattr(self.model.get_submodule(path), attribute)
+
+    def batch(self, rows: int) -> list[torch.Tensor]:
+        pairs = zip(self.inputs, self.example.values(), strict=True)
+        return [(tensor[:rows] if spec.batched else tensor).clone() for spec, tensor in pairs]
+
+    def pair(self, batch: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+        """A flat batch as ``(x, y)``, nested like the example."""
+        find = dict(zip(self.example, batch, strict=True)).__getitem__
+        x = map_leaves(lambda name, _: find(name), self._x, "x")
+        return x, map_leaves(lambda name, _: find(name), self._y, "y")
+
+    def call(self, batch: Sequence[torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
+        """The loss, and the model's output tensors by position or key."""
+        x, y = self.pair(batch)
+        args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
+        try:
+            inspect.signature(self.model.forward).bind(*args, **kwargs)
+        except TypeError:  # Then the model takes the tuple or dict whole.
+            args, kwargs = (x,), {}
+        output = self.model(*args, **kwargs)
+        found = tree_flatten_with_path(dict(output) if isinstance(output, Mapping) else output)[0]
+        outputs = {_label(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
+        return self.loss(output, y), outputs
+
+    @contextlib.contextmanager
+    def borrowed(self, *, training: bool) -> Iterator[None]:
+        """Run on the plain code paths, then put back modes, attributes and random state."""
+        modules = [
+            *self.model.modules(),
+            *(self.loss.modules() if isinstance(self.loss, nn.Module) else ()),
+        ]
+        tables = [t for m in modules for t in (vars(m), m._buffers, m._parameters)]
+        saved = [dict(table) for table in tables]
+        fast_path = torch.backends.mha.get_fastpath_enabled()
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            torch.random.fork_rng(devices=[]),
+            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.nnpack.flags(enabled=False),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
+            try:
+                torch.backends.mha.set_fastpath_enabled(False)
+                if not training:
+                    self.model.eval()
+                yield
+            finally:
+                torch.backends.mha.set_fastpath_enabled(fast_path)
+                for table, contents in zip(tables, saved, strict=True):
+                    table.clear()
+                    table.update(contents)
+
+
+def _tuples(tree: Any) -> Any:
+    """A ``DataLoader`` gives several inputs as a list."""
+    is_group = isinstance(tree, list) and tree and isinstance(tree[0], torch.Tensor)
+    return tuple(tree) if is_group else tree
+
+
+def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    try:
+        if not isinstance(value, torch.Tensor):
+            array = np.array(value)
+            value = torch.from_numpy(array.astype("float32") if array.dtype == "float64" else array)
+        tensor = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        finite = np.isfinite(tensor.numpy()).all()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ExportError(f"The example's {name} is not a plain tensor: {error}") from error
+    if not finite:
+        raise ExportError(f"The example's {name} is not finite. Give a mask as a bool tensor.")
+    return tensor
+
+
+def _label(path: Sequence[Any]) -> str:
+    parts = (getattr(key, "key", getattr(key, "name", getattr(key, "idx", key))) for key in path)
+    return ".".join(map(str, parts)) or "0"
