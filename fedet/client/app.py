@@ -1,0 +1,153 @@
+"""One ClientApp for legacy and Message strategies.
+
+An update passes outwards through: the client, the user's mods, clipping and local DP, and then
+either SecAgg+ or compression. Nothing can answer ahead of the steps that protect it.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import flwr.client.mod
+import flwr.clientapp.mod
+from flwr.app import ConfigRecord, Context, Message, MessageType
+from flwr.client.mod import make_ffn, secaggplus_mod
+from flwr.clientapp import ClientApp
+
+from fedet.client.bridge import Bridge
+from fedet.client.client import ExecuTorchClient
+from fedet.client.store import ContextStore
+from fedet.errors import ConfigError, FedetError
+from fedet.privacy.dp import LocalDP, secret_noise
+from fedet.privacy.masking import Handler, is_secure, masking_mod
+from fedet.wire import messages
+from fedet.wire.flower import MessageTypeLegacy
+
+Mod = Callable[[Message, Context, Handler], Message]
+ClientFn = Callable[[Context], ExecuTorchClient]
+
+_STOCK_LOCAL_DP = (flwr.client.mod.LocalDpMod, flwr.clientapp.mod.LocalDpMod)
+_LEGACY_QUERIES = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
+
+
+def client_app(
+    client_fn: ClientFn,
+    *,
+    require_secagg: bool = False,
+    local_dp: LocalDP | None = None,
+    metric_names: Mapping[str, str] | None = None,
+    mods: Iterable[Mod] = (),
+) -> "FedetClientApp":
+    """Build a Flower `ClientApp` that serves any strategy, legacy or Message.
+
+    It also answers SecAgg+, client-side clipping and compression when a server asks for them.
+
+    Args:
+        client_fn: Builds the node's `ExecuTorchClient` from its `Context`, once per message.
+        require_secagg: Refuse every message that would return weights outside SecAgg+.
+        local_dp: Clip and noise every update, and refuse to return weights in any other way.
+        metric_names: New names for metrics, to match the other clients of a mixed fleet.
+        mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
+    """
+    if not callable(client_fn):
+        raise ConfigError(
+            f"client_app takes a function, not a {type(client_fn).__name__}. "
+            "Pass lambda context: fedet.ExecuTorchClient(...)."
+        )
+    if local_dp is not None and not isinstance(local_dp, LocalDP):
+        raise ConfigError(f"local_dp is {local_dp!r}, but must be a fedet.LocalDP.")
+    mods = tuple(mods)
+    return FedetClientApp(
+        _Options(
+            client_fn=client_fn,
+            require_secagg=require_secagg or secaggplus_mod in mods,
+            local_dp=local_dp,
+            metric_names=dict(metric_names or {}),
+            mods=tuple(mod for mod in mods if mod is not secaggplus_mod),
+        )
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    client_fn: ClientFn
+    require_secagg: bool
+    local_dp: LocalDP | None
+    metric_names: dict[str, str]
+    mods: tuple[Mod, ...]
+
+
+class FedetClientApp(ClientApp):
+    """The app that `client_app` builds. `@app.query()` adds handlers to it as usual."""
+
+    def __init__(self, options: _Options) -> None:
+        super().__init__()
+        self._options = options
+        self.train()(self._serve)
+        self.evaluate()(self._serve)
+
+    def __call__(self, message: Message, context: Context) -> Message:
+        # Flower routes "train.default" to the same handler as "train", but its SecAgg+ mod
+        # would let that spelling pass unmasked.
+        kind = message.metadata.message_type.removesuffix(".default")
+        message.metadata.message_type = kind
+        try:
+            # Flower's decorators cannot register the two legacy queries.
+            handle = self._serve if kind in _LEGACY_QUERIES else super().__call__
+            reply = handle(message, context)
+            if kind != MessageType.TRAIN and reply.has_content() and reply.content.array_records:
+                self._refuse_if_private(kind)
+        except FedetError as error:
+            return messages.error_reply(message, str(error))
+        return reply
+
+    def with_mod(self, mod: Mod) -> "FedetClientApp":
+        """An app like this one, with `mod` next to the client."""
+        return FedetClientApp(replace(self._options, mods=(*self._options.mods, mod)))
+
+    def _serve(self, message: Message, context: Context) -> Message:
+        options = self._options
+        # Three of the four SecAgg+ steps need no client, and so no program and no data.
+        bridge = Bridge(functools.cache(lambda: self._client(context)), options.metric_names)
+        training = message.metadata.message_type == MessageType.TRAIN
+        mods: list[Mod] = []
+        if training:
+            if options.require_secagg and not is_secure(message):
+                raise ConfigError(
+                    "This client requires SecAgg+, and the request does not use it. "
+                    "Start the server with secagg=fedet.SecAgg()."
+                )
+            mods.append(masking_mod if is_secure(message) else bridge.compress)
+            mods.append(functools.partial(bridge.protect, local_dp=options.local_dp))
+        for mod in options.mods:
+            if not isinstance(mod, _STOCK_LOCAL_DP):
+                mods.append(mod)
+            elif training:
+                mods.append(secret_noise()(mod))
+        reply = make_ffn(bridge.answer, mods)(message, context)
+        if bridge.details and reply.has_content():
+            reply.content[messages.DETAILS] = ConfigRecord(bridge.details)
+        return reply
+
+    def _client(self, context: Context) -> ExecuTorchClient:
+        client = self._options.client_fn(context)
+        client = getattr(client, "numpy_client", client)  # Undoes .to_client().
+        if not isinstance(client, ExecuTorchClient):
+            raise ConfigError(
+                f"client_fn returned a {type(client).__name__}, but must return a "
+                "fedet.ExecuTorchClient."
+            )
+        client._attach(
+            str(context.node_config.get("partition-id", context.node_id)), ContextStore(context)
+        )
+        return client
+
+    def _refuse_if_private(self, kind: str) -> None:
+        options = self._options
+        noised = options.local_dp or any(isinstance(mod, _STOCK_LOCAL_DP) for mod in options.mods)
+        if options.require_secagg or noised:
+            raise ConfigError(
+                f"This client requires {'SecAgg+' if options.require_secagg else 'local DP'}, so "
+                f"it returns no arrays to a {kind!r} message. Give the server its initial "
+                "weights with fedet.initial_arrays(program)."
+            )

@@ -1,0 +1,91 @@
+"""The client's side of SecAgg+: Flower's mod, between checks that it lacks."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Context, Message
+from flwr.client.mod import secaggplus_mod
+
+from fedet.errors import ConfigError, DataError, FedetError
+from fedet.wire import messages
+from fedet.wire.arrays import checked_update
+from fedet.wire.config import WEIGHT_KEY
+from fedet.wire.flower import secaggplus_constants as constants
+
+Handler = Callable[[Message, Context], Message]
+
+
+def is_secure(message: Message) -> bool:
+    """Whether `message` is a step of the SecAgg+ protocol."""
+    return constants.RECORD_KEY_CONFIGS in message.content
+
+
+def masking_mod(message: Message, context: Context, call_next: Handler) -> Message:
+    """Answer one SecAgg+ step.
+
+    The server cannot screen a masked update, so the client does. One that fails raises, which
+    makes this client a dropout and leaves the sum of the others right.
+    """
+    _check_terms(message.content.config_records[constants.RECORD_KEY_CONFIGS])
+
+    def train(message: Message, context: Context) -> Message:
+        if not messages.is_legacy(message.content):
+            raise ConfigError("SecAgg+ carries only legacy requests, and this one is not.")
+        before = messages.read_arrays(message.content)
+        weight = messages.read_config(message.content).get(WEIGHT_KEY)
+        reply = call_next(message, context)
+        if reply.has_error():
+            raise FedetError(reply.error.reason)
+        after = checked_update(before, messages.read_arrays(reply.content))
+        count = messages.read_metrics(reply.content)[messages.COUNT]
+        if count < 1:
+            raise DataError(f"The update reports {count} examples, so there is nothing to send.")
+        if weight is not None:
+            messages.write_count(reply.content, count := weight)
+        terms = context.state.config_records[constants.RECORD_KEY_STATE]
+        _check_range(max(float(np.abs(a).max(initial=0)) for a in after.values()), count, terms)
+        # Flower quantises in the dtype that it is given, and float32 has too few bits.
+        messages.write_arrays(reply.content, {k: v.astype(np.float64) for k, v in after.items()})
+        return reply
+
+    return secaggplus_mod(message, context, train)
+
+
+def _check_terms(step: Mapping[str, Any]) -> None:
+    key, stage = constants.Key, step.get(constants.Key.STAGE)
+    if stage == constants.Stage.SETUP:
+        if step[key.THRESHOLD] < 2:
+            raise ConfigError(
+                f"The SecAgg+ threshold is {step[key.THRESHOLD]}, which would let the server "
+                "unmask this client alone. Use a threshold of 2 or more."
+            )
+        levels, modulus = step[key.TARGET_RANGE], step[key.MOD_RANGE]
+        if levels >= 2**31 or levels * step[key.SAMPLE_NUMBER] >= modulus:
+            raise ConfigError(
+                f"A SecAgg+ sum of {step[key.SAMPLE_NUMBER]} clients with {levels} levels would "
+                f"overflow (the modulus is {modulus}). Lower the workflow's quantization_range."
+            )
+    elif stage == constants.Stage.UNMASK:
+        both = set(step[key.ACTIVE_NODE_ID_LIST]) & set(step[key.DEAD_NODE_ID_LIST])
+        if both:
+            raise ConfigError(
+                f"The server asks for both secrets of the nodes {sorted(both)}, which would "
+                "unmask their updates. A node is either active or dead."
+            )
+
+
+def _check_range(largest: float, count: int, terms: Mapping[str, Any]) -> None:
+    share = count / terms["max_weight"]
+    if largest * share > terms["clipping_range"]:
+        raise ConfigError(
+            f"SecAgg+ would clip this update: {count} examples times its largest value is above "
+            f"{terms['clipping_range'] * terms['max_weight']:g}. Raise max_value or max_examples "
+            "of fedet.SecAgg (clipping_range or max_weight of Flower's workflow)."
+        )
+    weight = round(share * terms["target_range"])
+    if not 0 < weight * terms["sample_num"] < terms["mod_range"]:
+        raise ConfigError(
+            f"SecAgg+ cannot represent a weight of {count} examples when max_weight is "
+            f"{terms['max_weight']:g}. Set it near the size of the largest client."
+        )

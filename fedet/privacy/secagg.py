@@ -1,0 +1,149 @@
+"""The server's side of SecAgg+: Flower's workflow, as a way to deliver any strategy's requests."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, cast
+
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.common import FitIns
+from flwr.server import LegacyContext
+from flwr.server.workflow import SecAggPlusWorkflow
+
+from fedet.errors import ConfigError, StateError
+from fedet.privacy.dp import require_positive
+from fedet.wire import messages
+from fedet.wire.arrays import Tensors, from_npy
+from fedet.wire.flower import recorddict_compat, secaggplus_constants, workflow_constants
+
+# Flower quantises to int32 and masks in int64 whatever these are, so wide ones cost nothing.
+_LEVELS = 2**30
+_MODULUS = 2**52
+
+Send = Callable[[list[Message]], list[Message]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecAgg:
+    """Secure aggregation by Flower's SecAgg+: the server learns only the weighted mean.
+
+    Attributes:
+        shares: How many clients hold a share of each one's keys: a number, or a fraction of
+            those sampled. The cost for a client grows with it.
+        threshold: How many of those must stay to the end of the round: a number or a fraction.
+        max_examples: The size of the largest client.
+        max_value: The largest magnitude of a value on such a client. A smaller client has
+            more room in proportion. One that has too little drops out, and says so.
+    """
+
+    shares: int | float = 1.0
+    threshold: int | float = 2 / 3
+    max_examples: int = 65_536
+    max_value: float = 8.0
+
+    def __post_init__(self) -> None:
+        require_positive("max_examples", self.max_examples)
+        require_positive("max_value", self.max_value)
+        self._workflow()
+
+    def error_bound(self, mean_examples: float) -> float:
+        """How far rounding can move a value of the mean, given the mean size of the clients."""
+        return 2 * self.max_value * self._max_weight / _LEVELS / mean_examples
+
+    @property
+    def _max_weight(self) -> float:
+        # A power of two, so that no client's weight is rounded.
+        return float(2 ** (int(self.max_examples) - 1).bit_length())
+
+    def _workflow(self) -> SecAggPlusWorkflow:
+        try:
+            return _Workflow(
+                self.shares,
+                self.threshold,
+                max_weight=self._max_weight,
+                clipping_range=float(self.max_value),
+                quantization_range=_LEVELS,
+                modulus_range=_MODULUS,
+            )
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"SecAgg(shares={self.shares!r}, threshold={self.threshold!r}) cannot work: {error}"
+            ) from error
+
+
+def secure_mean(
+    settings: SecAgg, requests: Sequence[Message], send: Send, server_round: int
+) -> Tensors | None:
+    """The weighted mean of the updates that answer `requests`, or None if too few clients stay.
+
+    The requests may be of either API. `send` delivers each of the protocol's four steps.
+    """
+    strategy = _Relay(requests)
+    state = RecordDict(
+        {
+            workflow_constants.MAIN_PARAMS_RECORD: ArrayRecord(),
+            workflow_constants.MAIN_CONFIGS_RECORD: ConfigRecord(
+                {workflow_constants.Key.CURRENT_ROUND: server_round}
+            ),
+        }
+    )
+    context = LegacyContext(Context(0, 0, {}, state, {}), strategy=cast(Any, strategy))
+    grid = SimpleNamespace(send_and_receive=lambda step, timeout: send(step))
+    settings._workflow()(cast(Any, grid), context)
+    return strategy.mean
+
+
+def check_step(request: RecordDict, reply: RecordDict) -> None:
+    """Refuse a reply to a SecAgg+ step that would crash the workflow or spoil its sum."""
+    key, stage = secaggplus_constants.Key, secaggplus_constants.Stage
+    record = secaggplus_constants.RECORD_KEY_CONFIGS
+    step = str(request.config_records[record][key.STAGE])
+    wanted = {
+        stage.SETUP: {key.PUBLIC_KEY_1, key.PUBLIC_KEY_2},
+        stage.SHARE_KEYS: {key.DESTINATION_LIST, key.CIPHERTEXT_LIST},
+        stage.COLLECT_MASKED_VECTORS: {key.MASKED_PARAMETERS},
+        stage.UNMASK: {key.NODE_ID_LIST, key.SHARE_LIST},
+    }[step]
+    answer: Any = reply.config_records.get(record, {})
+    if not wanted <= set(answer):
+        raise StateError(f"The reply is not the {step} step of SecAgg+. Add secaggplus_mod.")
+    if step == stage.COLLECT_MASKED_VECTORS:
+        expected = [(1,), *(array.shape for array in messages.read_arrays(request).values())]
+        masked = [from_npy(data) for data in answer[key.MASKED_PARAMETERS]]
+        if [(a.shape or (1,), a.dtype.kind) for a in masked] != [(s, "i") for s in expected]:
+            raise StateError("The masked update does not have the shapes of the request.")
+
+
+class _Workflow(SecAggPlusWorkflow):
+    def share_keys_stage(self, grid: Any, context: Any, state: Any) -> bool:
+        """Forget the clients that left before they shared keys.
+
+        Nobody masks with them, but Flower would ask for their shares and lose the round.
+        """
+        enough = super().share_keys_stage(grid, context, state)
+        state.sampled_node_ids = set(state.active_node_ids)
+        for neighbours in state.nid_to_neighbours.values():
+            neighbours &= state.active_node_ids
+        return enough
+
+
+class _Relay:
+    """The legacy strategy that the workflow needs: it hands over requests and keeps the mean."""
+
+    def __init__(self, requests: Sequence[Message]) -> None:
+        self._requests = requests
+        self.mean: Tensors | None = None
+
+    def configure_fit(self, *_: Any) -> list[tuple[Any, FitIns]]:
+        instructions = []
+        for request in self._requests:
+            record = request.content.array_records[messages.array_key(request.content)]
+            parameters = recorddict_compat.arrayrecord_to_parameters(record, keep_input=True)
+            proxy = SimpleNamespace(node_id=request.metadata.dst_node_id)
+            instructions.append((proxy, FitIns(parameters, messages.read_config(request.content))))
+        return instructions
+
+    def aggregate_fit(self, _round: int, results: Any, _failures: Any) -> tuple[None, dict]:
+        names = messages.read_arrays(self._requests[0].content)
+        self.mean = dict(zip(names, map(from_npy, results[0][1].parameters.tensors), strict=True))
+        return None, {}
