@@ -1,0 +1,130 @@
+"""One call from a stock strategy to a ServerApp."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from fedet.client.client import Metrics
+from fedet.client.loaded import LoadedProgram, ProgramLike
+from fedet.errors import FedetError, FedetWarning
+from fedet.privacy import SecAgg
+from fedet.server.coordinator import Coordinator
+from fedet.server.history import RoundRecord, RunResult
+from fedet.server.plan import ConfigLike, Plan
+from fedet.server.strategies import Strategy, default_strategy
+
+OnRound = Callable[[RoundRecord], object]
+
+_log = logging.getLogger("flwr")  # Flower streams this logger to whoever started the run.
+
+
+def server_app(
+    program: ProgramLike,
+    *,
+    rounds: int = 10,
+    strategy: Strategy | None = None,
+    config: ConfigLike = None,
+    initial: Mapping[str, Any] | None = None,
+    personal: str | Iterable[str] = (),
+    test: Any = None,
+    metrics: Metrics | None = None,
+    evaluate_clients: bool = False,
+    compression: str | None = None,
+    secagg: SecAgg | None = None,
+    seed: int = 0,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    min_clients: int = 1,
+    timeout: float = 3600,
+    on_round: OnRound | None = None,
+    method: str | None = None,
+) -> "FedetServerApp":
+    """Build a Flower `ServerApp` that runs any stock strategy, legacy or Message.
+
+    It screens each reply before the strategy sees it, and keeps a record of each round.
+
+    Args:
+        program: The program that the clients train, or the path of its .pte.
+        rounds: The number of the last round.
+        strategy: A Flower strategy. None is FedAvg over all clients.
+        config: The round config, or a function from the round's number to it. The strategy's
+            own keys win.
+        initial: The weights to start from, in place of the program's. A whole
+            `model.state_dict()` travels whole, as ordinary PyTorch clients need.
+        personal: The clients' patterns for personal tensors, which are then not sent.
+        test: Examples on which the server scores the model after each round.
+        metrics: Extra scores for `test`, as `{name: fn(outputs, targets)}`.
+        evaluate_clients: Also have the strategy ask clients to score the model.
+        compression: `"int8"`, `"topk"` or `"topk:FRACTION"`, for smaller uploads.
+        secagg: Aggregate through SecAgg+.
+        seed: Decides the sampling and each client's shuffling, but never DP noise.
+        run_dir: A folder for the checkpoint that is written after each round.
+        resume: Carry on from the checkpoint in `run_dir`, if there is one.
+        min_clients: How many nodes to wait for before the first round.
+        timeout: The seconds to wait for those nodes, and for the replies to each request.
+        on_round: Called with each round's `RoundRecord`.
+        method: The program's joint method, if it has several.
+    """
+    loaded = LoadedProgram.of(program, method=method)
+    plan = Plan(
+        program=loaded,
+        layout=loaded.layout(personal),
+        rounds=rounds,
+        strategy=default_strategy() if strategy is None else strategy,
+        config=config,
+        initial=initial,
+        test=test,
+        metrics=metrics,
+        evaluate_clients=evaluate_clients,
+        compression=compression,
+        secagg=secagg,
+        seed=seed,
+        run_dir=run_dir,
+        resume=resume,
+        min_clients=min_clients,
+        timeout=timeout,
+    )
+    if test is not None and plan.layout.personal:
+        message = (
+            "test= is scored with the personal tensors untrained, since the server never sees "
+            "them. Evaluate on the clients to score the personalised models."
+        )
+        warnings.warn(message, FedetWarning, stacklevel=2)
+    return FedetServerApp(plan, on_round)
+
+
+class FedetServerApp(ServerApp):
+    """The app that `server_app` builds."""
+
+    def __init__(self, plan: Plan, on_round: OnRound | None) -> None:
+        super().__init__()
+        self._plan, self._on_round = plan, on_round
+        self._result: RunResult | None = None
+        self.main()(self._run)
+
+    @property
+    def result(self) -> RunResult:
+        """The model and history, once the app has run in this process."""
+        if self._result is None:
+            raise FedetError("This ServerApp has no result, as it has not finished a run.")
+        return self._result
+
+    def start(self, grid: Grid) -> Coordinator:
+        """The run on `grid`, for a caller that takes it a round at a time."""
+        return Coordinator(self._plan, grid)
+
+    def _run(self, grid: Grid, context: Context) -> None:
+        run = self.start(grid)
+        while len(run.history) < self._plan.rounds:
+            if (record := run.step()) is None:
+                _log.warning("The privacy budget is spent after round %d.", len(run.history))
+                break
+            _log.info("%s", record)
+            if self._on_round is not None:
+                self._on_round(record)
+        self._result = run.result()

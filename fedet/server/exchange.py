@@ -1,0 +1,149 @@
+"""One stage of a round on the wire: requests out, screened replies back."""
+
+from collections.abc import Callable, Sequence
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedet.errors import FedetError
+from fedet.privacy.secagg import SecAgg, check_step, secure_mean
+from fedet.server.history import Failure, Stage
+from fedet.server.screening import Report, odd_metrics, read_report, read_update
+from fedet.wire import Tensors, messages
+from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY
+from fedet.wire.messages import COUNT
+
+Check = Callable[[Message, RecordDict], None]
+
+
+class Exchange:
+    """Sends one stage's requests, and keeps what came of each.
+
+    Everything is in order of node id, so no result depends on which reply came first.
+
+    Attributes:
+        reports: The usable replies, by node.
+        failures: The nodes that gave none, and why.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        stage: Stage,
+        requests: Sequence[Message],
+        *,
+        names: Sequence[str],
+        digest: str,
+        count_key: str,
+        timeout: float | None,
+    ) -> None:
+        self._grid, self._stage, self._timeout = grid, stage, timeout
+        self._names, self._digest, self._count_key = names, digest, count_key
+        self._requests = {r.metadata.dst_node_id: r for r in sorted(requests, key=_node)}
+        self._sent: dict[int, Tensors] = {}
+        self.reports: dict[int, Report] = {}
+        self.failures: list[Failure] = []
+        self.notes: list[str] = []
+        self.bytes_down = self.bytes_up = 0
+
+    def sent(self, node: int) -> Tensors:
+        """The arrays that `node` was sent."""
+        content = self._requests[node].content
+        if id(content) not in self._sent:
+            self._sent[id(content)] = messages.read_arrays(content, self._names)
+        return self._sent[id(content)]
+
+    def run(self) -> None:
+        """Send the requests as they are."""
+
+        def check(request: Message, reply: RecordDict) -> None:
+            report = self._read(request, reply)
+            if self._stage == "train":
+                asked = COMPRESSION_KEY in messages.read_config(request.content)
+                report.arrays = read_update(self.sent(_node(request)), reply, compressed=asked)
+            self.reports[_node(request)] = report
+
+        self._send(list(self._requests.values()), check)
+
+    def run_securely(self, settings: SecAgg, number: int) -> None:
+        """Send the requests through SecAgg+. Each report then holds the mean of all updates."""
+
+        def check(request: Message, reply: RecordDict) -> None:
+            check_step(request.content, reply)
+            if request.content.array_records:
+                report = self._read(request, reply)
+                weight = messages.read_config(request.content).get(WEIGHT_KEY)
+                if weight not in (None, report.metrics[COUNT]):
+                    raise FedetError(
+                        f"The update has weight {report.metrics[COUNT]}, but accounting needs "
+                        f"all to have {weight}."
+                    )
+                self.reports[_node(request)] = report
+
+        requests = list(self._requests.values())
+        try:
+            mean = secure_mean(settings, requests, lambda step: self._send(step, check), number)
+            reason = f"too few of the {len(requests)} clients stayed to the end"
+        except (KeyError, TypeError, ValueError) as error:
+            mean, reason = None, f"a client's keys or shares were malformed ({error!r})"
+        if mean is None:
+            self.notes.append(f"SecAgg+ gave no sum: {reason}.")
+            self.reports.clear()
+            return
+        for node, report in self.reports.items():
+            report.arrays = dict(zip(self.sent(node), mean.values(), strict=True))
+
+    def replies(self, *, equal_weights: bool = False) -> list[Message]:
+        """A reply to each request for the strategy: a clean one, or an error."""
+        legacy = any(messages.is_legacy(r.content) for r in self._requests.values())
+        odd = odd_metrics([report.metrics for report in self.reports.values()], legacy=legacy)
+        if odd:
+            self.notes.append(
+                f"The strategy was not given the metrics {sorted(odd)}, because the clients do "
+                "not all report them alike."
+            )
+        reasons = {failure.client: failure.reason for failure in self.failures}
+        replies = []
+        for node, request in self._requests.items():
+            if (report := self.reports.get(node)) is None:
+                replies.append(messages.error_reply(request, reasons.get(node, "No update.")))
+                continue
+            metrics = {key: value for key, value in report.metrics.items() if key not in odd}
+            count = 1 if equal_weights else metrics[COUNT]
+            del metrics[COUNT]
+            if self._count_key != COUNT:
+                metrics[self._count_key] = count
+            content = messages.make_reply(request.content, report.arrays, count, metrics)
+            replies.append(Message(content, reply_to=request))
+        return replies
+
+    def _read(self, request: Message, reply: RecordDict) -> Report:
+        return read_report(request.content, reply, digest=self._digest, count_key=self._count_key)
+
+    def _send(self, requests: list[Message], check: Check) -> list[Message]:
+        """One reply for each request. A missing or refused one becomes an error."""
+        requests = sorted(requests, key=_node)
+        contents = {id(request.content): request.content for request in requests}
+        sizes = {key: messages.size(content) for key, content in contents.items()}
+        self.bytes_down += sum(sizes[id(request.content)] for request in requests)
+        received = self._grid.send_and_receive(requests, timeout=self._timeout) if requests else ()
+        by_node = {reply.metadata.src_node_id: reply for reply in received}
+        replies = []
+        for request in requests:
+            reply = by_node.get(_node(request))
+            try:
+                if reply is None:
+                    raise FedetError("No reply came in time.")
+                if reply.has_error():
+                    raise FedetError(reply.error.reason or f"Error code {reply.error.code}.")
+                self.bytes_up += messages.size(reply.content)
+                check(request, reply.content)
+            except FedetError as error:
+                self.failures.append(Failure(_node(request), self._stage, str(error)[:2000]))
+                reply = messages.error_reply(request, str(error))
+            replies.append(reply)
+        return replies
+
+
+def _node(request: Message) -> int:
+    return request.metadata.dst_node_id

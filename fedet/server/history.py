@@ -1,0 +1,136 @@
+"""What a run leaves behind: a record of each round, and the model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from fedet.wire.messages import COUNT
+
+Stage = Literal["train", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A client that was asked and gave nothing usable.
+
+    `client` is its node id, which in a simulation is the index of its partition.
+    """
+
+    client: int
+    stage: Stage
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundRecord:
+    """One round. Means over clients are weighted by their examples.
+
+    Attributes:
+        round: The round's number, from 1.
+        updated: Whether the round gave a new model.
+        participants: The clients whose updates were passed to the strategy.
+        failures: The others that were asked, with their reasons.
+        num_examples: The examples that the participants trained on.
+        train_loss: The participants' mean training loss.
+        loss: The new model's loss on the server's test data, or else `client_loss`.
+        metrics: Its other scores there, or else `client_metrics`.
+        client_loss: The mean loss on the clients' own test data.
+        client_metrics: The means of their other scores.
+        client_scores: What each client reported when it evaluated.
+        strategy_metrics: What the strategy aggregated, under "train" and "evaluate".
+        bytes_down: The size of all that the server sent.
+        bytes_up: The size of all that it received.
+        epsilon: The privacy spent so far, if the strategy has an accountant.
+        notes: Whatever else went otherwise than planned.
+        seconds: The wall-clock time. It is left out when records are compared.
+    """
+
+    round: int
+    updated: bool
+    participants: tuple[int, ...] = ()
+    failures: tuple[Failure, ...] = ()
+    num_examples: int = 0
+    train_loss: float | None = None
+    loss: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    client_loss: float | None = None
+    client_metrics: dict[str, float] = field(default_factory=dict)
+    client_scores: dict[int, dict[str, float]] = field(default_factory=dict, repr=False)
+    strategy_metrics: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    bytes_down: int = 0
+    bytes_up: int = 0
+    epsilon: float | None = None
+    notes: tuple[str, ...] = ()
+    seconds: float = field(default=0.0, compare=False)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "RoundRecord":
+        """The record that `dataclasses.asdict` and JSON turned into `fields`."""
+        restored = {
+            "participants": tuple(fields["participants"]),
+            "failures": tuple(Failure(**failure) for failure in fields["failures"]),
+            "client_scores": {int(node): s for node, s in fields["client_scores"].items()},
+            "notes": tuple(fields["notes"]),
+        }
+        return cls(**{**fields, **restored})
+
+    def __str__(self) -> str:
+        scores = {"train loss": self.train_loss, "loss": self.loss, **self.metrics}
+        scores["ε"] = self.epsilon
+        parts = [f"round {self.round}", f"{len(self.participants)} clients"]
+        parts += [f"{name} {value:.4f}" for name, value in scores.items() if value is not None]
+        parts.append(f"{self.seconds:.1f} s")
+        lines = ["  ".join(parts), *self.notes, *summarize(self.failures)]
+        return "\n  ".join(lines)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """The end of a run.
+
+    Attributes:
+        state_dict: The global model, ready for `Trainer.load_state_dict`. Personal tensors
+            have their initial values.
+        history: One record for each round, those before a resume included.
+        personal: In a simulation, the personal tensors of each client that has trained.
+    """
+
+    state_dict: dict[str, np.ndarray] = field(repr=False)
+    history: tuple[RoundRecord, ...]
+    personal: dict[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
+
+    @property
+    def epsilon(self) -> float | None:
+        """The privacy that the run spent, or None if it had no accountant."""
+        return self.history[-1].epsilon if self.history else None
+
+
+def summarize(failures: Iterable[Failure], *, limit: int = 3) -> list[str]:
+    """A line for each of the commonest reasons."""
+    groups: dict[tuple[str, str], dict[int, None]] = {}
+    for failure in failures:
+        groups.setdefault((failure.stage, failure.reason), {})[failure.client] = None
+    ranked = sorted(groups.items(), key=lambda group: -len(group[1]))
+    lines = []
+    for (stage, reason), clients in ranked[:limit]:
+        who = f"client {next(iter(clients))}" if len(clients) == 1 else f"{len(clients)} clients"
+        lines.append(f"{who} did not {stage}: {reason}")
+    if len(ranked) > limit:
+        lines.append(f"and {len(ranked) - limit} other reasons")
+    return lines
+
+
+def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    return {key: float(v) for key, v in metrics.items() if isinstance(v, int | float | np.number)}
+
+
+def weighted_means(reports: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """Each numeric metric's mean over the clients that report it."""
+    sums: dict[str, tuple[float, float]] = {}
+    for report in reports:
+        for key, value in numbers(report).items():
+            total, weight = sums.get(key, (0.0, 0.0))
+            sums[key] = (total + value * report[COUNT], weight + report[COUNT])
+    return {key: total / weight for key, (total, weight) in sums.items() if key != COUNT}

@@ -1,0 +1,81 @@
+"""What a reply must be before a strategy may see it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import RecordDict
+
+from fedet.errors import FedetError, ProgramError, StateError
+from fedet.wire import Tensors, compression, messages
+from fedet.wire.arrays import checked_update, listing
+from fedet.wire.config import PROGRAM_KEY
+from fedet.wire.messages import COUNT
+
+# Far more than any client holds, and far less than overflows a weighted float32 sum.
+_MAX_EXAMPLES = 10**9
+
+
+@dataclass
+class Report:
+    """A usable reply. `arrays` is None for a score, and for an update that is still masked."""
+
+    metrics: dict[str, Any]
+    arrays: Tensors | None = None
+
+
+def read_report(request: RecordDict, reply: RecordDict, *, digest: str, count_key: str) -> Report:
+    """A reply's metrics, if it is from the right program and they are sane. Raises otherwise."""
+    details: Any = reply.config_records.get(messages.DETAILS, {})
+    if (theirs := details.get(PROGRAM_KEY, digest)) != digest:
+        raise ProgramError(
+            f"The reply is from the program with digest {str(theirs)[:12]}, not {digest[:12]}."
+        )
+    if messages.is_legacy(reply) != messages.is_legacy(request):
+        raise FedetError("The reply is in the other of Flower's two APIs than the request.")
+    metrics = messages.read_metrics(reply)
+    count = metrics.pop(count_key, metrics.get(COUNT))
+    is_number = isinstance(count, int | float) and not isinstance(count, bool)
+    if not (is_number and 1 <= count <= _MAX_EXAMPLES and count == int(count)):
+        raise FedetError(
+            f"The reply's {count_key} is {count!r:.40}, not a whole number from 1 to "
+            f"{_MAX_EXAMPLES:,}."
+        )
+    if odd := [f"{key!s:.40} is {value!r:.40}" for key, value in metrics.items() if _odd(value)]:
+        raise FedetError(f"The reply has non-finite metrics: {listing(odd)}.")
+    if not isinstance(metrics.get(messages.EVAL_LOSS, 0), int | float):
+        raise FedetError("The reply's loss is not a number.")
+    return Report(metrics | {COUNT: int(count)})
+
+
+def read_update(sent: Tensors, reply: RecordDict, *, compressed: bool) -> Tensors:
+    """A reply's arrays, decoded, if they are a finite update of `sent`. Raises otherwise."""
+    record = reply.array_records[messages.array_key(reply)]
+    if not compression.is_compressed(record):
+        return checked_update(sent, messages.read_arrays(reply, list(sent)))
+    if not compressed:
+        raise StateError("The update is compressed, which this run did not ask for.")
+    return checked_update(sent, compression.decode(sent, record))
+
+
+def odd_metrics(reports: Sequence[Mapping[str, Any]], *, legacy: bool) -> set[str]:
+    """The metrics that would crash an aggregation: those whose form differs between clients.
+
+    Message strategies also need each metric from every client.
+    """
+    forms: dict[str, list[object]] = {}
+    for report in reports:
+        for key, value in report.items():
+            form = len(value) if isinstance(value, list) else str(isinstance(value, int | float))
+            forms.setdefault(key, []).append(form)
+    return {
+        key
+        for key, seen in forms.items()
+        if len(set(seen)) > 1 or (len(seen) < len(reports) and not legacy)
+    }
+
+
+def _odd(value: Any) -> bool:
+    values = value if isinstance(value, list) else [value]
+    return any(isinstance(item, float) and not math.isfinite(item) for item in values)

@@ -1,0 +1,123 @@
+"""What fedet knows about Flower's stock strategies, in both families.
+
+The two families use the same class names, so the tables here go by name.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import flwr.server.strategy
+import flwr.serverapp.strategy
+
+from fedet.errors import ConfigError
+
+LegacyStrategy = flwr.server.strategy.Strategy
+MessageStrategy = flwr.serverapp.strategy.Strategy
+Strategy = LegacyStrategy | MessageStrategy
+
+CLIPS_ON_SERVER = (
+    "DifferentialPrivacyServerSideFixedClipping",
+    "DifferentialPrivacyServerSideAdaptiveClipping",
+)
+CLIPS_ON_CLIENTS = (
+    "DifferentialPrivacyClientSideFixedClipping",
+    "DifferentialPrivacyClientSideAdaptiveClipping",
+)
+_NEEDS_EACH_UPDATE = (
+    "Bulyan",
+    "FedMedian",
+    "FedTrimmedAvg",
+    "Krum",
+    "MultiKrum",
+    "QFedAvg",
+    *CLIPS_ON_SERVER,
+)
+_UNSUPPORTED = {
+    "DPFedAvgFixed": "counts on a client wrapper that Flower has deprecated",
+    "FedAvgAndroid": "has its own array format",
+    "FedXgbBagging": "aggregates trees",
+    "FedXgbCyclic": "aggregates trees",
+    "FedXgbNnAvg": "aggregates trees",
+}
+_MINIMA = ("min_available_clients", "min_available_nodes", "min_fit_clients", "min_train_nodes")
+_EVALUATE_MINIMA = ("min_evaluate_clients", "min_evaluate_nodes")
+
+
+def default_strategy() -> Strategy:
+    """FedAvg over all the clients there are."""
+    return flwr.serverapp.strategy.FedAvg(
+        min_train_nodes=1, min_evaluate_nodes=1, min_available_nodes=1
+    )
+
+
+def layers(strategy: Strategy) -> Iterator[Any]:
+    """A strategy, and each one that it wraps."""
+    layer: Any = strategy
+    while isinstance(layer, Strategy):
+        yield layer
+        layer = getattr(layer, "strategy", None)
+
+
+def is_stock(cls: type) -> bool:
+    return cls.__module__.startswith("flwr.")
+
+
+def is_a(layer: object, *names: str) -> bool:
+    """Whether `layer` is one of the stock strategies `names`, or a subclass of one."""
+    return any(is_stock(cls) and cls.__name__ in names for cls in type(layer).__mro__)
+
+
+def find(strategy: Strategy, *names: str) -> Any:
+    return next((layer for layer in layers(strategy) if is_a(layer, *names)), None)
+
+
+def setting(strategy: Strategy, name: str) -> Any:
+    """The outermost attribute called `name` that is set, or None."""
+    values = (getattr(layer, name, None) for layer in layers(strategy))
+    return next((value for value in values if value is not None), None)
+
+
+def check_combination(strategy: object, *, secagg: bool, compression: bool) -> None:
+    """Refuse what would run but give something other than what was asked for."""
+    if not isinstance(strategy, Strategy):
+        raise ConfigError(
+            f"strategy is {strategy!r}, but must be an instance of a Flower strategy, such as "
+            "flwr.serverapp.strategy.FedAvg()."
+        )
+    for name, reason in _UNSUPPORTED.items():
+        if find(strategy, name):
+            raise ConfigError(f"{name} {reason}, so it cannot train a program. Use another.")
+    fair = find(strategy, "QFedAvg")
+    if isinstance(fair, LegacyStrategy) and setting(fair, "evaluate_fn") is None:
+        raise ConfigError("The legacy QFedAvg weighs updates by a loss. Give it an evaluate_fn.")
+    if secagg and compression:
+        raise ConfigError(
+            "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
+            "secagg and compression."
+        )
+    if secagg and (layer := find(strategy, *_NEEDS_EACH_UPDATE)):
+        raise ConfigError(
+            f"{type(layer).__name__} needs each client's update, and under SecAgg+ the server "
+            "sees only their mean. Use a strategy that averages, with clipping on the clients."
+        )
+    if compression and (layer := find(strategy, *CLIPS_ON_CLIENTS)):
+        raise ConfigError(
+            f"Compression can push an update past the norm that {type(layer).__name__} relies "
+            "on. Clip on the server, or leave out compression."
+        )
+
+
+def check_population(strategy: Strategy, clients: int, *, evaluates: bool) -> None:
+    """Refuse a strategy that would wait for ever for more than `clients`."""
+    needs = {name: setting(strategy, name) for name in (*_MINIMA, "num_sampled_clients")}
+    fractions = ["fraction_fit", "fraction_train"]
+    if evaluates and setting(strategy, "fraction_evaluate") != 0:
+        needs |= {name: setting(strategy, name) for name in _EVALUATE_MINIMA}
+        fractions.append("fraction_evaluate")
+    needs |= {name: int((setting(strategy, name) or 0) * clients) for name in fractions}
+    for name, need in needs.items():
+        if need is not None and need > clients:
+            raise ConfigError(
+                f"The strategy's {name}={setting(strategy, name)} needs {need} clients, but there "
+                f"are {clients}. Lower it, or add clients."
+            )
