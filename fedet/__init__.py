@@ -19,9 +19,13 @@ from fedet.errors import (
 )
 
 if TYPE_CHECKING:
+    from fedet.client import ExecuTorchClient, client_app
     from fedet.compiler import export
+    from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, Trainer
+    from fedet.server import Failure, RoundRecord, RunResult, initial_arrays, server_app
+    from fedet.simulation import simulate
 
 _HOMES = {
     "export": "compiler",
@@ -30,24 +34,46 @@ _HOMES = {
     "EvalResult": "runtime",
     "FitResult": "runtime",
     "Trainer": "runtime",
+    "ExecuTorchClient": "client",
+    "client_app": "client",
+    "LocalDP": "privacy",
+    "SecAgg": "privacy",
+    "central_dp": "privacy",
+    "Failure": "server",
+    "RoundRecord": "server",
+    "RunResult": "server",
+    "initial_arrays": "server",
+    "server_app": "server",
+    "simulate": "simulation",
 }
 
 __all__ = [
     "ConfigError",
     "DataError",
     "EvalResult",
+    "ExecuTorchClient",
     "ExportError",
+    "Failure",
     "FedetError",
     "FedetWarning",
     "FitResult",
+    "LocalDP",
     "NonFiniteError",
     "Program",
     "ProgramError",
+    "RoundRecord",
+    "RunResult",
+    "SecAgg",
     "StateError",
     "Trainer",
     "__version__",
+    "central_dp",
+    "client_app",
     "export",
+    "initial_arrays",
     "load",
+    "server_app",
+    "simulate",
 ]
 
 

@@ -1,0 +1,164 @@
+"""A Flower `Grid` whose nodes are simulated.
+
+A node is nothing but its saved `context.state`. Answering a message is a pure function from
+bytes to bytes, so it may run here or in any other process.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from flwr.app import Context, Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedet.wire.flower import MessageProto, RecordDictProto, Run, TaskIdentity, serde
+from fedet.wire.messages import error_reply
+
+App = Callable[[Message, Context], Message]
+
+_RUN_ID = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A serialised message for one of `population` nodes, with that node's serialised state."""
+
+    node: int
+    population: int
+    message: bytes
+    state: bytes
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A node's new state, and its reply unless that was lost."""
+
+    node: int
+    reply: bytes | None
+    state: bytes
+
+
+Executor = Callable[[Iterable[Job]], Iterable[Outcome]]
+
+
+def run_job(app: App, job: Job) -> Outcome:
+    """Answer a job as a SuperNode would: an exception is an error reply, and changes no state."""
+    message = decode_message(job.message)
+    node_config = {"partition-id": job.node, "num-partitions": job.population}
+    context = Context(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
+    try:
+        reply = encode_message(app(message, context))
+        state = serde.recorddict_to_proto(context.state).SerializeToString()
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        reply, state = encode_message(error_reply(message, reason)), job.state
+    return Outcome(job.node, reply, state)
+
+
+def encode_message(message: Message) -> bytes:
+    return bytes(serde.message_to_proto(message).SerializeToString())
+
+
+def decode_message(data: bytes) -> Message:
+    return serde.message_from_proto(MessageProto.FromString(data))
+
+
+class LocalGrid(Grid):
+    """Nodes 0 to `population` - 1, whose messages `execute` answers in any order."""
+
+    def __init__(self, population: int, execute: Executor) -> None:
+        self.population = population
+        self._execute = execute
+        self._run = Run.create_empty(_RUN_ID)
+        self._states: dict[int, bytes] = {}
+        self._waiting: dict[str, Message] = {}
+        self._pushed = 0
+        try:
+            _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
+        except RuntimeError:  # Flower cannot build a Message until a process has an identity.
+            TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = _RUN_ID
+
+    @classmethod
+    def serving(cls, app: App, population: int) -> "LocalGrid":
+        """A grid whose nodes run `app` in this process, one after another."""
+        return cls(population, lambda jobs: (run_job(app, job) for job in jobs))
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    def get_node_ids(self) -> Iterable[int]:
+        return range(self.population)
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        ids = []
+        for message in messages:
+            self._pushed += 1
+            ids.append(str(self._pushed))
+            self._waiting[ids[-1]] = message
+        return ids
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        jobs = (self._job(key) for key in message_ids if key in self._waiting)
+        replies = []
+        for outcome in self._execute(jobs):
+            if outcome.state or outcome.node in self._states:
+                self._states[outcome.node] = outcome.state
+            if outcome.reply is not None:
+                replies.append(decode_message(outcome.reply))
+        return replies
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))
+
+    def context(self, node: int) -> Context:
+        """A copy of a node's context."""
+        return Context(_RUN_ID, node, {}, _decode_state(self._states.get(node, b"")), {})
+
+    def state_dict(self) -> dict[int, bytes]:
+        """The serialised state of each node that has any."""
+        return dict(sorted(self._states.items()))
+
+    def load_state_dict(self, states: Mapping[int, bytes]) -> None:
+        self._states = dict(states)
+
+    def _job(self, message_id: str) -> Job:
+        proto = serde.message_to_proto(self._waiting.pop(message_id))
+        proto.metadata.message_id = message_id
+        node = proto.metadata.dst_node_id
+        return Job(node, self.population, proto.SerializeToString(), self._states.get(node, b""))
+
+
+@contextlib.contextmanager
+def quiet_flower() -> Iterator[None]:
+    """Keep only the Flower log lines that the history does not make redundant."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING and "_aggregation_fn" not in str(record.msg)
+
+    logger = logging.getLogger("flwr")
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)
+
+
+def _decode_state(data: bytes) -> RecordDict:
+    return serde.recorddict_from_proto(RecordDictProto.FromString(data))

@@ -1,0 +1,26 @@
+"""A progress bar, and a line for each round."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+from fedet.server import RoundRecord
+
+
+@contextlib.contextmanager
+def show_progress(rounds: int, *, visible: bool) -> Iterator[Callable[[RoundRecord], None]]:
+    """Yields the function to call with each round. The bar shows only on a terminal."""
+    console = Console(quiet=not visible, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    columns = ("Rounds", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    live = visible and (console.is_terminal or console.is_jupyter)
+    bar = Progress(*columns, console=console, transient=True, disable=not live)
+    task = bar.add_task("", total=rounds)
+
+    def report(record: RoundRecord) -> None:
+        console.print(str(record))
+        bar.update(task, completed=record.round)
+
+    with bar if live else contextlib.nullcontext():
+        yield report

@@ -1,0 +1,134 @@
+"""A user's ClientApp and strategy, run a round at a time."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from flwr.app import Context, MessageType
+
+from fedet.client.app import FedetClientApp
+from fedet.client.loaded import ProgramLike
+from fedet.errors import ConfigError, FedetError
+from fedet.runtime.options import whole
+from fedet.server import RoundRecord, server_app
+from fedet.simulation.grid import (
+    App,
+    Job,
+    LocalGrid,
+    Outcome,
+    decode_message,
+    quiet_flower,
+    run_job,
+)
+from fedet.testing.faults import FAULTS, Spoiler
+from fedet.wire import Tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round(RoundRecord):
+    """A round's record, with its tensors.
+
+    Attributes:
+        before: The global state that the round began with.
+        after: The global state that it ended with.
+        updates: For each participant, what it returned minus what it was sent, by name, as the
+            server received it. Under SecAgg+ the server receives none, so this is empty.
+    """
+
+    before: Tensors = field(repr=False, compare=False)
+    after: Tensors = field(repr=False, compare=False)
+    updates: dict[int, Tensors] = field(repr=False, compare=False)
+
+
+class Federation:
+    """Runs `app` on nodes 0 to `clients` - 1, under the server that `fedet.server_app` builds.
+
+    Each message is serialised and each node has its own `context.state`, as in a deployment.
+
+    Args:
+        app: Any Flower `ClientApp`. A node's `partition-id` is its number.
+        program: The program that the server runs.
+        clients: The number of nodes.
+        **options: Those of `fedet.server_app`, such as `strategy`, `config` and `secagg`.
+    """
+
+    def __init__(self, app: App, program: ProgramLike, *, clients: int = 3, **options: Any) -> None:
+        self._app = app
+        self._faults: dict[tuple[int, int | None], str] = {}
+        self._number = 0
+        self._grid = LocalGrid(whole("clients", clients, 1), self._execute)
+        with quiet_flower():
+            self._run = server_app(program, **options).start(self._grid)
+
+    @property
+    def history(self) -> tuple[RoundRecord, ...]:
+        return tuple(self._run.history)
+
+    def state_dict(self) -> Tensors:
+        """A copy of the global state."""
+        return self._run.model.state_dict()
+
+    def context(self, client: int) -> Context:
+        """A copy of a node's context, with what it keeps between rounds."""
+        return self._grid.context(client)
+
+    def fail(self, client: int, fault: str, *, round: int | None = None) -> None:
+        """Make `client` fail in `round`, or in every round.
+
+        | Fault | The client |
+        |---|---|
+        | `"offline"` | gets no message at all |
+        | `"drop"` | vanishes when asked to train; under SecAgg+, after it has shared its keys |
+        | `"crash"` | raises when asked to train |
+        | `"late"` | trains and keeps its state, but its reply misses the round |
+        | `"nan"` | returns a NaN |
+        | `"wrong-shape"` | returns a tensor of the wrong shape |
+        | `"no-data"` | returns what it was sent, and a count of 0 |
+        """
+        if fault not in FAULTS:
+            raise ConfigError(f"The fault {fault!r} is not one of {', '.join(FAULTS)}.")
+        whole("client", client, 0, self._grid.population - 1)
+        if round is not None:
+            whole("round", round, len(self._run.history) + 1)
+        self._faults[client, round] = fault
+
+    def run_round(self) -> Round:
+        """Run the next round. One in which every client fails is not an error here."""
+        before, sent = self.state_dict(), self._run.model.arrays
+        self._number = len(self._run.history) + 1
+        with quiet_flower():
+            record = self._run.step()
+        if record is None:
+            raise FedetError(f"Round {self._number} would spend more than max_epsilon.")
+        updates = {
+            client: {
+                name: (array - sent[name]).reshape(before.get(name, array).shape)
+                for name, array in arrays.items()
+            }
+            for client, arrays in self._run.received.items()
+        }
+        return Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
+
+    def _execute(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
+        for job in jobs:
+            fault = self._fault(job)
+            if fault is None:
+                yield run_job(self._app, job)
+            elif fault == "late":
+                yield replace(run_job(self._app, job), reply=None)
+            elif fault in ("offline", "drop"):
+                continue
+            elif isinstance(self._app, FedetClientApp):
+                # Inside the app, so that the fault comes before masking and compression.
+                yield run_job(self._app.with_mod(Spoiler(fault)), job)
+            else:
+                yield run_job(functools.partial(Spoiler(fault), call_next=self._app), job)
+
+    def _fault(self, job: Job) -> str | None:
+        fault = self._faults.get((job.node, self._number)) or self._faults.get((job.node, None))
+        if fault in (None, "offline"):
+            return fault
+        message = decode_message(job.message)
+        trains = message.metadata.message_type == MessageType.TRAIN
+        return fault if trains and message.content.array_records else None

@@ -1,0 +1,151 @@
+import flwr.clientapp.mod
+import numpy as np
+import pytest
+from flwr.app import RecordDict
+from flwr.server import strategy as legacy
+from flwr.serverapp import strategy as message
+
+import fedet
+from tests import fleet
+from tests.fleet import IN_ORDER, assert_close, normed
+
+FAMILIES = pytest.mark.parametrize("family", [legacy, message], ids=["legacy", "message"])
+SIDES = pytest.mark.parametrize("side", ["Server", "Client"])
+
+
+def wrap(family, side, noise, norm):
+    wrapper = getattr(family, f"DifferentialPrivacy{side}SideFixedClipping")
+    return wrapper(family.FedAvg(), noise, norm, 3)
+
+
+def norm(tensors):
+    return np.linalg.norm(np.concatenate([np.ravel(array) for array in tensors.values()]))
+
+
+def moved(record):
+    return {name: array - record.before[name] for name, array in record.after.items()}
+
+
+@FAMILIES
+@SIDES
+def test_every_tensor_is_clipped(federation, family, side):
+    options = {"app": fleet.app(build=normed), "program": fleet.program(normed), "config": IN_ORDER}
+    updates = federation(**options).run_round().updates
+    assert min(map(norm, updates.values())) > 0.05
+    expected = {
+        name: np.average(
+            [update[name] * 0.05 / norm(update) for update in updates.values()], 0, (10, 19, 36)
+        )
+        for name in updates[0]
+    }
+    record = federation(strategy=wrap(family, side, 0.0, 0.05), **options).run_round()
+    assert_close(moved(record), expected, 1e-6)
+
+
+@FAMILIES
+@SIDES
+def test_a_zero_update_of_a_whole_state_dict_is_noised(federation, family, side):
+    model = normed()
+    fed = federation(
+        fleet.app(build=normed, personal="bn.*"),
+        fleet.program(normed),
+        strategy=wrap(family, side, 1.0, 1.0),
+        initial=model.state_dict(),
+        config={"lr": 0.0},
+    )
+    changes = moved(fed.run_round())
+    assert all(changes[name].all() for name in ("first.weight", "head.bias", "bn.running_mean"))
+
+
+@FAMILIES
+def test_adaptive_clipping_on_clients_learns_its_norm(family):
+    strategy = family.DifferentialPrivacyClientSideAdaptiveClipping(family.FedAvg(), 0.0, 3, 1e-3)
+    fleet.simulate(strategy=strategy)
+    assert strategy.clipping_norm == pytest.approx(1e-3 * np.exp(-0.2 * 0.5 * 2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"strategy": wrap(legacy, "Server", 1.0, 1.0)},
+        lambda: {"strategy": wrap(message, "Client", 1.0, 1.0)},
+        lambda: {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50)},
+        lambda: {"mods": [flwr.clientapp.mod.LocalDpMod(1, 1, 50, 1e-5)]},
+    ],
+)
+def test_no_seed_makes_the_noise_predictable(options):
+    results = []
+    for _ in range(2):
+        np.random.seed(0)
+        results.append(fleet.simulate(rounds=1, seed=0, **options()))
+        assert np.random.rand() == np.random.RandomState(0).rand()
+    assert not np.array_equal(*(result.state_dict["body.weight"] for result in results))
+    assert results[0].epsilon is None
+
+
+def test_epsilon_is_the_accountants_even_for_unequal_clients():
+    strategy = fedet.central_dp(
+        clients=3, clients_per_round=2, noise_multiplier=1.0, clipping_norm=0.1
+    )
+    result = fleet.simulate(rounds=10, strategy=strategy)
+    assert {len(record.participants) for record in result.history} == {2}
+    assert result.epsilon == pytest.approx(19.05, abs=0.01)
+
+
+def test_a_run_ends_when_its_budget_does():
+    def run(budget):
+        options = {"noise_multiplier": 1.0, "clipping_norm": 0.1, "max_epsilon": budget}
+        return fleet.simulate(rounds=10, strategy=fedet.central_dp(clients=3, **options))
+
+    result = run(10.0)
+    assert len(result.history) == 3
+    assert result.epsilon <= 10
+    with pytest.raises(fedet.ConfigError, match="max_epsilon"):
+        run(0.1)
+
+
+def test_a_round_that_loses_a_client_releases_and_spends_nothing(federation):
+    strategy = fedet.central_dp(clients=3, noise_multiplier=1.0, clipping_norm=0.1)
+    fed = federation(fleet.app(), fleet.program(), strategy=strategy)
+    fed.fail(1, "drop", round=2)
+    first, second = fed.run_round(), fed.run_round()
+    assert (second.updated, second.epsilon) == (False, first.epsilon)
+
+
+@pytest.mark.parametrize("epsilon", [0.1, 1, 8, 50])
+def test_local_noise_is_what_the_reference_accountant_asks_for(epsilon):
+    from dp_accounting import get_sigma_gaussian
+
+    settings = fedet.LocalDP(clipping_norm=0.5, epsilon=epsilon, delta=1e-6)
+    assert settings.stddev == pytest.approx(get_sigma_gaussian(epsilon, 1e-6), rel=1e-6)
+
+
+def test_local_dp_clips_and_noises_each_value_and_scalars_too():
+    settings = fedet.LocalDP(clipping_norm=1, epsilon=2)
+    before = {"big": np.zeros(200_000, np.float32), "scalar": np.array(0)}
+    noised = settings.apply(before, {"big": before["big"], "scalar": np.array([1e6], np.float32)})
+    assert noised["big"].std() == pytest.approx(settings.stddev, rel=0.02)
+    assert 0 < abs(noised["scalar"][0] - 1) < 8 * settings.stddev
+
+
+@FAMILIES
+def test_local_dp_covers_either_api(federation, family):
+    app = fleet.app(build=normed, local_dp=fedet.LocalDP(clipping_norm=1, epsilon=1))
+    record = federation(app, fleet.program(normed), strategy=family.FedAvg()).run_round()
+    assert min(map(norm, record.updates.values())) > 20
+    assert record.after["bn.running_var"].min() >= 0
+    assert "requires local DP" in fleet.ask(app, RecordDict(), "get_parameters").error.reason
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda: fedet.LocalDP(clipping_norm=1, epsilon=0), "epsilon is 0"),
+        (lambda: fedet.LocalDP(clipping_norm=1, epsilon=1, delta=1), "delta is 1"),
+        (lambda: fedet.central_dp(clients=3, noise_multiplier=0, clipping_norm=1), "noise_mult"),
+        (lambda: fleet.simulate(strategy=wrap(legacy, "Client", 1, 1), compression="topk"), "Clip"),
+    ],
+)
+def test_settings_that_would_not_protect_are_refused(call, text):
+    with pytest.raises(fedet.ConfigError, match=text):
+        call()
