@@ -56,9 +56,11 @@ class SecAgg:
         return float(2 ** (int(self.max_examples) - 1).bit_length())
 
     def _workflow(self) -> SecAggPlusWorkflow:
+        # Flower gives each client an odd number of neighbours, and needs a share for each.
+        is_count = isinstance(self.shares, int) and self.shares > 2
         try:
             return _Workflow(
-                self.shares,
+                int(self.shares) | 1 if is_count else self.shares,
                 self.threshold,
                 max_weight=self._max_weight,
                 clipping_range=float(self.max_value),

@@ -60,6 +60,7 @@ class Coordinator:
             raise ConfigError("Both initial= and the strategy give initial weights. Keep one.")
         initial = plan.initial if theirs is None else theirs
         self.model = GlobalModel(plan.program, plan.layout, initial)
+        strategies.check_arrays(plan.strategy, self.model.arrays)
         self._driver.start(self.model.arrays)
         wait_for_nodes(grid, max(plan.min_clients, 2 if plan.secagg else 1), patience)
         if resuming:

@@ -8,8 +8,10 @@ from typing import Any
 
 import flwr.server.strategy
 import flwr.serverapp.strategy
+import numpy as np
 
 from fedet.errors import ConfigError
+from fedet.wire import Tensors
 
 LegacyStrategy = flwr.server.strategy.Strategy
 MessageStrategy = flwr.serverapp.strategy.Strategy
@@ -105,6 +107,17 @@ def check_combination(strategy: object, *, secagg: bool, compression: bool) -> N
             f"Compression can push an update past the norm that {type(layer).__name__} relies "
             "on. Clip on the server, or leave out compression."
         )
+
+
+def check_arrays(strategy: Strategy, arrays: Tensors) -> None:
+    """Refuse a frozen infinity, which makes an update's norm NaN and so switches clipping off."""
+    if find(strategy, *CLIPS_ON_SERVER):
+        for name, array in arrays.items():
+            if not np.isfinite(array).all():
+                raise ConfigError(
+                    f"{name} holds non-finite values, so the server cannot clip updates. Leave "
+                    "frozen entries out of the initial weights, or clip on the clients."
+                )
 
 
 def check_population(strategy: Strategy, clients: int, *, evaluates: bool) -> None:

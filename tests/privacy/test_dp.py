@@ -57,6 +57,13 @@ def test_a_zero_update_of_a_whole_state_dict_is_noised(federation, family, side)
     assert all(changes[name].all() for name in ("first.weight", "head.bias", "bn.running_mean"))
 
 
+def test_a_frozen_infinity_travels_but_cannot_switch_clipping_off():
+    initial = fleet.state_of(normed()) | {"frozen.bias": np.full(4, -np.inf, np.float32)}
+    assert fleet.simulate(build=normed, initial=initial, compression="int8").history[-1].updated
+    with pytest.raises(fedet.ConfigError, match=r"frozen\.bias holds non-finite"):
+        fleet.simulate(build=normed, initial=initial, strategy=wrap(message, "Server", 1, 1))
+
+
 @FAMILIES
 def test_adaptive_clipping_on_clients_learns_its_norm(family):
     strategy = family.DifferentialPrivacyClientSideAdaptiveClipping(family.FedAvg(), 0.0, 3, 1e-3)

@@ -61,6 +61,15 @@ def test_a_dropout_leaves_the_mean_of_the_others(federation, fault):
     assert_close(record.after, fleet.fedavg(mlp, PARTS[:2], 1)[0], 1e-4)
 
 
+def test_a_sparse_graph_with_dropouts_at_two_steps(federation):
+    parts = fleet.partitions(*range(10, 19))
+    secagg = fedet.SecAgg(shares=4, threshold=3)
+    fed = federation(fleet.app(parts), fleet.program(), clients=9, secagg=secagg, config=IN_ORDER)
+    fed.fail(7, "offline")
+    fed.fail(8, "drop")
+    assert_close(fed.run_round().after, fleet.fedavg(mlp, parts[:7], 1)[0], 1e-4)
+
+
 def test_too_many_dropouts_leave_the_model(federation):
     fed = federation(fleet.app(), fleet.program(), secagg=SECAGG)
     fed.fail(0, "drop")

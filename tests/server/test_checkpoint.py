@@ -1,3 +1,7 @@
+import signal
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from flwr.common import ndarrays_to_parameters
@@ -81,6 +85,38 @@ def test_a_killed_run_resumes_to_the_same_result(tmp_path, name, number, stage):
     assert [record.round for record in seen] == list(range(number, 5))
     assert_same(resumed.state_dict, unbroken.state_dict)
     assert resumed.history == unbroken.history
+
+
+KILLED_WHILE_SAVING = """
+import os, pathlib, signal, sys
+import numpy as np
+from flwr.serverapp.strategy import FedAdam
+import fedet
+
+def die_while_saving_the_next_round(record):
+    if record.round == 2:
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+
+folder = pathlib.Path(sys.argv[1])
+parts = [tuple(np.load(path).values()) for path in sorted(folder.glob("*.npz"))]
+fedet.simulate(
+    folder / "model.pte", parts, client_tests=parts, strategy=FedAdam(), run_dir=folder,
+    on_round=die_while_saving_the_next_round,
+)
+"""
+
+
+@pytest.mark.slow
+def test_a_process_killed_in_the_middle_of_a_write(tmp_path):
+    fleet.program().save(tmp_path / "model.pte")
+    for index, part in enumerate(PARTS):
+        np.savez(tmp_path / f"{index}.npz", *part)
+    done = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path], timeout=120)
+    assert done.returncode == -signal.SIGKILL
+    seen = []
+    resumed = run(run_dir=tmp_path, resume=True, strategy=message.FedAdam(), on_round=seen.append)
+    assert [record.round for record in seen] == [3, 4]
+    assert_same(resumed.state_dict, run(strategy=message.FedAdam()).state_dict)
 
 
 def test_a_model_that_clients_have_seen_is_paid_for(tmp_path):
