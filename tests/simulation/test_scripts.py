@@ -1,0 +1,36 @@
+"""The federation's examples and simulations, run as a user would run them."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_private_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "private_rounds.py"))
+    accuracy, epsilon = re.search(r"Accuracy (\S+)%.*= (\S+)", capsys.readouterr().out).groups()
+    assert float(accuracy) > 50
+    assert float(epsilon) <= 8
+
+
+def test_the_pytest_example_in_a_project_of_its_own(tmp_path):
+    (tmp_path / "test_rounds.py").write_text((ROOT / "examples" / "test_rounds.py").read_text())
+    assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_flowers_own_engine(tmp_path):
+    output = python(ROOT / "simulations" / "flower_engine.py", cwd=tmp_path)
+    assert float(re.search(r"Accuracy: (\S+)%", output)[1]) > 90
