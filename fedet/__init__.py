@@ -20,7 +20,7 @@ from fedet.errors import (
 
 if TYPE_CHECKING:
     from fedet.client import ExecuTorchClient, client_app
-    from fedet.compiler import export
+    from fedet.compiler import apply_state, export
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, Trainer
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fedet.simulation import simulate
 
 _HOMES = {
+    "apply_state": "compiler",
     "export": "compiler",
     "Program": "program",
     "load": "program",
@@ -67,6 +68,7 @@ __all__ = [
     "StateError",
     "Trainer",
     "__version__",
+    "apply_state",
     "central_dp",
     "client_app",
     "export",

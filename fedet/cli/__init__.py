@@ -1,1 +1,40 @@
 """The ``fedet`` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fedet import FedetError, __version__
+from fedet.cli.demo import demo
+from fedet.cli.export import export
+from fedet.cli.inspect import inspect
+from fedet.cli.profile import profile
+
+__all__ = ["main"]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (demo, export, inspect, profile):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fedet {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Federated learning with Flower on ExecuTorch."""
+
+
+def main() -> None:
+    try:
+        app()
+    except FedetError as error:
+        sys.exit(f"error: {error}")

@@ -47,7 +47,7 @@ def assemble(
     container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(subject.parameters))
 
     rest = [*state, *_noise_arguments(manifest.eval_noise)]
-    features = [argument for argument in batch if argument.key.split(".")[0] == "x"]
+    features = batch[: len(manifest.features)]
     for name, given, first in ((m.EVALUATE, batch, 0), (m.PREDICT, features, 1)):
         branches = [(trace.graph, trace.results[first:]) for trace in evaluation]
         emit_method(container, name, [*given, *rest], {}, branches, delegate=delegate)
@@ -71,16 +71,12 @@ def _describe(
         if len({(trace.unused, tuple(trace.outputs)) for trace in traces}) > 1:
             raise Problems(["The model's outputs or layers change with the batch size. Fix them."])
     tensors, changed = subject.tensors(), {*subject.parameters, *training[0].buffers}
-    layout = subject.model.state_dict(keep_vars=True)
-    layout = {name: tensor for name, tensor in layout.items() if isinstance(tensor, torch.Tensor)}
     state = [
         m.TensorSpec(name, tuple(t.shape), dtype_name(t.dtype), name in subject.parameters)
         for name, t in tensors.items()
         if name in changed
     ]
     sources = {id(tensors[name]): name for name in changed}
-    position = {id(tensor): i for i, tensor in reversed(list(enumerate(layout.values())))}
-    state.sort(key=lambda spec: position.get(id(tensors[spec.name]), len(layout)))
     limits = training[0].graph.limits
     inputs = [
         replace(s, **dict(zip(("limit", "ignore"), limits.get(s.name, ()), strict=False)))
@@ -94,7 +90,7 @@ def _describe(
         state=tuple(state),
         state_dict=tuple(
             m.StateEntry(name, tuple(t.shape), dtype_name(t.dtype), sources.get(id(t)))
-            for name, t in layout.items()
+            for name, t in subject.layout().items()
         ),
         min_rows=min(trace.graph.sizes[0] for trace in training),
         unused=training[0].unused,

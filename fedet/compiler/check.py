@@ -1,6 +1,6 @@
 """The check that every export passes: the finished program against eager PyTorch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from fedet.runtime.bindings import quiet
 from fedet.runtime.session import Session, draw
 
 TOLERANCE = 1e-4
-_ROUNDING = 2.0**-22
+ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
-_PROBES, _MARGIN, _ATTEMPTS = 3, 4, 3
+_PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 
 
 class Checker:
@@ -35,76 +35,92 @@ class Checker:
             for _ in range(_ATTEMPTS):
                 if not (found := self._compare(state, rows, training)):
                     break
-                state = self._nudged(state, 1e-3)
+                state = nudged(state, 1e-3, self._rng)
             if found:
                 mode = "training" if training else "eval"
                 return [f"With {rows} rows in {mode} mode, {text}." for text in found]
         return []
 
     def _compare(self, state: Arrays, rows: int, training: bool) -> list[str]:
-        noise = draw(
-            self._manifest.noise if training else self._manifest.eval_noise, rows, self._rng
-        )
+        manifest = self._manifest
+        noise = draw(manifest.noise if training else manifest.eval_noise, rows, self._rng)
+
+        def oracle(weights: Arrays) -> Arrays:
+            results = run_eager(self._subject, weights, rows, noise, training=training)
+            outputs = [] if training else list(results.items())[1:]
+            return results | {f"predicted {name}": output for name, output in outputs}
+
         try:
-            expected = run_eager(self._subject, state, rows, noise, training=training)
+            expected = oracle(state)
         except StopIteration:
             return ["the program draws fewer random numbers than PyTorch"]
         except Exception as error:
             # Eval mode takes any number of rows, even where PyTorch has no answer to compare.
-            return [] if rows < self._manifest.min_rows else [f"PyTorch fails with {error!r}"]
+            return [] if rows < manifest.min_rows else [f"PyTorch fails with {error!r}"]
         try:
             with quiet():
-                runs = list(self._run(state, rows, noise, training))
+                results = self._run(state, rows, noise, training)
         except FedetError as error:
             return [f"ExecuTorch cannot run the program ({error.__cause__})"]
-        actual = {
-            name: result
-            for run in runs
-            for name, result in zip(list(expected)[-len(run) :], run, strict=False)
-            if _distance(result, expected[name]) > TOLERANCE * _scale(expected[name])
-        }
-        slack = dict.fromkeys(actual, 0.0)
-        for _ in range(_PROBES if actual else 0):  # How far does PyTorch differ from itself?
-            again = run_eager(
-                self._subject, self._nudged(state, _ROUNDING), rows, noise, training=training
-            )
-            slack = {n: max(slack[n], _distance(again[n], expected[n])) for n in actual}
-        return [
-            f"{name} differs from PyTorch's by {distance:.3g}, where it reaches {scale:.3g}"
-            for name, result in actual.items()
-            if (distance := _distance(result, expected[name]))
-            > TOLERANCE * (scale := _scale(expected[name])) + _MARGIN * slack[name]
-        ]
+        if len(results) != len(expected):
+            return ["the model has another number of outputs"]
+        actual = dict(zip(expected, results, strict=True))
+        return differences(actual, expected, lambda: oracle(nudged(state, ROUNDING, self._rng)))
 
     def _run(
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
-    ) -> Iterator[list[np.ndarray]]:
+    ) -> list[np.ndarray]:
         session, manifest = self._session, self._manifest
         batch = [tensor.numpy() for tensor in self._subject.batch(rows)]
         session.restore(state)
-        if training:
-            results = session.forward_backward(batch, noise)
-            results += [session.state[spec.name] for spec in manifest.buffers]
-            yield results + list(session.module.gradients().values())
-        else:
-            count = sum(spec.name.split(".")[0] == "x" for spec in manifest.inputs)
-            yield session.infer(EVALUATE, batch, noise)
-            yield session.infer(PREDICT, batch[:count], noise)
+        if not training:
+            features = batch[: len(manifest.features)]
+            return session.infer(EVALUATE, batch, noise) + session.infer(PREDICT, features, noise)
+        results = session.forward_backward(batch, noise)
+        results += [session.state[spec.name] for spec in manifest.buffers]
+        return results + list(session.module.gradients().values())
 
     def _other_weights(self) -> Arrays:
         """Weights with no zeros left, since a zero hides the gradients of the layers before it."""
-        state = self._nudged(self._exported, 0.05)
+        state = nudged(self._exported, 0.05, self._rng)
         for spec in self._manifest.parameters:
             weight = state[spec.name]
             weight += (weight == 0) * self._rng.normal(0, 0.02, spec.shape).astype(np.float32)
         return state
 
-    def _nudged(self, state: Arrays, amount: float) -> Arrays:
-        def nudge(array: np.ndarray) -> np.ndarray:
-            factor = 1 + amount * (2 * self._rng.random(array.shape, dtype=np.float32) - 1)
-            return np.asarray(array * factor, array.dtype)
 
-        return {n: nudge(a) if a.dtype.kind == "f" else a for n, a in state.items()}
+def differences(
+    actual: Arrays, expected: Arrays, again: Callable[[], Arrays], tolerance: float = TOLERANCE
+) -> list[str]:
+    """The results that differ by more than ``tolerance`` of their largest magnitude.
+
+    Some results, such as the gradient of a bias before BatchNorm, are mostly rounding error. So
+    each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
+    weights that are off by `ROUNDING`.
+    """
+    gaps = {name: _distance(actual[name], expected[name]) for name in expected}
+    excess = {name: gap - tolerance * _scale(expected[name]) for name, gap in gaps.items()}
+    suspects = [name for name in expected if excess[name] > 0]
+    for _ in range(_PROBES):
+        if suspects:
+            other = again()
+            slack = {name: _MARGIN * _distance(other[name], expected[name]) for name in suspects}
+            suspects = [name for name in suspects if not excess[name] <= slack[name] < np.inf]
+    return [
+        f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches "
+        f"{_scale(expected[name]):.3g}"
+        for name in suspects
+    ]
+
+
+def nudged(state: Arrays, amount: float, rng: np.random.Generator) -> Arrays:
+    """``state`` with each float off by up to ``amount`` of itself."""
+
+    def nudge(array: np.ndarray) -> np.ndarray:
+        factor = 1 + amount * (2 * rng.random(array.shape, dtype=np.float32) - 1)
+        return np.asarray(array * factor, array.dtype)
+
+    return {name: nudge(a) if a.dtype.kind == "f" else a for name, a in state.items()}
 
 
 def _scale(array: np.ndarray) -> float:

@@ -1,15 +1,17 @@
 """The parity checker: several steps of `Trainer.fit` against the plain PyTorch loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedet.compiler.eager import SharedNoise, holding
+from fedet.compiler.check import ROUNDING, TOLERANCE, differences, nudged
+from fedet.compiler.eager import Arrays, SharedNoise, holding
 from fedet.compiler.pipeline import export
 from fedet.compiler.subject import Subject
 from fedet.program import Program
+from fedet.program.manifest import NoiseSpec
 from fedet.runtime import Trainer
 from fedet.runtime.session import draw
 from fedet.runtime.trainer import random_streams
@@ -23,7 +25,7 @@ def check_parity(
     example: tuple[Any, Any],
     *,
     optimize: bool = True,
-    tolerance: float = 1e-4,
+    tolerance: float = TOLERANCE,
     lr: float = 0.01,
 ) -> Program:
     """Export a model, and assert that it trains as it does in PyTorch. Returns the program.
@@ -43,35 +45,37 @@ def check_parity(
         data, epochs=_EPOCHS, lr=lr, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY, shuffle=False
     )
 
+    def oracle(state: Arrays) -> Arrays:
+        return _train_eagerly(subject, state, [size, short] * _EPOCHS, program.manifest.noise, lr)
+
+    rng = np.random.default_rng(0)
+    actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
+    found = differences(
+        actual, oracle(start), lambda: oracle(nudged(start, ROUNDING, rng)), tolerance
+    )
+    if found:
+        raise AssertionError("After training:\n- " + "\n- ".join(found))
+    return program
+
+
+def _train_eagerly(
+    subject: Subject, state: Arrays, batches: list[int], noise: Sequence[NoiseSpec], lr: float
+) -> Arrays:
     total, (_, rng) = 0.0, random_streams(0)
-    with holding(subject, start, training=True):
-        parameters = list(subject.parameters.values())
-        gradients = [parameter.grad for parameter in parameters]
+    parameters = list(subject.parameters.values())
+    gradients = [parameter.grad for parameter in parameters]
+    with holding(subject, state, training=True):
         optimizer = torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
         try:
-            for rows in [size, short] * _EPOCHS:
+            for rows in batches:
                 optimizer.zero_grad()
-                with SharedNoise(draw(program.manifest.noise, rows, rng)):
-                    value = subject.call(subject.batch(rows))[0]
-                value.backward()
+                with SharedNoise(draw(noise, rows, rng)):
+                    loss = subject.call(subject.batch(rows))[0]
+                loss.backward()
                 optimizer.step()
-                total += value.item() * rows
+                total += loss.item() * rows
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
-        expected = {name: subject.tensor(name).detach().numpy().copy() for name in start}
-
-    expected["the mean loss"] = np.array(total / (_EPOCHS * (size + short)))
-    actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
-    # A tensor that only ever receives rounding noise, such as a zero bias before BatchNorm, has no
-    # magnitude of its own to be measured against.
-    floor = lr * 1e-6
-    differences = [
-        f"{name} differs by {gap:.3g}, where it reaches {scale:.3g}"
-        for name, want in expected.items()
-        if not (gap := np.abs(actual[name] * 1.0 - want).max(initial=0))
-        <= tolerance * (scale := np.abs(want).max(initial=0)) + floor
-    ]
-    if differences:
-        raise AssertionError("Training differs from PyTorch:\n- " + "\n- ".join(differences))
-    return program
+        results = {name: subject.tensor(name).detach().numpy().copy() for name in state}
+    return results | {"the mean loss": np.array(total / sum(batches))}

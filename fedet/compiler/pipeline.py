@@ -1,12 +1,13 @@
 """`export`: survey, trace, assemble, check."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fedet.compiler.assemble import assemble
-from fedet.compiler.capture.trace import Problems, Trace, trace_all
+from fedet.compiler.capture.trace import MoreBuffers, Problems, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.subject import Subject
 from fedet.compiler.survey import Survey, survey
@@ -43,7 +44,12 @@ def export(
     """
     subject = Subject(model, loss, example)
     facts = survey(subject)
-    traces = _trace_both(subject, facts)
+    try:
+        traces = _trace_both(subject, facts)
+    except MoreBuffers as more:
+        names = (*facts.buffers, *more.args)
+        facts = replace(facts, buffers=tuple(name for name in subject.tensors() if name in names))
+        traces = _trace_both(subject, facts)
     program, mismatches = _build(subject, traces, optimize)
     if mismatches and all(rows == 1 for _, rows in mismatches) and subject.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.

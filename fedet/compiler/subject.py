@@ -31,6 +31,7 @@ class Subject:
         if not isinstance(example, tuple | list) or len(example) != 2:
             raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
         self.model, self.loss = model, loss
+        self._order = list(self.layout())
         x = map_leaves(_as_tensor, _tuples(example[0]), "x")
         y = map_leaves(_as_tensor, _tuples(example[1]), "y")
         self._x, self._y = x, y
@@ -42,11 +43,18 @@ class Subject:
             InputSpec(name, tuple(t.shape), dtype_name(t.dtype), t.shape[:1] == (self.batch_size,))
             for name, t in self.example.items()
         ]
-        self.parameters = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        trainable = {name for name, p in model.named_parameters() if p.requires_grad}
+        self.parameters = {name: t for name, t in self.tensors().items() if name in trainable}
+
+    def layout(self) -> dict[str, torch.Tensor]:
+        """The tensors of ``model.state_dict()`` themselves."""
+        entries = self.model.state_dict(keep_vars=True).items()
+        return {name: tensor for name, tensor in entries if isinstance(tensor, torch.Tensor)}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Every parameter and buffer, a tied one under its first name."""
-        return dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        """Every parameter and buffer in the order of `layout`, a tied one under its first name."""
+        found = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
+        return {name: found[name] for name in self._order if name in found} | found
 
     def tensor(self, name: str) -> torch.Tensor:
         """What the model holds under ``name`` now; ``forward`` may have replaced it."""

@@ -109,6 +109,11 @@ class Manifest:
         return tuple(spec for spec in self.state if not spec.trainable)
 
     @property
+    def features(self) -> tuple[InputSpec, ...]:
+        """The inputs that the model itself takes. They come before the targets."""
+        return tuple(spec for spec in self.inputs if spec.name.split(".")[0] == "x")
+
+    @property
     def is_stock(self) -> bool:
         return not self.versions
 

@@ -52,11 +52,10 @@ def predict(
     session: Session, manifest: Manifest, source: Source, output: str | int | None
 ) -> np.ndarray:
     index, axis = _choose(manifest, output)
-    specs = [spec for spec in manifest.inputs if spec.name.split(".")[0] == "x"]
     rng = np.random.default_rng(0)
     parts = [
         session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng))[index].copy()
-        for arrays, rows, _ in _batches(source, len(source), manifest.batch_size, specs)
+        for arrays, rows, _ in _batches(source, len(source), manifest.batch_size, manifest.features)
     ]
     return _join(parts, axis)
 

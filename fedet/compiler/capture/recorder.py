@@ -1,9 +1,9 @@
 """Builds a graph from the ATen operators that PyTorch runs on shape-only tensors."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 import fedet.compiler.ops  # noqa: F401 - registers the rewrites
 from fedet.compiler.backend.kernels import kernel_for
@@ -13,16 +13,17 @@ from fedet.compiler.capture.memory import Storage, Window
 from fedet.compiler.internals import (
     FakeTensor,
     TorchDispatchMode,
-    decomposition_table,
     real_tensors,
 )
-from fedet.compiler.ir.graph import ITEM, UNSUPPORTED, Graph, aten, evaluate, flatten, substitute
-from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ir.graph import UNSUPPORTED, Graph, aten, evaluate, flatten, substitute
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.fallback import call_kernel
 from fedet.compiler.ops.random import FORMULAS, noise_input
-from fedet.compiler.ops.registry import REPLACEMENTS, RULES, Result
+from fedet.compiler.ops.registry import DECOMPOSITIONS, RULES, Result
 from fedet.compiler.ops.shapes import cast
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
+_TWINS = {"convert_element_type": torch.Tensor.to, "copy_to": torch.Tensor.copy_}
 _READS_DATA = (
     "turns a tensor's value into a Python value, so the computation depends on the data. Keep it "
     "a tensor, and use torch.where in place of `if`"
@@ -38,17 +39,6 @@ class Refusal(BaseException):
     """Tracing cannot go on. The recorder's ``problems`` say why."""
 
 
-class Replacing(TorchFunctionMode):
-    """Applies the rewrites that step in above autograd."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
-            return args[0].detach().copy_(args[1].detach())
-        if func in REPLACEMENTS:
-            return REPLACEMENTS[func](func, *args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-
 class Recorder(TorchDispatchMode):
     """Lowers each operator by a rule, an ExecuTorch kernel or a decomposition, in that order."""
 
@@ -60,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self.overwritten: list[torch.Tensor] = []
         """Real tensors, such as buffers, that the model wrote to."""
         self._batch, self._layers = batch, layers
+        self._stack: list[Any] = []  # The model's own operator, then those it decomposes into.
         self._storages: dict[Any, Storage] = {}
         self._stand_ins: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         self._real: dict[Any, torch.Tensor] = {}
@@ -95,13 +86,20 @@ class Recorder(TorchDispatchMode):
         self.graph.origin = self._layers.current
         self.seen.add(func.overloadpacket)
         fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
-        result = self._record(func, fakes, options)
+        self._stack.append(func)
+        try:
+            result = self._record(func, fakes, options)
+        finally:
+            self._stack.pop()
         return args[0] if fakes and result is fakes[0] and func._schema.is_mutable else result
 
     def _record(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if func in FORMULAS:
-            with self:
+        name = func.overloadpacket.__name__
+        with self:
+            if func in FORMULAS:
                 return FORMULAS[func](self._draw, *args, **kwargs)
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result  # An operator that is defined by others, such as reshape.
         if torch.Tag.data_dependent_output in func.tags:
             return self._python_value(func, args)
         if torch.Tag.inplace_view in func.tags:
@@ -110,41 +108,44 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable:
             return self._in_place(func, args, kwargs)
         if torch.Tag.dynamic_output_shape in func.tags and _selects_by_data(func, args):
-            self._complain(func, _SHAPE_FROM_DATA)
+            self.problems.append(self._problem(_SHAPE_FROM_DATA))
             raise Refusal
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._lower(func, args, kwargs, self._unsupported)
-        if func in RULES and (result := self._lower(func, args, kwargs, RULES[func])) is not None:
+        if func in RULES and (result := self._lower(func, args, kwargs, _by_rule)) is not None:
             return result
         if func.is_view:
-            return func(*args, **kwargs)  # `read` works it out from the strides.
+            copy = _copying(func)  # Without one, `read` works the view out from its strides.
+            return (
+                self._lower(func, args, kwargs, partial(call_kernel, copy))
+                if copy
+                else func(*args, **kwargs)
+            )
         if kernel_for(func):
-            return self._lower(func, args, kwargs, None)
-        with self:
-            result = decomposition_table.get(func, func.decompose)(*args, **kwargs)
-        if result is NotImplemented:
-            return self._lower(func, args, kwargs, self._unsupported)
-        return result
+            return self._lower(func, args, kwargs, partial(call_kernel, func))
+        # PyTorch's decompositions end in "prims", which mostly have an ATen twin.
+        is_new = self._stack.count(func) == 1
+        twin = func.namespace == "prims" and _TWINS.get(name, getattr(torch, name, None))
+        if is_new and (decomposition := twin or DECOMPOSITIONS.get(func)):
+            with self:
+                if (result := decomposition(*args, **kwargs)) is not NotImplemented:
+                    return result
+        return self._lower(func, args, kwargs, self._unsupported)
 
     def _lower(self, func: Any, args: list[Any], kwargs: dict[str, Any], lowering: Any) -> Any:
+        """Bind what ``lowering`` makes to PyTorch's own results. Gives None if it declines."""
         result = func(*args, **kwargs)
         self._batch.confirm()
         fakes = list(result) if isinstance(result, list | tuple) else [result]
         outs = [
-            Result(self.graph, func, self._window(fake).shape, fake.dtype)
+            None if fake is None else Result(self.graph, func, self._window(fake).shape, fake.dtype)
             for fake in fakes
-            if fake is not None
         ]
         operands, options = substitute((args, kwargs), self._operand, torch.Tensor | _SYMBOLIC)
-        if lowering is None:
-            values = _call_kernel(outs, operands, options)
-        elif lowering == self._unsupported:
-            values = [None if f is None else lowering(outs.pop(0), operands) for f in fakes]
-        elif (values := lowering(outs[0], *operands, **options)) is NotImplemented:
+        if (values := lowering(outs, operands, options)) is NotImplemented:
             return None
-        for fake, value in zip(
-            fakes, [values] if isinstance(values, Value) else values, strict=True
-        ):
+        values = [values] if isinstance(values, Value) else values
+        for fake, value in zip(fakes, values, strict=True):
             if fake is not None:
                 self.bind(fake, value)
         return result
@@ -155,7 +156,7 @@ class Recorder(TorchDispatchMode):
         if func is aten.copy_.default:
             result = args[1]
         elif family is None or (family is func.overloadpacket and target is args[0]):
-            self._complain(func, _NO_KERNEL)
+            self.problems.append(self._problem(_NO_KERNEL))
             return target
         else:
             with self:
@@ -173,19 +174,19 @@ class Recorder(TorchDispatchMode):
             constants = substitute(values, lambda value: evaluate(value.dense()), Value)
             with real_tensors():
                 return func(*constants)
-        self._complain(func, _READS_DATA)
+        self.problems.append(self._problem(_READS_DATA))
         if len(self.problems) > 50:  # The guess below may keep a loop going.
             raise Refusal
         is_test = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
         return False if is_test else 1.0 if args[0].is_floating_point() else 1
 
-    def _unsupported(self, out: Result, operands: list[Any]) -> Value:
+    def _unsupported(self, outs: list[Result], operands: list[Any], _: Any) -> list[Value]:
         nodes = [value.node for value in flatten(operands) if isinstance(value, Value)]
-        reason = f"{self.graph.origin}: {out.op.overloadpacket} {_NO_KERNEL}."
-        return Value.of(self.graph.add(UNSUPPORTED, (reason, nodes), out.shape, out.dtype))
+        args = (self._problem(_NO_KERNEL), nodes)
+        return [o and Value.of(self.graph.add(UNSUPPORTED, args, o.shape, o.dtype)) for o in outs]
 
-    def _complain(self, func: Any, reason: str) -> None:
-        self.problems.append(f"{self.graph.origin}: {func.overloadpacket} {reason}.")
+    def _problem(self, reason: str) -> str:
+        return f"{self.graph.origin}: {self._stack[0].overloadpacket} {reason}."
 
     def _draw(self, distribution: str, shape: Any) -> torch.Tensor:
         fake = torch.empty(shape)
@@ -222,23 +223,12 @@ def _selects_by_data(func: Any, args: list[Any]) -> bool:
     return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
 
 
-def _call_kernel(outs: list[Result], operands: list[Any], options: dict[str, Any]) -> Any:
-    out, graph = outs[0], outs[0].graph
-    kinds = (str(argument.type) for argument in out.op._schema.arguments)
-    operands = [
-        Value.of(graph.scalar(x, out.dtype if out.dtype != torch.bool else operands[0].dtype))
-        if kind == "Tensor" and not isinstance(x, Value)
-        else x
-        for x, kind in zip(operands, kinds, strict=False)
-    ]
-    count = sum(isinstance(operand, Value) for operand in flatten((operands, options)))
-    tensors_lead = all(isinstance(operand, Value) for operand in operands[:count])
-    if torch.Tag.pointwise in out.op.tags and tensors_lead and count <= len(operands):
-        tensors, extra = operands[:count], operands[count:]
-        return pointwise(out.op, *tensors, extra=extra, dtype=out.dtype, **options)
-    args, kwargs = substitute((operands, options), Value.dense, Value)
-    node = graph.add(out.op, args, out.shape, out.dtype, kwargs)
-    if len(outs) == 1:
-        return Value.of(node)
-    node.results = tuple((out.shape, out.dtype) for out in outs)
-    return [Value.of(graph.add(ITEM, (node, i), *meta)) for i, meta in enumerate(node.results)]
+def _copying(view: Any) -> Any:
+    family = getattr(aten, f"{view.overloadpacket.__name__}_copy", None)
+    copy = getattr(family, view._overloadname, None)
+    return copy if copy and family is not aten.as_strided_copy and kernel_for(copy) else None
+
+
+def _by_rule(outs: list[Result], operands: list[Any], options: dict[str, Any]) -> Any:
+    first = next(filter(None, outs))
+    return RULES[first.op](first, *operands, **options)

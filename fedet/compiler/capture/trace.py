@@ -9,11 +9,13 @@ import torch
 
 from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
 from fedet.compiler.capture.layers import Layers
-from fedet.compiler.capture.recorder import Recorder, Refusal, Replacing
+from fedet.compiler.capture.recorder import Recorder, Refusal
+from fedet.compiler.capture.replacing import Replacing
 from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher
 from fedet.compiler.ir.graph import INPUT, UNSUPPORTED, Graph, Node, needed
 from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
 from fedet.compiler.subject import Subject
 from fedet.errors import ExportError
@@ -47,6 +49,10 @@ class Problems(ExportError):
         return type(self), (self.problems,)
 
 
+class MoreBuffers(BaseException):
+    """The model writes to these buffers too, although the example left their values alone."""
+
+
 def trace_all(
     subject: Subject, sizes: Iterable[int], buffers: Collection[str], *, training: bool
 ) -> list[Trace]:
@@ -72,6 +78,7 @@ def _trace(
     with contextlib.ExitStack() as stack:
         stack.enter_context(subject.borrowed(training=training))
         stack.enter_context(layers.watching())
+        stack.enter_context(traceable_averages(subject.model))
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(FakeTensorMode(shape_env=batch.env, allow_non_fake_inputs=True))
         stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
@@ -128,14 +135,16 @@ def _run(
             found = dict(zip(subject.parameters, results, strict=True))
 
     if training:
-        updated = [tensors[name] for name in buffers]
-        names = {id(tensor): name for name, tensor in tensors.items()}
+        written = {id(tensor) for tensor in recorder.overwritten}
+        missed = [n for n, tensor in tensors.items() if id(tensor) in written and n not in buffers]
         recorder.problems += [
-            f"{names[id(tensor)]}: forward changes this parameter in place. Remove the write, "
-            "such as an embedding's max_norm."
-            for tensor in recorder.overwritten
-            if id(tensor) in names and not any(tensor is known for known in updated)
+            f"{name}: forward changes this parameter in place. Remove the write, such as an "
+            "embedding's max_norm."
+            for name in missed
+            if name in subject.parameters
         ]
+        if missed and not recorder.problems:
+            raise MoreBuffers(*missed)
     gradients = {
         name: full(graph, tuple(tensors[name].shape), 0) if grad is None else recorder.read(grad)
         for name, grad in found.items()

@@ -1,6 +1,7 @@
 """A straight-line graph of ATen operators on contiguous tensors."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,6 +91,8 @@ class Graph:
         """For inputs that serve as indices: their exclusive limit, and a value that is exempt."""
         self.noise: list[tuple[str, Any]] = []
         """The distribution and the count of each random input."""
+        self.products: Counter[Node] = Counter()
+        """How many matrix products have read each node."""
         self._seen: dict[Any, Node] = {}
 
     def add(

@@ -13,7 +13,7 @@ from fedet.compiler.ir.sizes import is_static
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.registry import Result, replaces, rule
+from fedet.compiler.ops.registry import Result, decomposes, replaces, rule
 from fedet.compiler.ops.shapes import cast, full, narrow, pad, with_size
 
 _ONE_HOT_ROWS = 256
@@ -127,8 +127,17 @@ def _embedding_backward(
 def one_hot(index: Value, classes: int) -> Value:
     """A float for each class, on a new last axis. An index out of range gives all zeros."""
     column = cast(index, torch.float32).reshape(*index.shape, 1)
-    distance = pointwise(aten.abs.default, column - table(index.graph, np.arange(float(classes))))
+    options = {"dtype": torch.float32}
+    steps = index.graph.add(aten.arange.default, (classes,), (classes,), torch.float32, options)
+    distance = pointwise(aten.abs.default, column - Value.of(steps))
     return pointwise(aten.clamp.default, 1 - distance, extra=(0, None))
+
+
+@decomposes(aten.diagonal_backward.default)
+def _diagonal_backward(grad: torch.Tensor, shape: Any, offset: int, a: int, b: int) -> torch.Tensor:
+    if offset or shape[a] != shape[b]:
+        return NotImplemented
+    return torch.diag_embed(grad, 0, a, b)
 
 
 @replaces(functional.embedding)

@@ -12,6 +12,8 @@ from fedet.compiler.ops.shapes import full
 # round, into panels of columns on every call. Costs are in cycles an element.
 _PANEL = 32
 _PACK, _TRANSPOSE, _MULTIPLY = 0.7, 1.0, 1 / 28
+_REUSED = 4
+"""An operand of this many products, such as a recurrent weight, is worth transposing once."""
 
 
 def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
@@ -19,6 +21,7 @@ def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
 
     Computing the transpose instead is charged for turning it back, unless ``any_layout``.
     """
+    a.graph.products.update((a.node, b.node))
     size = numel((*a.shape[:-1], b.shape[-1]))
     if _cost(b.transpose(), a.transpose()) + (not any_layout) * _TRANSPOSE * size < _cost(a, b):
         return _product(b.transpose(), a.transpose()).transpose()
@@ -29,7 +32,7 @@ def _cost(a: Value, b: Value) -> float:
     order = range(a.ndim)
     panels = numel(b.shape[:-1]) * -(-largest(b.shape[-1]) // _PANEL) * _PANEL
     cost = panels * (_PACK + _MULTIPLY * largest(a.shape[-2]))
-    if not a.is_laid_out(order):
+    if not a.is_laid_out(order) and a.graph.products[a.node] < _REUSED:
         cost += _TRANSPOSE * numel(a.shape)
     if not (b.is_laid_out(order) or b.transpose().is_laid_out(order)):
         cost += _TRANSPOSE * numel(b.shape)

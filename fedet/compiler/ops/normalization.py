@@ -1,11 +1,12 @@
 """Batch, instance, layer and group normalisation: one standardisation over different axes."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from fedet.compiler.ops.registry import replaces
@@ -133,3 +134,24 @@ def _rms_norm(
     power = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     y = input * torch.rsqrt(power + (torch.finfo(input.dtype).eps if eps is None else eps))
     return y if weight is None else y * weight
+
+
+@replaces(torch._weight_norm)
+def _weight_norm(_: Any, direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
+    return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+@contextlib.contextmanager
+def traceable_averages(model: nn.Module) -> Iterator[None]:
+    """BatchNorm with ``momentum=None`` reads its counter as a Python number. Keep it a tensor."""
+
+    def set_momentum(module: Any, _: Any) -> None:
+        module.momentum = 1 / (module.num_batches_tracked + 1)
+
+    with contextlib.ExitStack() as undo:
+        for module in model.modules():
+            counts = getattr(module, "num_batches_tracked", None) is not None
+            if counts and "BatchNorm" in type(module).__name__ and module.momentum is None:
+                undo.enter_context(module.register_forward_pre_hook(set_momentum))
+                undo.callback(setattr, module, "momentum", None)
+        yield

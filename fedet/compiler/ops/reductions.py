@@ -24,7 +24,7 @@ def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
     count = math.prod(x.shape[i] for i in reduced)
     graph, node, stored = x.graph, x.node, list(x.node.shape)
     exact = x.dtype != torch.float32 or (numel(node.shape) <= _SMALL and not average)
-    summed = math.prod(size for axis, size in zip(x.order, stored, strict=True) if axis in reduced)
+    repeats = math.prod(x.shape[i] for i in reduced if x.compact.shape[i] == 1)
     real = [i for i, size in enumerate(stored) if size != 1]
     for is_reduced, group in itertools.groupby(real, key=lambda i: x.order[i] in reduced):
         if is_reduced:
@@ -36,9 +36,7 @@ def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
             stored = [1 if i in run else size for i, size in enumerate(stored)]
     result = Value.of(node)
     if exact:
-        result = (
-            result / summed if average else result * (count // summed if summed != 1 else count)
-        )
+        result = result * repeats / (count if average else 1)
     elif not average:
         result *= count
     return Value(graph.view(result.node, stored), x.order, shape)

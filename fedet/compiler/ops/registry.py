@@ -1,18 +1,19 @@
-"""The two places where a rewrite can step in."""
+"""The three places where a rewrite can step in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from fedet.compiler.internals import OpOverload
+from fedet.compiler.internals import OpOverload, decomposition_table
 from fedet.compiler.ir.graph import Graph
 from fedet.compiler.ir.sizes import Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(decomposition_table)
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -26,22 +27,30 @@ class Result:
     dtype: torch.dtype
 
 
-def rule(*ops: Any) -> Callable[[Function], Function]:
-    """Register ``function(result, *args)`` for ATen operators, below autograd.
-
-    It maps `Value`s to `Value`s, or returns ``NotImplemented`` to leave the operator to ExecuTorch's
-    kernel or PyTorch's decomposition. A bare name such as ``aten.add`` stands for all overloads.
-    """
-
+def _into(registry: dict[Any, Any], keys: Iterable[Any]) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        for op in ops:
-            overloads = (
-                [op] if isinstance(op, OpOverload) else [getattr(op, n) for n in op.overloads()]
-            )
-            RULES.update(dict.fromkeys(overloads, function))
+        registry.update(dict.fromkeys(keys, function))
         return function
 
     return register
+
+
+def rule(*ops: Any) -> Callable[[Function], Function]:
+    """Register ``function(result, *args)`` for ATen operators, below autograd.
+
+    It maps `Value`s to `Value`s, or returns ``NotImplemented`` to leave the operator to a kernel
+    or a decomposition. A bare name such as ``aten.add`` stands for all its overloads.
+    """
+    families = [
+        [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+        for op in ops
+    ]
+    return _into(RULES, [overload for family in families for overload in family])
+
+
+def decomposes(*ops: Any) -> Callable[[Function], Function]:
+    """Register ``function(*args)``, written in PyTorch, for ATen operators that have no kernel."""
+    return _into(DECOMPOSITIONS, ops)
 
 
 def replaces(*functions: Any) -> Callable[[Function], Function]:
@@ -49,9 +58,4 @@ def replaces(*functions: Any) -> Callable[[Function], Function]:
 
     It is written in PyTorch, so autograd derives its backward pass.
     """
-
-    def register(function: Function) -> Function:
-        REPLACEMENTS.update(dict.fromkeys(functions, function))
-        return function
-
-    return register
+    return _into(REPLACEMENTS, functions)

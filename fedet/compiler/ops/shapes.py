@@ -112,7 +112,7 @@ def _select(out: Result, x: Value, axis: int, index: Any) -> Value:
 def _unbind(out: Result, x: Value, axis: int = 0) -> list[Value]:
     axis %= x.ndim
     order = [axis, *(i for i in x.order if i != axis)]  # So that each part is one run of memory.
-    x = Value.of(x.dense(order), order)
+    x = Value(x.compact.dense(order), tuple(order), x.shape)
     return [_select(out, x, axis, i) for i in range(x.shape[axis])]
 
 

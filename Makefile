@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv. Only Python 3.11+ and make are required.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+
+.PHONY: demo test lint test-slow test-online test-pretrained benchmark clean
+
+demo: .venv/ready
+	@$(BIN)/fedet demo
+
+test: .venv/ready
+	$(PYTEST)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Real Ray clusters and Flower fleets on loopback.
+test-slow: .venv/ready
+	$(BIN)/python -m pytest -m "slow and not online"
+
+# Tests that build environments of their own.
+test-online: .venv/ready
+	$(BIN)/python -m pytest -m "online and not pretrained"
+
+# Tests that download models from the Hugging Face hub.
+test-pretrained: .venv/pretrained
+	$(BIN)/python -m pytest -m pretrained
+
+benchmark: .venv/pretrained
+	$(BIN)/python -m benchmarks.step $(ARGS)
+
+.venv/ready: pyproject.toml
+	@echo "Setting up .venv; the first time takes a few minutes."
+	@test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	@$(INSTALL) --editable . --group dev
+	@touch $@
+
+.venv/pretrained: .venv/ready
+	@$(INSTALL) --editable ".[pretrained]" --group dev
+	@touch $@
+
+clean:
+	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

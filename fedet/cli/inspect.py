@@ -1,0 +1,61 @@
+"""``fedet inspect``."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+import fedet
+
+ProgramPath = Annotated[Path, typer.Argument(help="A .pte file.")]
+DataPath = Annotated[Path | None, typer.Option(help="A stock program's .ptd file.")]
+Method = Annotated[str | None, typer.Option(help="The training method, if there are several.")]
+
+
+def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> None:
+    """Show a program's tensors and inputs, and what it costs to send and to run."""
+    program = fedet.load(path, data=data)
+    console = Console(markup=False, highlight=False)
+    console.print(f"{path}: {decimal(len(program.to_bytes()))}")
+    console.print(f"SHA-256 {program.digest}", soft_wrap=True)
+    for manifest in map(program._manifest, [method] if method else program.methods):
+        inputs, state = (
+            table("Input", "Shape", "Type", "Values"),
+            table("Tensor", "Shape", "Type", "Role"),
+        )
+        for spec in manifest.inputs:
+            shape = ["rows", *spec.shape[1:]] if spec.batched else spec.shape
+            values = "" if spec.limit is None else f"0 to {spec.limit - 1}"
+            inputs.add_row(spec.name, " x ".join(map(str, shape)) or "scalar", spec.dtype, values)
+        for tensor in manifest.state:
+            role = "unused" if tensor.name in manifest.unused else "trainable"
+            size = " x ".join(map(str, tensor.shape)) or "scalar"
+            state.add_row(tensor.name, size, tensor.dtype, role if tensor.trainable else "buffer")
+        floats = sum(math.prod(t.shape) for t in manifest.state if t.dtype.startswith("float"))
+        facts = {
+            "Method": manifest.method,
+            "Rows a step": f"{manifest.min_rows} to {manifest.batch_size}",
+            "Frozen tensors": str(sum(entry.source is None for entry in manifest.state_dict)),
+            "Bytes per round": f"{4 * floats:,} each way, for each client",
+            "Memory needed": f"{decimal(program.working_memory)}, beside the file itself",
+            "Work delegated": f"{manifest.delegated_flops / max(manifest.flops, 1):.1%} of "
+            f"{manifest.flops / 1e6:,.1f} MFLOP a step, to XNNPACK",
+            "Made with": ", ".join(" ".join(pair) for pair in manifest.versions.items()),
+        }
+        if manifest.is_stock:
+            del facts["Frozen tensors"]
+            facts |= {"Work delegated": "unknown", "Made with": "ExecuTorch's own recipe"}
+        summary = Table.grid(padding=(0, 2))
+        for row in facts.items():
+            summary.add_row(*row)
+        console.print("", summary, "", inputs, "", state)
+
+
+def table(*headers: str) -> Table:
+    result = Table(*headers, box=None, pad_edge=False)
+    result.columns[0].overflow = "fold"
+    return result

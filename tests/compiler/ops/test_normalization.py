@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fedet
+from tests.compiler.support import check_layer, few
+
+spaces = st.lists(st.integers(2, 5), min_size=1, max_size=2)
+
+
+@few(8)
+@given(st.lists(st.integers(2, 4), max_size=2), *[st.booleans()] * 3, st.floats(0.01, 0.9))
+def test_batch_norm(space, affine, track, optimize, momentum):
+    kind = nn.BatchNorm2d if len(space) == 2 else nn.BatchNorm1d
+    layer = kind(3, momentum=momentum, affine=affine, track_running_stats=track)
+    check_layer(layer, (3, *space), optimize=optimize)
+
+
+@few(4)
+@given(spaces, *[st.booleans()] * 3)
+def test_instance_norm(space, affine, track, optimize):
+    layer = getattr(nn, f"InstanceNorm{len(space)}d")(3, affine=affine, track_running_stats=track)
+    check_layer(layer, (3, *(size + 1 for size in space)), optimize=optimize)
+
+
+@few(4)
+@given(spaces, st.sampled_from([1, 2, 4]), st.booleans(), st.booleans())
+def test_group_norm(space, groups, affine, optimize):
+    check_layer(nn.GroupNorm(groups, 8, affine=affine), (8, *space), optimize=optimize)
+
+
+@few(6)
+@given(st.sampled_from([nn.LayerNorm, nn.RMSNorm]), spaces, st.booleans(), st.booleans())
+def test_layer_and_rms_norm(kind, space, affine, optimize):
+    check_layer(kind([*space, 3], elementwise_affine=affine), (2, *space, 3), optimize=optimize)
+
+
+def test_frozen_batch_norm_has_no_buffers_in_the_state():
+    program = check_layer(nn.Sequential(nn.BatchNorm2d(3).eval()), (3, 4, 4))
+    assert not program.manifest.buffers
+
+
+def test_cumulative_average():
+    check_layer(nn.BatchNorm1d(3, momentum=None), (3,))
+
+
+def test_running_statistics_start_from_the_models_and_are_used_in_eval():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    x, y = torch.randn(4, 4), torch.randn(4, 3)
+    model(x)
+    trainer = fedet.Trainer(fedet.export(model, nn.MSELoss(), (x, y)))
+    state = trainer.state_dict()
+    assert list(state) == list(model.state_dict())
+    np.testing.assert_array_equal(state["1.running_mean"], model[1].running_mean)
+
+    state["1.running_var"] *= 3
+    model[1].running_var *= 3
+    trainer.load_state_dict(state)
+    np.testing.assert_allclose(trainer.predict(x[:1]), model.eval()(x[:1]).detach(), atol=1e-6)
+
+    with pytest.warns(fedet.FedetWarning, match="2 to 4 rows"):
+        fit = trainer.fit((torch.randn(5, 4), torch.randn(5, 3)))
+    assert (fit.steps, fit.skipped, fit.num_examples) == (1, 1, 4)
+    assert trainer.state_dict()["1.num_batches_tracked"] == 2
+    with pytest.raises(fedet.DataError, match="1 rows"):
+        trainer.forward_backward(x[:1], y[:1])
+    with pytest.raises(fedet.StateError, match="variance"):
+        trainer.load_state_dict(state | {"1.running_var": -np.ones(3)})

@@ -1,0 +1,47 @@
+import hashlib
+import pickle
+
+import pytest
+import torch
+
+import fedet
+from fedet.program import manifest
+from fedet.program.file import seal
+
+
+@pytest.fixture(scope="module")
+def program():
+    example = torch.randn(4, 3), torch.randint(0, 2, (4,))
+    return fedet.export(torch.nn.Linear(3, 2), torch.nn.CrossEntropyLoss(), example)
+
+
+def test_a_saved_program_loads_whole(program, tmp_path):
+    program.save(tmp_path / "model.pte")
+    loaded = fedet.load(tmp_path / "model.pte")
+    assert loaded.manifest == program.manifest
+    assert loaded.digest == hashlib.sha256((tmp_path / "model.pte").read_bytes()).hexdigest()
+    assert pickle.loads(pickle.dumps(loaded)).digest == loaded.digest
+    assert [(s.name, s.shape, s.dtype, s.limit) for s in loaded.manifest.inputs] == [
+        ("x", (4, 3), "float32", None),
+        ("y", (4,), "int64", 2),
+    ]
+
+
+def test_any_changed_byte_and_any_cut_is_refused(program):
+    whole = program.to_bytes()
+    for at in [*range(0, len(whole), 41), *range(len(whole) - 48, len(whole))]:
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]):
+            with pytest.raises(fedet.ProgramError):
+                fedet.load(damaged)
+
+
+def test_a_newer_format_is_refused(program):
+    body = program.to_bytes()[:-44]
+    newer = body.replace(b'{"format":1,', b'{"format":%d,' % (manifest.FORMAT + 1))
+    with pytest.raises(fedet.ProgramError, match="Upgrade fedet"):
+        fedet.load(seal(newer))
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(fedet.ProgramError, match=r"absent\.pte"):
+        fedet.load(tmp_path / "absent.pte")
