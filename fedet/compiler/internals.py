@@ -1,5 +1,7 @@
 """Every private name of torch and ExecuTorch that the compiler relies on."""
 
+import logging
+
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -13,7 +15,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, t
 
 from fedet.runtime.bindings import quiet
 
-with quiet():  # These pull in packages that log deprecation notices.
+_handlers = list(logging.root.handlers)
+with quiet():  # These log deprecation notices, and configure the root logger.
     from executorch.backends.xnnpack.serialization import xnnpack_graph_schema as xnn_schema
     from executorch.backends.xnnpack.serialization.xnnpack_graph_serialize import (
         serialize_xnnpack_binary,
@@ -21,6 +24,7 @@ with quiet():  # These pull in packages that log deprecation notices.
     from executorch.exir import schema as pte_schema
     from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
     from executorch.exir.tensor import scalar_type_enum
+logging.root.handlers[:] = _handlers
 
 __all__ = [
     "ConstantSource",
@@ -30,7 +34,6 @@ __all__ = [
     "PTEFile",
     "ShapeEnv",
     "TorchDispatchMode",
-    "current_autograd_node",
     "decomposition_table",
     "enable_python_dispatcher",
     "next_autograd_number",
@@ -46,5 +49,4 @@ __all__ = [
     "xnn_schema",
 ]
 
-current_autograd_node = torch._C._current_autograd_node
 next_autograd_number = torch._C._autograd._get_sequence_nr

@@ -61,7 +61,7 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
                 "Reshape it, or export with an example of this shape."
             )
         array = cast(name, array, spec.dtype)
-        if spec.limit is not None:
+        if spec.limit is not None and not 0 <= array.min() <= array.max() < spec.limit:
             good = (array >= 0) & (array < spec.limit)
             if spec.ignore is not None:
                 good |= array == spec.ignore

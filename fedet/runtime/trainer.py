@@ -18,7 +18,7 @@ from fedet.runtime.options import FitOptions, flag, whole
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
 from fedet.runtime.state import checked_state
-from fedet.runtime.updates import updates_for
+from fedet.runtime.updates import stepper
 
 
 class Trainer:
@@ -141,7 +141,7 @@ class Trainer:
             state = self._session.state
             names = [spec.name for spec in manifest.parameters if spec.name not in manifest.unused]
             anchor = {name: start[name] for name in names if name not in proximal_exclude}
-            updates = updates_for({name: state[name] for name in names}, anchor, options)
+            step = stepper(self._session.module, names, anchor, options)
             for indices in batches:
                 if len(indices) < manifest.min_rows:
                     skipped += 1
@@ -152,10 +152,7 @@ class Trainer:
                 total += self._forward_backward(arrays, rows, noise)[0].item() * rows
                 if self._session.state is not state:
                     raise ConfigError("The thread count changed during fit. Set it beforehand.")
-                gradients = self._session.module.gradients()
-                gradients = {name: gradients[name] for name in names}
-                for update in updates:
-                    update(gradients)
+                step()
                 seen[indices], count, steps = True, count + rows, steps + 1
                 if steps == limit:
                     break

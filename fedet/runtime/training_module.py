@@ -1,6 +1,6 @@
 """The runtime where torch is present: ExecuTorch's ``TrainingModule`` and native SGD."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,13 @@ class TorchModule(TrainingModule):
     def __init__(self, module: Any, names: Sequence[str]) -> None:
         super().__init__(module)
         self._names = names
+        self.named_params: dict[str, torch.Tensor] | None = None
 
     def forward_backward(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         outputs, count = self._run(method_name, inputs), len(self._names)
         self.named_grads = dict(zip(self._names, outputs[-2 * count : -count], strict=True))
-        self.named_params = dict(zip(self._names, outputs[-count:], strict=True))
+        if self.named_params is None:
+            self.named_params = dict(zip(self._names, outputs[-count:], strict=True))
         return [output.numpy() for output in outputs[: -2 * count]]
 
     def run(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -38,19 +40,16 @@ class TorchModule(TrainingModule):
         return self.model.run_method(method_name, tensors, clone_outputs=False)
 
 
-class NativeSGD:
-    """ExecuTorch's SGD over ``parameters``, stepping with the module's latest gradients."""
-
-    def __init__(self, parameters: dict[str, np.ndarray], options: FitOptions) -> None:
-        self._parameters = {name: torch.from_numpy(p) for name, p in parameters.items()}
-        self._native = get_sgd_optimizer(
-            self._parameters,
-            options.lr,
-            options.momentum,
-            options.dampening,
-            options.weight_decay,
-            options.nesterov,
-        )
-
-    def step(self, gradients: dict[str, np.ndarray]) -> None:
-        self._native.step({name: torch.from_numpy(g) for name, g in gradients.items()})
+def native_sgd(
+    module: TorchModule, names: Sequence[str], options: FitOptions
+) -> Callable[[], None]:
+    """A step of ExecuTorch's SGD on the parameters ``names``, with the latest gradients."""
+    sgd = get_sgd_optimizer(
+        {name: module.named_parameters()[name] for name in names},
+        options.lr,
+        options.momentum,
+        options.dampening,
+        options.weight_decay,
+        options.nesterov,
+    )
+    return lambda: sgd.step({name: module.named_grads[name] for name in names})

@@ -1,7 +1,8 @@
 """From gradients to new weights: small transforms, then an optimiser. All work in place."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -90,19 +91,32 @@ class AdamW:
             parameter -= rate * mean / (np.sqrt(square) / correction + options.eps)
 
 
-def updates_for(
-    parameters: Tensors, anchor: Mapping[str, np.ndarray], options: FitOptions
-) -> list[Update]:
-    """What to apply to each step's gradients, in order."""
-    updates = []
+def stepper(
+    module: Any, names: Sequence[str], anchor: Mapping[str, np.ndarray], options: FitOptions
+) -> Callable[[], None]:
+    """A function that moves the parameters ``names`` by the module's latest gradients."""
+    live = module.parameters()
+    parameters, updates, native = {name: live[name] for name in names}, [], None
     if options.proximal_mu:
         updates.append(add_proximal_term(parameters, anchor, options.proximal_mu))
     if options.clip_norm is not None:
         updates.append(clip_by_global_norm(float(options.clip_norm)))
     if options.optimizer == "adamw":
-        return [*updates, AdamW(parameters, options).step]
-    if bindings.is_lean():
-        return [*updates, NumPySGD(parameters, options).step]
-    from fedet.runtime.training_module import NativeSGD
+        updates.append(AdamW(parameters, options).step)
+    elif bindings.is_lean():
+        updates.append(NumPySGD(parameters, options).step)
+    else:
+        from fedet.runtime.training_module import native_sgd
 
-    return [*updates, NativeSGD(parameters, options).step]
+        native = native_sgd(module, names, options)
+
+    def step() -> None:
+        if updates:
+            latest = module.gradients()
+            gradients = {name: latest[name] for name in names}
+            for update in updates:
+                update(gradients)
+        if native:
+            native()
+
+    return step

@@ -153,4 +153,4 @@ def test_rounding_does_not_refuse_a_sound_deep_model():
 
 def test_private_names_are_where_the_compiler_expects_them():
     assert all(getattr(internals, name) is not None for name in internals.__all__)
-    assert callable(internals.next_autograd_number) and internals.current_autograd_node() is None
+    assert callable(internals.next_autograd_number)

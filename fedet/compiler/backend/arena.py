@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedet.compiler.backend.schedule import Step
 from fedet.compiler.ir.graph import ITEM, VIEW, Node
 from fedet.compiler.ir.sizes import numel
@@ -33,15 +35,13 @@ def plan(steps: Sequence[Step], outputs: Sequence[Node]) -> tuple[dict[Node, int
         for block in filter(spans.__contains__, map(owner, step.reads)):
             spans[block][1] = time
     sizes = {node: result_offsets(node)[-1] for node in spans}
-    occupied: list[list[tuple[int, int]]] = [[] for _ in range(len(steps) + 1)]
-    offsets = {}
-    for node in sorted(spans, key=sizes.__getitem__, reverse=True):
-        times, offset = occupied[spans[node][0] : spans[node][1] + 1], 0
-        for start, end in sorted(set().union(*times)):
-            if start - offset >= sizes[node]:
-                break
-            offset = max(offset, end)
-        offsets[node] = offset
-        for blocks in times:
-            blocks.append((offset, offset + sizes[node]))
-    return offsets, max((offsets[node] + sizes[node] for node in spans), default=0)
+    blocks = sorted(spans, key=sizes.__getitem__, reverse=True)
+    born, last = np.array([spans[node] for node in blocks]).reshape(-1, 2).T
+    starts, ends = np.zeros((2, len(blocks)), dtype=np.int64)
+    for i, node in enumerate(blocks):
+        rivals = np.flatnonzero((born[:i] <= last[i]) & (last[:i] >= born[i]))
+        rivals = rivals[np.argsort(starts[rivals])]
+        floors = np.maximum.accumulate(np.append(0, ends[rivals]))
+        starts[i] = floors[np.append(starts[rivals] - floors[:-1] >= sizes[node], True).argmax()]
+        ends[i] = starts[i] + sizes[node]
+    return dict(zip(blocks, starts.tolist(), strict=True)), int(ends.max(initial=0))

@@ -34,6 +34,7 @@ _PLAIN = {
     aten.sigmoid.default: xnn.XNNSigmoid,
     aten.tanh.default: xnn.XNNTanh,
     aten.sqrt.default: xnn.XNNSquareRoot,
+    aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
     aten._softmax.default: xnn.XNNSoftmax,
 }
 PRODUCTS = (aten.mm.default, aten.bmm.default)
@@ -44,6 +45,8 @@ def supports(node: Node) -> bool:
     if node.op not in _PLAIN and node.op not in _OTHERS:
         return False
     if node.op is aten.clamp.default and not is_static(node.args):
+        return False
+    if node.op is aten.rsqrt.default and node.wild:  # An iteration, which zero may upset.
         return False
     return all(
         n.dtype == torch.float32 and 0 < len(n.shape) <= _MAX_RANK and 0 not in n.shape

@@ -3,11 +3,12 @@
 import bisect
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from fedet.compiler.internals import current_autograd_node, next_autograd_number
+from fedet.compiler.internals import next_autograd_number
 
 
 class Layers:
@@ -16,17 +17,8 @@ class Layers:
             module: f"{name or 'the model'} ({type(module).__name__})"
             for name, module in model.named_modules()
         }
-        self._stack = ["the loss"]
-        self._numbers, self._history = [0], ["the loss"]
-
-    @property
-    def current(self) -> str:
-        if (node := current_autograd_node()) is None:
-            return self._stack[-1]
-        return (
-            self._history[bisect.bisect_right(self._numbers, node._sequence_nr()) - 1]
-            + ", backward"
-        )
+        self.current = "the loss"
+        self._stack, self._numbers, self._history = [self.current], [0], [self.current]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -36,6 +28,17 @@ class Layers:
                 hooks.enter_context(module.register_forward_hook(self._leave))
             yield
 
+    def follow_backward(self, loss: Tensor) -> None:
+        """Autograd numbers its nodes as it makes them, which tells the layer that each is from."""
+        seen: set[Any] = {None}
+        pending: list[Any] = [loss.grad_fn]
+        while pending:
+            if (node := pending.pop()) not in seen and node.next_functions:
+                seen.add(node)
+                pending += [following for following, _ in node.next_functions]
+                layer = self._history[bisect.bisect_right(self._numbers, node._sequence_nr()) - 1]
+                node.register_prehook(partial(self._enter_backward, layer))
+
     def _enter(self, module: nn.Module, _: Any) -> None:
         self._stack.append(self._names[module])
         self._mark()
@@ -44,6 +47,10 @@ class Layers:
         self._stack.pop()
         self._mark()
 
+    def _enter_backward(self, layer: str, _: Any) -> None:
+        self.current = f"{layer}, backward"
+
     def _mark(self) -> None:
+        self.current = self._stack[-1]
         self._numbers.append(next_autograd_number())
-        self._history.append(self._stack[-1])
+        self._history.append(self.current)

@@ -85,7 +85,7 @@ def _trace(
         if patch:
             stack.enter_context(symbolic_len())
         try:
-            trace = _run(subject, batch, recorder, buffers, training)
+            trace = _run(subject, batch, recorder, layers, buffers, training)
             batch.confirm()
         except Refusal:
             raise Problems(recorder.problems) from None
@@ -95,7 +95,7 @@ def _trace(
                 _log.debug("No trace for batch sizes %s", sizes, exc_info=True)
                 raise Narrowed(sizes[-1:]) from None
             cause = (
-                f"{recorder.graph.origin}: tracing failed with {type(error).__name__}: {error}. "
+                f"{layers.current}: tracing failed with {error!r}. "
                 "Forward and backward must use only tensor operators, and not NumPy or a tensor's "
                 "memory."
             )
@@ -111,7 +111,12 @@ def _trace(
 
 
 def _run(
-    subject: Subject, batch: BatchSize, recorder: Recorder, buffers: Collection[str], training: bool
+    subject: Subject,
+    batch: BatchSize,
+    recorder: Recorder,
+    layers: Layers,
+    buffers: Collection[str],
+    training: bool,
 ) -> Trace:
     graph, tensors = recorder.graph, subject.tensors()
 
@@ -131,6 +136,7 @@ def _run(
         with Replacing():
             loss, outputs = subject.call(inputs)
         if training:
+            layers.follow_backward(loss)
             results = torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
             found = dict(zip(subject.parameters, results, strict=True))
 

@@ -151,6 +151,8 @@ class Graph:
 
 def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
     family = getattr(node.op, "overloadpacket", None)
+    if family is aten.mm and node.shape[1] == 1:  # A sum, which a mask may still remove.
+        return node.args[0].wild
     if family in _BOUNDED:
         return False
     if family in _SINGULAR or (family is aten.div and not _is_positive(node.args[1])):

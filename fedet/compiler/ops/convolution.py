@@ -18,10 +18,10 @@ from fedet.compiler.ops.indexing import invert, spread, take, zero_extended
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.registry import Result, rule
-from fedet.compiler.ops.shapes import concat, full
+from fedet.compiler.ops.shapes import concat, full, pad
 from fedet.compiler.ops.windows import from_planes, per_axis, sliding, to_planes
 
-_TILE = 96 * 1024
+_TILE = 64 * 1024
 """Floats of patches made at a time: they and XNNPACK's copy of them should fit the L2 cache."""
 _COLUMNS = 128
 """The fewest columns in a tile, so that a pass over the weights is worth its while."""
@@ -42,17 +42,14 @@ class _Geometry:
 
     def transpose(self, map_: Value, weight: Value) -> Value:
         """The image of a map: each window adds its value, times the kernel, back in."""
-        weight, size = self._grouped(weight), math.prod(self.image)
+        weight, size, taps = self._grouped(weight), math.prod(self.image), _used_taps(self.table)
         groups, outputs, inputs, _ = weight.shape
-        (_, windows, batch), taps = map_.shape, _used_taps(self.table)
-        table = self.table[taps]
-        depth = len(invert(table.reshape(-1), size))
-        patches = groups * inputs * max(table.size, depth * size) * largest(batch)
-        if len(taps) == 1 or (patches <= 8 * _TILE and 2 * inputs <= outputs):
-            kernel = _take_taps(weight, taps).reshape(groups, outputs, inputs * len(taps))
-            product = matmul(kernel.transpose(), map_.reshape(groups, outputs, windows * batch))
-            product = Value.of(product.dense()).reshape(groups * inputs, table.size, batch)
-            return spread(product, 1, table.reshape(-1), size)
+        inverse = invert(self.table[taps].reshape(-1), size)
+        per_input = groups * inverse.size * largest(map_.shape[2])
+        chunk = inputs if len(taps) == 1 else min(2 * _TILE // per_input, inputs)
+        # Scattering moves a row for each input channel, and gathering one for each output channel.
+        if len(taps) == 1 or (2 * inputs <= outputs and chunk * len(taps) >= outputs):
+            return _multiply_scatter(_take_taps(weight, taps), map_, inverse, chunk)
         # Positions that are equal modulo the stride meet the same taps.
         inverse = np.concatenate([invert(row, size) for row in self.table])
         grid = np.indices(self.image).reshape(len(self.image), -1)
@@ -67,10 +64,15 @@ class _Geometry:
         taps, result = _used_taps(self.table), None
         for windows, patches in _patches(image, self.table[taps], self.groups):
             rows = take(map_, 1, windows, shared=False)
-            rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
-            part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
+            if map_.shape[0] == self.groups:  # Depthwise: too thin for a matrix product.
+                patches = patches.reshape(self.groups, patches.shape[1], *rows.shape[1:])
+                part = total(patches * rows.reshape(self.groups, 1, *rows.shape[1:]), [2])
+            else:
+                rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
+                part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
             result = part if result is None else result + part
         assert result is not None
+        result = total(result, range(3, result.ndim))
         result = result.reshape(shape[0] * shape[1], len(taps))
         if len(taps) < len(self.table):
             result = spread(Value.of(result.dense([1, 0]), [1, 0]), 1, taps, len(self.table))
@@ -116,6 +118,24 @@ def _gather_multiply(weight: Value, planes: Value, table: np.ndarray) -> Value:
         for run, patches in _patches(planes, table[taps], groups)
     ]
     return concat(tiles, 1)
+
+
+def _multiply_scatter(weight: Value, map_: Value, inverse: np.ndarray, chunk: int) -> Value:
+    """Each tap's share of each window, summed where ``inverse`` says, ``chunk`` channels a time."""
+    (groups, outputs, inputs, taps), (_, windows, batch) = weight.shape, map_.shape
+    if inverse.min() < 0:  # One more window, of zeros, stands for "no contribution".
+        inverse = np.where(inverse < 0, windows, inverse + inverse // windows)
+        map_, windows = pad(map_, 1, 0, 1), windows + 1
+    kernel = Value.of(weight.permute(0, 2, 3, 1).dense())
+    parts = []
+    for run in np.array_split(np.arange(inputs), math.ceil(inputs / chunk)):
+        rows = take(kernel, 1, run).reshape(groups, len(run) * taps, outputs)
+        shares = Value.of(matmul(rows, map_.reshape(groups, outputs, windows * batch)).dense())
+        shares = take(
+            shares.reshape(groups, len(run), taps * windows, batch), 2, inverse.reshape(-1)
+        )
+        parts.append(total(shares.reshape(groups, len(run), *inverse.shape, batch), [2]))
+    return concat(parts, 1).reshape(groups * inputs, inverse.shape[1], batch)
 
 
 def _geometry(x: Shape, y: Shape, weight: Value, options: tuple[Any, ...]) -> _Geometry:

@@ -11,7 +11,7 @@ from fedet.compiler.ops.shapes import full
 # XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
 # round, into panels of columns on every call. Costs are in cycles an element.
 _PANEL = 32
-_PACK, _TRANSPOSE, _MULTIPLY = 0.7, 1.0, 1 / 28
+_PACK, _TRANSPOSE, _MULTIPLY = 0.6, 1.0, 1 / 22
 _REUSED = 4
 """An operand of this many products, such as a recurrent weight, is worth transposing once."""
 

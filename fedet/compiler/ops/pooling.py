@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import Shape
@@ -13,9 +14,28 @@ from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.elementwise import maximum
 from fedet.compiler.ops.indexing import spread, table, take
 from fedet.compiler.ops.masks import greater, is_tame, where
-from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, concat
 from fedet.compiler.ops.windows import combine, from_planes, sliding, to_planes
+
+
+_BEFORE_RELU = "_fedet_before_relu"
+
+
+@replaces(functional.relu, torch.relu, torch.Tensor.relu, torch.relu_, torch.Tensor.relu_)
+def _remember_input(original: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    before, after = input.clone(), original(input, *args, **kwargs)
+    setattr(after, _BEFORE_RELU, (before, after._version, after.requires_grad))
+    return after
+
+
+@replaces(functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
+def _pool_before_relu(original: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The two commute, gradients included, and after pooling the ReLU has less to do."""
+    before, *state = getattr(input, _BEFORE_RELU, [None])
+    if before is None or state != [input._version, input.requires_grad]:
+        return original(input, *args, **kwargs)
+    return original(before, *args, **kwargs).relu()
 
 
 def _rank(out: Result) -> int:

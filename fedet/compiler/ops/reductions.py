@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import aten
-from fedet.compiler.ir.sizes import numel
+from fedet.compiler.ir.graph import Node, aten
+from fedet.compiler.ir.sizes import Size, largest, numel, spread
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.registry import Result, rule
-from fedet.compiler.ops.shapes import cast
+from fedet.compiler.ops.shapes import cast, full
 
 # XNNPACK only offers a mean. Smaller sums, such as counts, stay exact on ExecuTorch's kernel.
 _SMALL = 256
+_LANES = 64
 
 
 def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
@@ -22,24 +23,43 @@ def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
     reduced = {axis % x.ndim for axis in axes} if x.ndim else set()
     shape = tuple(1 if i in reduced else size for i, size in enumerate(x.shape))
     count = math.prod(x.shape[i] for i in reduced)
-    graph, node, stored = x.graph, x.node, list(x.node.shape)
-    exact = x.dtype != torch.float32 or (numel(node.shape) <= _SMALL and not average)
     repeats = math.prod(x.shape[i] for i in reduced if x.compact.shape[i] == 1)
+    node, stored = x.node, list(x.node.shape)
+    exact = x.dtype != torch.float32 or (numel(node.shape) <= _SMALL and not average)
     real = [i for i, size in enumerate(stored) if size != 1]
     for is_reduced, group in itertools.groupby(real, key=lambda i: x.order[i] in reduced):
         if is_reduced:
             run = list(group)
             before, after = math.prod(stored[: run[0]]), math.prod(stored[run[-1] + 1 :])
-            node = graph.view(node, (before, math.prod(stored[i] for i in run), 1, after))
-            op = aten.sum.dim_IntList if exact else aten.mean.dim
-            node = graph.add(op, (node, [1, 2], True), (before, 1, 1, after), x.dtype)
+            grid = before, math.prod(stored[i] for i in run), after
+            node = _middle(aten.sum.dim_IntList, node, *grid) if exact else _mean(node, *grid)
             stored = [1 if i in run else size for i, size in enumerate(stored)]
     result = Value.of(node)
     if exact:
         result = result * repeats / (count if average else 1)
     elif not average:
         result *= count
-    return Value(graph.view(result.node, stored), x.order, shape)
+    return Value(x.graph.view(result.node, stored), x.order, shape)
+
+
+def _middle(op: Any, node: Node, before: Size, length: Size, after: Size) -> Node:
+    grid = node.graph.view(node, (before, length, 1, after))
+    return node.graph.add(op, (grid, [1, 2], True), (before, 1, 1, after), node.dtype)
+
+
+def _mean(node: Node, before: Size, length: Size, after: Size) -> Node:
+    """XNNPACK vectorises across ``after``. Without one, fold the axis, and end in a product."""
+    graph = node.graph
+    if after != 1:
+        return _middle(aten.mean.dim, node, before, length, after)
+    common = math.gcd(*spread(length, 1))
+    folds = max(n for n in range(1, largest(length) // _LANES + 2) if common % n == 0)
+    if folds > 2:
+        length //= folds
+        node = _middle(aten.mean.dim, node, before, folds, length)
+    weights = full(graph, (length, 1), 1 / length).dense()
+    rows = graph.view(node, (before, length))
+    return graph.add(aten.mm.default, (rows, weights), (before, 1), node.dtype)
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
