@@ -110,7 +110,7 @@ def assert_same(actual, expected):
 
 
 def simulate(parts=None, build=mlp, **options):
-    options = {"rounds": 2, "config": IN_ORDER, "progress": False} | options
+    options = {"rounds": 2, "config": IN_ORDER, "progress": False, "workers": 0} | options
     return fedet.simulate(program(build), partitions() if parts is None else parts, **options)
 
 

@@ -27,6 +27,7 @@ def dirichlet(
     alpha: float = 0.5,
     seed: int = 0,
     min_size: int = 1,
+    balanced: bool = False,
     labels: Any = None,
 ) -> list[Subset]:
     """Share out each class in proportions drawn from a symmetric Dirichlet distribution.
@@ -39,6 +40,8 @@ def dirichlet(
         alpha: The distribution's concentration.
         seed: Decides the split.
         min_size: The proportions are drawn again until each client has this many examples.
+        balanced: Give no further class to a client that holds an average share of the examples,
+            as in Li et al., "Federated Learning on Non-IID Data Silos", 2022.
         labels: One class for each example. By default they are read from `data`.
     """
     if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
@@ -49,10 +52,12 @@ def dirichlet(
     members = [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
     owners = np.empty(len(source), np.int64)
     for _ in range(_ATTEMPTS):
+        sizes = np.zeros(clients, np.int64)
         for rows in members:
-            ends = np.rint(np.cumsum(rng.dirichlet(np.full(clients, alpha))) * len(rows))
-            owners[rows] = np.searchsorted(ends, np.arange(len(rows)), side="right")
-        sizes = np.bincount(owners, minlength=clients)
+            takers = np.flatnonzero(sizes < (len(source) / clients if balanced else math.inf))
+            ends = np.rint(np.cumsum(rng.dirichlet(np.full(len(takers), alpha))) * len(rows))
+            owners[rows] = takers[np.searchsorted(ends, np.arange(len(rows)), side="right")]
+            sizes += np.bincount(owners[rows], minlength=clients)
         if sizes.min() >= min_size:
             parts = np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
             return [Subset(source, part) for part in parts]

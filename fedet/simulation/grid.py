@@ -51,9 +51,21 @@ def run_job(app: App, job: Job) -> Outcome:
         reply = encode_message(app(message, context))
         state = serde.recorddict_to_proto(context.state).SerializeToString()
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
-        reply, state = encode_message(error_reply(message, reason)), job.state
+        return failed(job, f"{type(error).__name__}: {error}")
     return Outcome(job.node, reply, state)
+
+
+def failed(job: Job, reason: str) -> Outcome:
+    reply = error_reply(decode_message(job.message), reason)
+    return Outcome(job.node, encode_message(reply), job.state)
+
+
+def claim_identity() -> None:
+    """Flower cannot build a Message until its process has an identity."""
+    try:
+        _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
+    except RuntimeError:
+        TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = _RUN_ID
 
 
 def encode_message(message: Message) -> bytes:
@@ -65,19 +77,21 @@ def decode_message(data: bytes) -> Message:
 
 
 class LocalGrid(Grid):
-    """Nodes 0 to `population` - 1, whose messages `execute` answers in any order."""
+    """Nodes 0 to `population` - 1, whose messages `execute` answers in any order.
 
-    def __init__(self, population: int, execute: Executor) -> None:
+    The nodes with the highest `cost` are asked first, so that no worker starts a long job last.
+    """
+
+    def __init__(
+        self, population: int, execute: Executor, *, cost: Callable[[int], float] = lambda _: 0
+    ) -> None:
         self.population = population
-        self._execute = execute
+        self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
         self._states: dict[int, bytes] = {}
         self._waiting: dict[str, Message] = {}
         self._pushed = 0
-        try:
-            _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
-        except RuntimeError:  # Flower cannot build a Message until a process has an identity.
-            TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = _RUN_ID
+        claim_identity()
 
     @classmethod
     def serving(cls, app: App, population: int) -> "LocalGrid":
@@ -113,9 +127,10 @@ class LocalGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        jobs = (self._job(key) for key in message_ids if key in self._waiting)
+        keys = [key for key in message_ids if key in self._waiting]
+        keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
         replies = []
-        for outcome in self._execute(jobs):
+        for outcome in self._execute(map(self._job, keys)):
             if outcome.state or outcome.node in self._states:
                 self._states[outcome.node] = outcome.state
             if outcome.reply is not None:

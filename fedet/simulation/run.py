@@ -1,5 +1,6 @@
 """`simulate`: a `client_app` and a `server_app`, joined by an in-process grid."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from fedet.server import RoundRecord, RunResult, server_app
 from fedet.server.app import OnRound
 from fedet.server.plan import ConfigLike
 from fedet.server.strategies import Strategy
+from fedet.simulation.engines import open_grid
 from fedet.simulation.grid import LocalGrid, quiet_flower
 from fedet.simulation.progress import show_progress
 
@@ -47,6 +49,7 @@ def simulate(
     on_round: OnRound | None = None,
     progress: bool = True,
     engine: str = "local",
+    workers: int | None = None,
     method: str | None = None,
 ) -> RunResult:
     """Train `program` across one simulated client for each partition.
@@ -74,8 +77,9 @@ def simulate(
     program = load(program) if isinstance(program, str | os.PathLike) else program
     patterns = (personal,) if isinstance(personal, str) else tuple(personal)
     clients = _Clients(program, partitions, client_tests, patterns, metrics, method)
-    app = client_app(clients, require_secagg=secagg is not None, local_dp=local_dp, mods=mods)
-    grid = LocalGrid.serving(app, population)
+    build = functools.partial(
+        client_app, clients, require_secagg=secagg is not None, local_dp=local_dp, mods=tuple(mods)
+    )
 
     def report(record: RoundRecord) -> object:
         show(record)
@@ -99,7 +103,11 @@ def simulate(
         on_round=report,
         method=method,
     )
-    with quiet_flower(), show_progress(rounds, visible=progress) as show:
+    with (
+        open_grid(build, population, workers=workers, patience=3600) as grid,
+        quiet_flower(),
+        show_progress(rounds, visible=progress) as show,
+    ):
         server(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
     key = personal_key(LoadedProgram.of(program, method=method).digest)
     return replace(server.result, personal=_stored(grid, key) if patterns else {})

@@ -1,0 +1,137 @@
+"""The embedded engine's workers: fresh interpreters on this machine.
+
+They are not forked, which torch's and ExecuTorch's thread pools do not survive. Nor are they
+started by `multiprocessing`, which would run the user's script again.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from multiprocessing import Pipe
+from pathlib import Path
+from typing import Any
+
+from fedet.errors import FedetWarning
+from fedet.simulation.grid import Job, Outcome
+from fedet.simulation.parcel import Parcel, Span
+from fedet.simulation.pool import Worker, WorkerError
+from fedet.simulation.worker import ENVIRONMENT
+
+# Ctrl-C reaches the whole process group, and it is for the parent to act on.
+_BOOT = """\
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+socket, parcel_file, *sys.path[:] = sys.argv[1:]
+from fedet.simulation.worker import main
+main(int(socket), int(parcel_file))
+"""
+_STARTUP_SECONDS = 600
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+@contextlib.contextmanager
+def local_workers(parcel: Parcel, count: int, patience: float) -> Iterator[list[Worker]]:
+    """Start `count` workers that share one copy of the parcel, in a file that has no name."""
+    if os.name != "posix":
+        raise WorkerError("Worker processes need Linux or macOS.")
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.TemporaryFile())
+            spans = parcel.write(file)
+        except OSError as error:
+            raise WorkerError(
+                f"The workers' copy of the data cannot be written ({error}). Set TMPDIR to a "
+                "folder with room for it."
+            ) from error
+        yield [
+            stack.enter_context(contextlib.closing(_Process(file.fileno(), spans, patience)))
+            for _ in range(count)
+        ]
+
+
+class _Process:
+    def __init__(self, parcel_file: int, spans: list[Span], patience: float) -> None:
+        self._parcel_file, self._spans, self._patience = parcel_file, spans, patience
+        self._lock = threading.Lock()
+        self._closed = False
+        self._start()
+
+    def wait_until_ready(self) -> None:
+        if not self._ready:
+            if (problem := self._ask(self._spans, _STARTUP_SECONDS)) is not None:
+                self._stop()
+                raise WorkerError(f"A worker cannot load the clients ({problem}).")
+            self._ready = True
+
+    def run(self, job: Job) -> Outcome:
+        if self._process.poll() is not None:
+            self._stop()
+            self._start()
+        self.wait_until_ready()
+        outcome, messages = self._ask(job, self._patience)
+        for message in messages:
+            warnings.warn(message, FedetWarning, stacklevel=1)
+        return outcome
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._stop()
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("The simulation has ended.")
+            self._connection, theirs = Pipe()
+            descriptors = (theirs.fileno(), self._parcel_file)
+            try:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOT, *map(str, (*descriptors, *sys.path))],
+                    stdin=subprocess.PIPE,
+                    pass_fds=descriptors,
+                    env=os.environ | ENVIRONMENT,
+                )
+            except OSError as error:
+                raise WorkerError(f"A worker cannot start ({error}).") from error
+            finally:
+                theirs.close()
+            self._ready = False
+
+    def _ask(self, question: object, patience: float) -> Any:
+        try:
+            self._connection.send(question)
+            if self._connection.poll(patience):
+                return self._connection.recv()
+        except (EOFError, OSError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(5)  # So that the reason is its own, and not our signal.
+            raise WorkerError(f"The worker process {_ending(self._stop())}.") from None
+        self._stop()
+        raise WorkerError(f"No reply came in {patience:g} s, so the worker process was stopped.")
+
+    def _stop(self) -> int:
+        self._process.kill()
+        if self._process.stdin is not None:
+            self._process.stdin.close()
+        return self._process.wait()
+
+
+def _ending(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for want of memory"
+    return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"

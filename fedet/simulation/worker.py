@@ -1,0 +1,52 @@
+"""The inside of a worker: a process that is set up like a device, and answers jobs."""
+
+import importlib.metadata
+import os
+import sys
+import threading
+import warnings
+from multiprocessing.connection import Connection
+
+from fedet.runtime import bindings
+from fedet.simulation.grid import App, claim_identity, quiet_flower, run_job
+from fedet.simulation.parcel import Parcel
+
+# The workers already fill the cores, and a result's rounding must not depend on their number.
+ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+def load_app(parcel: Parcel) -> App:
+    """Set this process up, and build the app from the function in `parcel`."""
+    release = importlib.metadata.version("executorch").split(".")[:2]
+    if tuple(map(int, release)) >= (1, 6) and not os.environ.get("FEDET_RUNTIME"):
+        os.environ["FEDET_RUNTIME"] = "lean"
+    bindings.set_thread_count(1)
+    claim_identity()
+    return parcel.unpack()()
+
+
+def main(socket: int, parcel_file: int) -> None:
+    """Say whether the app loaded, and then answer each job with its outcome and its warnings."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    parent = Connection(socket)
+    try:
+        app = load_app(Parcel.read(parcel_file, parent.recv()))
+    except Exception as error:
+        parent.send(f"{type(error).__name__}: {error}")
+        return
+    parent.send(None)
+    with quiet_flower(), warnings.catch_warnings(record=True) as caught:
+        try:
+            while True:
+                outcome = run_job(app, parent.recv())
+                sys.stdout.flush()
+                parent.send((outcome, [str(warning.message) for warning in caught]))
+                caught.clear()
+        except (EOFError, ConnectionError):
+            return
+
+
+def _exit_with_parent() -> None:
+    """The parent holds the other end of standard input, which closes however the parent ends."""
+    os.read(0, 1)
+    os._exit(1)

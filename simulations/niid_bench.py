@@ -1,0 +1,107 @@
+"""Flower's niid_bench baseline on Fashion-MNIST, after Li et al. (2022).
+
+    python simulations/niid_bench.py fedavg-iid
+    python simulations/niid_bench.py fedavg-dirichlet
+    python simulations/niid_bench.py fedprox-dirichlet
+
+Each command carries on where it was stopped. docs/reproduction.md has the setting and the results.
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.serverapp.strategy import FedAvg, FedProx
+
+import fedet
+from fedet.data import dirichlet, fashion_mnist, iid
+
+CLIENTS = 10
+BATCH_SIZE = 64
+CONFIG = {"lr": 0.01, "momentum": 0.9, "weight-decay": 1e-5}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    title: str
+    published: float
+    deviation: float
+    alpha: float | None = None
+    mu: float | None = None
+
+
+EXPERIMENTS = {
+    "fedavg-iid": Experiment("FedAvg, IID", 89.23, 0.45),
+    "fedavg-dirichlet": Experiment("FedAvg, Dirichlet 0.5", 88.09, 0.29, alpha=0.5),
+    "fedprox-dirichlet": Experiment("FedProx, Dirichlet 0.5", 88.15, 0.42, alpha=0.5, mu=0.01),
+}
+
+
+def lenet(train, seed: int) -> fedet.Program:
+    import torch
+    from torch import nn
+
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(256, 120), nn.ReLU()),
+        *(nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)),
+    )
+    batch = tuple(torch.from_numpy(array[:BATCH_SIZE]) for array in train)
+    return fedet.export(model, nn.CrossEntropyLoss(), batch)
+
+
+def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> None:
+    train, test = fashion_mnist(options.data_dir)
+    seed = options.seed
+    if experiment.alpha is None:
+        partitions = iid(train, CLIENTS, seed=seed)
+    else:
+        partitions = dirichlet(
+            train, CLIENTS, alpha=experiment.alpha, min_size=10, balanced=True, seed=seed
+        )
+    # Kept with the run, so that it can be resumed even after an upgrade changes the compiler.
+    program = folder / "lenet.pte"
+    if not program.exists():
+        lenet(train, seed).save(program)
+    result = fedet.simulate(
+        program,
+        partitions,
+        rounds=options.rounds,
+        strategy=FedAvg() if experiment.mu is None else FedProx(proximal_mu=experiment.mu),
+        config={"local-epochs": options.epochs, **CONFIG},
+        test=test,
+        seed=seed,
+        run_dir=folder,
+        resume=True,
+        workers=options.workers,
+    )
+    best = max(result.history, key=lambda record: record.metrics["accuracy"])
+    print(
+        f"{experiment.title}: best accuracy {best.metrics['accuracy']:.2%} in round {best.round}; "
+        f"published {experiment.published} ± {experiment.deviation}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for all runs")
+    parser.add_argument("--data-dir", type=Path, help="a folder with Fashion-MNIST's IDX files")
+    parser.add_argument("--rounds", type=int, default=50)
+    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, help="by default, one for each core")
+    options = parser.parse_args()
+    try:
+        run(EXPERIMENTS[options.experiment], options.runs / options.experiment, options)
+    except fedet.FedetError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command carries on after the last finished round.")
+
+
+if __name__ == "__main__":
+    main()
