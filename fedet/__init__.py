@@ -10,6 +10,7 @@ from fedet._version import __version__
 from fedet.errors import (
     ConfigError,
     DataError,
+    DeclinedError,
     ExportError,
     FedetError,
     FedetWarning,
@@ -21,6 +22,7 @@ from fedet.errors import (
 if TYPE_CHECKING:
     from fedet.client import ExecuTorchClient, client_app
     from fedet.compiler import apply_state, export
+    from fedet.device import Device, Limits
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, Trainer
@@ -35,6 +37,8 @@ _HOMES = {
     "EvalResult": "runtime",
     "FitResult": "runtime",
     "Trainer": "runtime",
+    "Device": "device",
+    "Limits": "device",
     "ExecuTorchClient": "client",
     "client_app": "client",
     "LocalDP": "privacy",
@@ -51,6 +55,8 @@ _HOMES = {
 __all__ = [
     "ConfigError",
     "DataError",
+    "DeclinedError",
+    "Device",
     "EvalResult",
     "ExecuTorchClient",
     "ExportError",
@@ -58,6 +64,7 @@ __all__ = [
     "FedetError",
     "FedetWarning",
     "FitResult",
+    "Limits",
     "LocalDP",
     "NonFiniteError",
     "Program",

@@ -3,6 +3,7 @@
 __all__ = [
     "ConfigError",
     "DataError",
+    "DeclinedError",
     "ExportError",
     "FedetError",
     "FedetWarning",
@@ -22,6 +23,10 @@ class ConfigError(FedetError):
 
 class DataError(FedetError):
     """Examples do not fit the program: a wrong shape, a bad label, a non-finite value."""
+
+
+class DeclinedError(FedetError):
+    """A device will not do this work: it is not fit, or its owner's limits forbid it."""
 
 
 class ExportError(FedetError):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,9 +28,11 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
     A crash or a full disk at any point leaves the old file as it was.
     """
     target = Path(path)
-    temporary = target.parent / f".{target.name[:100]}.{uuid.uuid4().hex[:8]}.tmp"
+    prefix = f".{target.name[:100]}."
+    temporary = target.parent / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}.tmp"
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(target.parent)
+        _remove_leftovers(target.parent, prefix)
         with temporary.open("xb") as file:
             file.write(data)
             file.flush()
@@ -38,7 +41,7 @@ def write_atomic(path: str | os.PathLike[str], data: bytes) -> None:
     except OSError as error:
         raise FedetError(
             f"Cannot write {target}: {error.strerror or error}. Any earlier file is untouched; "
-            "name a file in a writable folder with enough free space."
+            "free some space, or name a file in a writable folder."
         ) from error
     finally:
         with contextlib.suppress(OSError):
@@ -107,6 +110,26 @@ def _digest(header: str, tensors: Mapping[str, np.ndarray]) -> str:
         digest.update(f"{array.dtype.name}{list(array.shape)}".encode())
         digest.update(array.tobytes())
     return digest.hexdigest()
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        if folder.parent != folder:
+            _make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync_folder(folder.parent)
+
+
+def _remove_leftovers(folder: Path, prefix: str) -> None:
+    """Free the space that killed writers of the same file left behind."""
+    pattern = re.compile(re.escape(prefix) + r"(\d{1,9})-[0-9a-f]{8}\.tmp")
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            if match := pattern.fullmatch(path.name):
+                import psutil  # Leftovers are rare, and start-up time is not free.
+
+                if not psutil.pid_exists(int(match[1])):
+                    path.unlink()
 
 
 def _sync_folder(folder: Path) -> None:

@@ -16,11 +16,13 @@ from flwr.clientapp import ClientApp
 
 from fedet.client.bridge import Bridge
 from fedet.client.client import ExecuTorchClient
-from fedet.client.store import ContextStore
+from fedet.client.visit import Visit
+from fedet.device.fitness import require_fit
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP, secret_noise
-from fedet.privacy.masking import Handler, is_secure, masking_mod
+from fedet.privacy.masking import Handler, is_first_step, is_secure, masking_mod
 from fedet.wire import messages
+from fedet.wire.delivery import ProgramWantedError
 from fedet.wire.flower import MessageTypeLegacy
 
 Mod = Callable[[Message, Context, Handler], Message]
@@ -41,6 +43,8 @@ def client_app(
     """Build a Flower `ClientApp` that serves any strategy, legacy or Message.
 
     It also answers SecAgg+, client-side clipping and compression when a server asks for them.
+    A node whose config names a folder as `fedet-device` keeps its programs and state there, and
+    obeys the limits in that folder's `device.toml`.
 
     Args:
         client_fn: Builds the node's `ExecuTorchClient` from its `Context`, once per message.
@@ -97,6 +101,8 @@ class FedetClientApp(ClientApp):
             reply = handle(message, context)
             if kind != MessageType.TRAIN and reply.has_content() and reply.content.array_records:
                 self._refuse_if_private(kind)
+        except ProgramWantedError as wanted:
+            return wanted.reply(message)
         except FedetError as error:
             return messages.error_reply(message, str(error))
         return reply
@@ -106,9 +112,10 @@ class FedetClientApp(ClientApp):
         return FedetClientApp(replace(self._options, mods=(*self._options.mods, mod)))
 
     def _serve(self, message: Message, context: Context) -> Message:
-        options = self._options
+        options, visit = self._options, Visit(message, context)
         # Three of the four SecAgg+ steps need no client, and so no program and no data.
-        bridge = Bridge(functools.cache(lambda: self._client(context)), options.metric_names)
+        client = functools.cache(lambda: self._client(context, visit))
+        bridge = Bridge(client, options.metric_names)
         training = message.metadata.message_type == MessageType.TRAIN
         mods: list[Mod] = []
         if training:
@@ -117,6 +124,10 @@ class FedetClientApp(ClientApp):
                     "This client requires SecAgg+, and the request does not use it. "
                     "Start the server with secagg=fedet.SecAgg()."
                 )
+            if is_secure(message) and message.content.array_records:
+                client()  # A step that comes again, with the program, must find no trace of this.
+            elif visit.device is not None and is_first_step(message):
+                require_fit(visit.device.limits)  # Leaving later costs the others a share.
             mods.append(masking_mod if is_secure(message) else bridge.compress)
             mods.append(functools.partial(bridge.protect, local_dp=options.local_dp))
         for mod in options.mods:
@@ -129,17 +140,16 @@ class FedetClientApp(ClientApp):
             reply.content[messages.DETAILS] = ConfigRecord(bridge.details)
         return reply
 
-    def _client(self, context: Context) -> ExecuTorchClient:
-        client = self._options.client_fn(context)
+    def _client(self, context: Context, visit: Visit) -> ExecuTorchClient:
+        with visit.entered():
+            client = self._options.client_fn(context)
         client = getattr(client, "numpy_client", client)  # Undoes .to_client().
         if not isinstance(client, ExecuTorchClient):
             raise ConfigError(
                 f"client_fn returned a {type(client).__name__}, but must return a "
                 "fedet.ExecuTorchClient."
             )
-        client._attach(
-            str(context.node_config.get("partition-id", context.node_id)), ContextStore(context)
-        )
+        client._attach(visit)
         return client
 
     def _refuse_if_private(self, kind: str) -> None:

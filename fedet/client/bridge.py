@@ -103,6 +103,8 @@ class Bridge:
         update = None
         if training:
             arrays, count, metrics = client.fit(parameters, config)
+            if client._stop_reason is not None:
+                self.details[messages.STOP_REASON] = client._stop_reason
             trained = dict(zip(ordered, arrays, strict=True))
             update = {name: trained[name] for name in tensors}
         else:

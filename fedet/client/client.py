@@ -1,25 +1,38 @@
 """The Flower NumPyClient around a training program."""
 
+import contextlib
+import logging
+import os
 import time
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from flwr.client import NumPyClient
+from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedet._version import __version__
-from fedet.client.loaded import LoadedProgram, ProgramLike
+from fedet.client.declining import DecliningClient, Interruptible
+from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
 from fedet.client.store import Store, personal_key
-from fedet.data.source import as_source
-from fedet.errors import DataError, ProgramError
+from fedet.client.visit import Visit
+from fedet.data.files import load_arrays
+from fedet.data.source import Source, as_source
+from fedet.device import Device, Limits
+from fedet.device.fitness import Watch, cap_threads, require_fit
+from fedet.errors import ConfigError, DataError, ProgramError
+from fedet.program import Program
+from fedet.runtime import Trainer
+from fedet.runtime.options import whole
 from fedet.wire import Config, RoundConfig, Tensors
 from fedet.wire.arrays import as_float
 from fedet.wire.config import PROGRAM_KEY, derive_seed
 from fedet.wire.messages import TRAIN_LOSS
 
 Metrics = Mapping[str, Callable[[Any, Any], float]]
+
+_log = logging.getLogger("flwr")
 
 
 class ExecuTorchClient(NumPyClient):
@@ -28,15 +41,19 @@ class ExecuTorchClient(NumPyClient):
     Clients of one program share one loaded copy of it, so they are cheap to build.
 
     Args:
-        program: A `Program`, or the path of a .pte.
-        train: The examples to train on: a pair of arrays, or a map-style data set.
+        program: A `Program`, or the path of a .pte. Leave it out to run the program that the
+            server names, or else the one installed on the device.
+        train: The examples to train on: a pair of arrays, a map-style data set, or a path that
+            `fedet.data.load_arrays` reads.
         test: The examples that `evaluate` scores.
         personal: Patterns such as `"head.*"` for the tensors that never leave this client.
         metrics: Extra scores for `evaluate`, as `{name: fn(outputs, targets)}`.
         client_id: Tells this client's shuffling and dropout from that of the others.
             `client_app` fills it in with the node's `partition-id`, or else its node id.
-        store: Keeps personal tensors and compression residuals between rounds. By default
-            this object does, and under `client_app` the node's `context.state`.
+        device: The `Device` whose limits this client obeys, and whose folder keeps its state.
+            Under `client_app`, the one that the node config names as `fedet-device` wins.
+        store: Keeps personal tensors and compression residuals between rounds. By default the
+            device does, or else the node's `context.state`, or else this object.
         method: The program's joint method, if it has several.
         threads: The number of threads for the process's runtime.
 
@@ -46,28 +63,45 @@ class ExecuTorchClient(NumPyClient):
 
     def __init__(
         self,
-        program: ProgramLike,
+        program: ProgramLike | None = None,
         train: Any = None,
         test: Any = None,
         *,
         personal: str | Iterable[str] = (),
         metrics: Metrics | None = None,
         client_id: int | str | None = None,
+        device: Device | None = None,
         store: Store | None = None,
         method: str | None = None,
         threads: int | None = None,
     ) -> None:
-        self._program = LoadedProgram.of(program, method=method, threads=threads)
+        if device is not None and not isinstance(device, Device):
+            raise ConfigError(f"device is {device!r:.80}, but must be a fedet.Device(folder).")
+        visit = Visit.current()
+        self._device = device if visit is None else visit.choose_device(device)
+        self._brings_program = program is not None
+        source = self._wanted_program(visit) if program is None else as_program(program)
+        self._program = self._load(source, method, threads)
         self._layout = self._program.layout(personal)
+        train, test = (
+            load_arrays(data) if isinstance(data, str | os.PathLike) else data
+            for data in (train, test)
+        )
         self._train, self._test = train, test
         self._sizes = {"train-examples": self._count(train), "test-examples": self._count(test)}
         self._metrics = metrics
         self._id = client_id
         self._node: int | str = 0
-        self._store: Store = {} if store is None else store
-        self._has_own_store = store is not None
+        self._own_store = store
+        self._node_store: Store = {}
+        self._clock: Callable[[], float] = time.monotonic  # A simulation has its own time.
+        self._stop_reason: str | None = None
         self._latest: Tensors = {}
         self.parameter_names = list(self._layout.shared)
+
+    def to_client(self) -> Client:
+        """This client for Flower's `start_client`. It outlives the rounds that it declines."""
+        return DecliningClient(self)
 
     def get_properties(self, config: Config | None = None) -> dict[str, Scalar]:
         return {
@@ -89,29 +123,39 @@ class ExecuTorchClient(NumPyClient):
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """Train from `parameters`. The arrays returned mirror them in order and shape."""
-        started = time.monotonic()
-        if not self._sizes["train-examples"]:
-            raise DataError("This client has no examples to train on. Give it some with train=.")
         request, settings = self._read(parameters, config)
-        deadline = settings.deadline_seconds
-        with self._program.holding(self._layout.to_state(request) | self._personal()) as trainer:
+        limits, options = self._limits(), settings.fit_options()
+        watch = Watch(limits, settings.deadline_seconds, self._clock)
+        if limits and limits.max_epochs:
+            options["epochs"] = min(settings.local_epochs, limits.max_epochs)
+        with self._holding(request) as trainer:
+            if not self._sizes["train-examples"]:
+                raise DataError(
+                    "This client has no examples to train on. Give it some with train=."
+                )
             result = trainer.fit(
                 self._train,
-                **settings.fit_options(),
+                **options,
                 seed=self._seed(settings, request),
                 proximal_exclude=sorted(self._layout.personal & self._layout.trainable),
-                should_stop=(lambda: time.monotonic() - started >= deadline) if deadline else None,
+                should_stop=watch if limits or settings.deadline_seconds else None,
             )
             state = trainer.state_dict()
         if self._layout.personal:
             kept = {name: array for name, array in state.items() if name in self._layout.personal}
-            self._store[personal_key(self._program.digest)] = kept
-        self._latest = state
+            # What another run's patterns made personal stays, for when they are used again.
+            key = personal_key(self._program.digest)
+            self._store[key] = (self._store.get(key) or {}) | kept
+        self._latest, self._stop_reason = state, watch.reason
+        if options["epochs"] < settings.local_epochs and result.steps != settings.max_steps:
+            self._stop_reason = watch.reason or f"the device's max-epochs is {options['epochs']}"
+        if limits and self._stop_reason:
+            _log.info("Training stopped after %d steps: %s.", result.steps, self._stop_reason)
         metrics: dict[str, Scalar] = {
             TRAIN_LOSS: float(result.loss),
             "steps": int(result.steps),
             "skipped": int(result.skipped),
-            "stopped_early": bool(result.stopped_early),
+            "stopped_early": self._stop_reason is not None,
         }
         return list(self._layout.mirror(request, state).values()), int(result.num_examples), metrics
 
@@ -119,23 +163,74 @@ class ExecuTorchClient(NumPyClient):
         self, parameters: NDArrays, config: Config
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Score `parameters`, with this client's personal tensors, on its test examples."""
-        if not self._sizes["test-examples"]:
-            raise DataError("This client has no examples to score. Give it some with test=.")
         request, _ = self._read(parameters, config)
-        with self._program.holding(self._layout.to_state(request) | self._personal()) as trainer:
-            score = trainer.evaluate(self._test, metrics=self._metrics)
+        limits, test = self._limits(), self._test
+        with self._holding(request) as trainer:
+            if not self._sizes["test-examples"]:
+                raise DataError("This client has no examples to score. Give it some with test=.")
+            if limits:
+                test = Interruptible(self._source(test), Watch(limits, None))
+            score = trainer.evaluate(test, metrics=self._metrics)
         metrics: dict[str, Scalar] = {name: float(value) for name, value in score.metrics.items()}
         return float(score.loss), int(score.num_examples), metrics
 
-    def _attach(self, client_id: int | str, store: Store) -> None:
-        """Take a node's identity and store, unless this client was given its own."""
-        self._node = client_id
-        if not self._has_own_store:
-            self._store = store
+    @property
+    def _store(self) -> Store:
+        if self._own_store is not None:
+            return self._own_store
+        return self._node_store if self._device is None else self._device._state
+
+    def _attach(self, visit: Visit) -> None:
+        """Join a node. A client that was built before the message came needs this too."""
+        self._node, self._node_store = visit.node, visit.store
+        self._device = visit.choose_device(self._device)
+
+    def _wanted_program(self, visit: Visit | None) -> Program:
+        if visit is not None and (program := visit.program(self._device)) is not None:
+            return program
+        if self._device is None:
+            raise ProgramError(
+                "This client has no program. Give it one, or build it inside the client_fn of "
+                "fedet.client_app and run fedet.server_app, which sends its own."
+            )
+        return self._device._only_installed()
+
+    def _load(self, program: Program, method: str | None, threads: int | None) -> LoadedProgram:
+        if self._device is not None:
+            self._device._admit(program)
+            limits = self._device.limits
+            cap_threads(limits)
+            if threads is not None and limits.threads is not None:
+                threads = min(whole("threads", threads, 1), limits.threads)
+        return LoadedProgram.of(program, method=method, threads=threads)
+
+    def _limits(self) -> Limits | None:
+        """The device's limits, if it has agreed to work now."""
+        if self._device is None:
+            return None
+        limits = self._device.limits
+        self._device._admit(self._program.source)
+        require_fit(limits)
+        cap_threads(limits)
+        return limits
+
+    @contextlib.contextmanager
+    def _holding(self, request: Tensors) -> Iterator[Trainer]:
+        """The trainer with a request's model in it. The device keeps one that the trainer takes."""
+        shared, device = self._layout.to_state(request), self._device
+        with self._program.holding(shared | self._personal()) as trainer:
+            if device is not None:
+                if self._brings_program and device._find(self._program.digest) is None:
+                    device._cache_program(self._program.source)
+                device._save_global(self._program.digest, trainer.manifest.method, shared)
+            yield trainer
+
+    def _source(self, data: Any) -> Source:
+        unbatched = {i for i, spec in enumerate(self._program.manifest.inputs) if not spec.batched}
+        return as_source(data, lambda index, _: index in unbatched)
 
     def _count(self, data: Any) -> int:
-        whole = {i for i, spec in enumerate(self._program.manifest.inputs) if not spec.batched}
-        return 0 if data is None else len(as_source(data, lambda index, _: index in whole))
+        return 0 if data is None else len(self._source(data))
 
     def _read(self, parameters: Sequence[Any], config: Config) -> tuple[Tensors, RoundConfig]:
         self._check_program(config)

@@ -18,6 +18,17 @@ _cache: "OrderedDict[tuple[str, str | None, int | None], LoadedProgram]" = Order
 _cache_lock = threading.Lock()
 
 
+def as_program(program: ProgramLike) -> Program:
+    if isinstance(program, str | os.PathLike):
+        return load(program)
+    if not isinstance(program, Program):
+        raise ProgramError(
+            f"Expected a Program or the path of a .pte, not a {type(program).__name__}. "
+            "Make one with fedet.export(model, loss, (x, y))."
+        )
+    return program
+
+
 class LoadedProgram:
     """A `Trainer` that any number of clients take turns on.
 
@@ -25,7 +36,7 @@ class LoadedProgram:
     """
 
     def __init__(self, program: Program, method: str | None, threads: int | None) -> None:
-        self.digest = program.digest
+        self.source, self.digest = program, program.digest
         self._trainer = Trainer(program, method=method, threads=threads)
         self._lock = threading.Lock()
         self._layouts: dict[tuple[str, ...], Layout] = {}
@@ -39,13 +50,7 @@ class LoadedProgram:
         cls, program: ProgramLike, *, method: str | None = None, threads: int | None = None
     ) -> "LoadedProgram":
         """The process's copy of `program`, which is loaded on first use."""
-        if isinstance(program, str | os.PathLike):
-            program = load(program)
-        if not isinstance(program, Program):
-            raise ProgramError(
-                f"Expected a Program or the path of a .pte, not a {type(program).__name__}. "
-                "Make one with fedet.export(model, loss, (x, y))."
-            )
+        program = as_program(program)
         key = (program.digest, method, threads)
         with _cache_lock:
             loaded = _cache.pop(key) if key in _cache else cls(program, method, threads)

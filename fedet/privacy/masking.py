@@ -21,6 +21,11 @@ def is_secure(message: Message) -> bool:
     return constants.RECORD_KEY_CONFIGS in message.content
 
 
+def is_first_step(message: Message) -> bool:
+    step: Any = message.content.config_records.get(constants.RECORD_KEY_CONFIGS, {})
+    return bool(step.get(constants.Key.STAGE) == constants.Stage.SETUP)
+
+
 def masking_mod(message: Message, context: Context, call_next: Handler) -> Message:
     """Answer one SecAgg+ step.
 

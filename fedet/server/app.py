@@ -46,7 +46,8 @@ def server_app(
 ) -> "FedetServerApp":
     """Build a Flower `ServerApp` that runs any stock strategy, legacy or Message.
 
-    It screens each reply before the strategy sees it, and keeps a record of each round.
+    It sends the program to clients that lack it, screens each reply before the strategy sees it,
+    and keeps a record of each round.
 
     Args:
         program: The program that the clients train, or the path of its .pte.

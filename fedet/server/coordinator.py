@@ -21,7 +21,8 @@ from fedet.server.history import RoundRecord, RunResult, Stage, numbers, summari
 from fedet.server.model import GlobalModel
 from fedet.server.plan import Plan
 from fedet.wire import Tensors, messages
-from fedet.wire.config import COMPRESSION_KEY, PROGRAM_KEY, WEIGHT_KEY, derive_seed, merged
+from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY, derive_seed, merged
+from fedet.wire.delivery import Courier
 from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS
 
 # Any equal weight would do. A large one keeps SecAgg+'s rounding small.
@@ -41,6 +42,7 @@ class Coordinator:
 
     def __init__(self, plan: Plan, grid: Grid) -> None:
         self._plan, self._grid = plan, grid
+        self._courier = Courier(plan.program.source)
         self._population: int | None = getattr(grid, "population", None)
         self._accountant = strategies.setting(plan.strategy, "accountant")
         self.history: list[RoundRecord] = []
@@ -108,6 +110,7 @@ class Coordinator:
                 )
 
         metrics, problem = self._aggregate(exchange, number)
+        unchanged = [f"The model is unchanged: {problem}"] if problem else []
         reports = [report.metrics for report in exchange.reports.values()]
         return RoundRecord(
             round=number,
@@ -120,7 +123,7 @@ class Coordinator:
             bytes_down=exchange.bytes_down,
             bytes_up=exchange.bytes_up,
             epsilon=self._accountant and self._accountant.get_privacy_spent().epsilon,
-            notes=(*exchange.notes, *([f"The model is unchanged: {problem}"] if problem else [])),
+            notes=(*exchange.stop_notes(), *exchange.notes, *unchanged),
         )
 
     def _aggregate(self, exchange: Exchange, number: int) -> tuple[dict[str, Any], str | None]:
@@ -205,7 +208,7 @@ class Coordinator:
         with _seeded_sampling(derive_seed(plan.seed, number, stage)):
             requests = self._driver.configure(stage, number, self.model.arrays, config)
         defaults = merged({"seed": plan.seed, "server-round": number}, config)
-        ours: dict[str, Any] = {PROGRAM_KEY: plan.program.digest}
+        ours = dict(self._courier.offer)
         if stage == "train" and plan.compression:
             ours[COMPRESSION_KEY] = plan.compression
         if stage == "train" and plan.secagg and self._accountant is not None:
@@ -217,7 +220,7 @@ class Coordinator:
             stage,
             requests,
             names=list(self.model.arrays),
-            digest=plan.program.digest,
+            courier=self._courier,
             count_key=strategies.setting(plan.strategy, "weighted_by_key") or COUNT,
             timeout=plan.timeout,
         )

@@ -1,5 +1,6 @@
 """One stage of a round on the wire: requests out, screened replies back."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from flwr.app import Message, RecordDict
@@ -11,6 +12,7 @@ from fedet.server.history import Failure, Stage
 from fedet.server.screening import Report, odd_metrics, read_report, read_update
 from fedet.wire import Tensors, messages
 from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY
+from fedet.wire.delivery import Courier, wants_program
 from fedet.wire.messages import COUNT
 
 Check = Callable[[Message, RecordDict], None]
@@ -33,12 +35,12 @@ class Exchange:
         requests: Sequence[Message],
         *,
         names: Sequence[str],
-        digest: str,
+        courier: Courier,
         count_key: str,
         timeout: float | None,
     ) -> None:
         self._grid, self._stage, self._timeout = grid, stage, timeout
-        self._names, self._digest, self._count_key = names, digest, count_key
+        self._names, self._courier, self._count_key = names, courier, count_key
         self._requests = {r.metadata.dst_node_id: r for r in sorted(requests, key=_node)}
         self._sent: dict[int, Tensors] = {}
         self.reports: dict[int, Report] = {}
@@ -93,6 +95,11 @@ class Exchange:
         for node, report in self.reports.items():
             report.arrays = dict(zip(self.sent(node), mean.values(), strict=True))
 
+    def stop_notes(self) -> list[str]:
+        """A line for each of the commonest reasons for which clients cut their training short."""
+        reasons = Counter(r.stop_reason for r in self.reports.values() if r.stop_reason)
+        return [f"{n} client(s) stopped early: {reason}." for reason, n in reasons.most_common(3)]
+
     def replies(self, *, equal_weights: bool = False) -> list[Message]:
         """A reply to each request for the strategy: a clean one, or an error."""
         legacy = any(messages.is_legacy(r.content) for r in self._requests.values())
@@ -118,16 +125,26 @@ class Exchange:
         return replies
 
     def _read(self, request: Message, reply: RecordDict) -> Report:
-        return read_report(request.content, reply, digest=self._digest, count_key=self._count_key)
+        digest = self._courier.digest
+        return read_report(request.content, reply, digest=digest, count_key=self._count_key)
+
+    def _transmit(self, requests: list[Message]) -> dict[int, Message]:
+        if not requests:
+            return {}
+        contents = {id(request.content): request.content for request in requests}
+        sizes = {key: messages.size(content) for key, content in contents.items()}
+        self.bytes_down += sum(sizes[id(request.content)] for request in requests)
+        replies = self._grid.send_and_receive(requests, timeout=self._timeout)
+        return {reply.metadata.src_node_id: reply for reply in replies}
 
     def _send(self, requests: list[Message], check: Check) -> list[Message]:
         """One reply for each request. A missing or refused one becomes an error."""
         requests = sorted(requests, key=_node)
-        contents = {id(request.content): request.content for request in requests}
-        sizes = {key: messages.size(content) for key, content in contents.items()}
-        self.bytes_down += sum(sizes[id(request.content)] for request in requests)
-        received = self._grid.send_and_receive(requests, timeout=self._timeout) if requests else ()
-        by_node = {reply.metadata.src_node_id: reply for reply in received}
+        by_node = self._transmit(requests)
+        lacking = [r for r in requests if _node(r) in by_node and wants_program(by_node[_node(r)])]
+        for request in lacking:
+            del by_node[_node(request)]
+        by_node |= self._transmit(self._courier.with_program(lacking))
         replies = []
         for request in requests:
             reply = by_node.get(_node(request))

@@ -23,6 +23,7 @@ class Report:
 
     metrics: dict[str, Any]
     arrays: Tensors | None = None
+    stop_reason: str = ""
 
 
 def read_report(request: RecordDict, reply: RecordDict, *, digest: str, count_key: str) -> Report:
@@ -46,7 +47,9 @@ def read_report(request: RecordDict, reply: RecordDict, *, digest: str, count_ke
         raise FedetError(f"The reply has non-finite metrics: {listing(odd)}.")
     if not isinstance(metrics.get(messages.EVAL_LOSS, 0), int | float):
         raise FedetError("The reply's loss is not a number.")
-    return Report(metrics | {COUNT: int(count)})
+    return Report(
+        metrics | {COUNT: int(count)}, stop_reason=str(details.get(messages.STOP_REASON, ""))[:300]
+    )
 
 
 def read_update(sent: Tensors, reply: RecordDict, *, compressed: bool) -> Tensors:

@@ -19,6 +19,7 @@ TRAIN_LOSS = "train_loss"
 EVAL_LOSS = "eval_loss"
 # A reply's record for what is not a metric. Stock strategies never look at it.
 DETAILS = "fedet"
+STOP_REASON = "stop_reason"
 
 _LEGACY_RECORDS = (
     "fitins.parameters",

@@ -1,0 +1,91 @@
+"""One message's stay on a node: the node's device and store, and the server's program."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from flwr.app import Context, Message
+
+from fedet.client.store import ContextStore
+from fedet.device import Device, Limits
+from fedet.device.fitness import require_fit
+from fedet.device.limits import admit
+from fedet.errors import ConfigError, ProgramError
+from fedet.program import Program
+from fedet.wire import delivery, messages
+
+# The node config belongs to whoever starts the SuperNode. No server can set it.
+DEVICE_KEY = "fedet-device"
+_PROGRAM = "program"
+
+_current: ContextVar["Visit | None"] = ContextVar("visit", default=None)
+
+
+class Visit:
+    """What a client that `client_fn` builds takes from the message and the node.
+
+    Attributes:
+        node: The node's identity.
+        store: The node's `context.state`.
+        device: The device that the node config names, if any.
+    """
+
+    def __init__(self, message: Message, context: Context) -> None:
+        self._content = message.content
+        self._delivered = delivery.detach(message.content)
+        self.node = str(context.node_config.get("partition-id", context.node_id))
+        self.store = ContextStore(context)
+        folder = context.node_config.get(DEVICE_KEY)
+        if not isinstance(folder, str | None):
+            raise ConfigError(f"The node config's {DEVICE_KEY} is {folder!r}, not a folder's path.")
+        self.device = None if folder is None else Device(folder)
+
+    @staticmethod
+    def current() -> "Visit | None":
+        return _current.get()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def choose_device(self, own: Device | None) -> Device | None:
+        """The node's folder wins over the app's, since its limits are the owner's."""
+        if self.device is None or (own is not None and own.folder == self.device.folder):
+            return own
+        return self.device
+
+    def program(self, device: Device | None) -> Program | None:
+        """The program that the request names, from the device or from the request itself."""
+        offer = delivery.Offer.read(messages.read_config(self._content))
+        if offer is None:
+            return None
+        limits = Limits() if device is None else device.limits
+        size = sum(part.nbytes for part in (self._delivered or {}).values())
+        admit(limits, offer.digest, max(offer.size, size), offer.memory)
+        if self._delivered is not None:
+            program = delivery.unpack(offer.digest, self._delivered)
+            admit(limits, program.digest, size, program.working_memory)
+            if device is None:
+                self.store[_PROGRAM] = self._delivered
+            else:
+                device._cache_program(program)
+            return program
+        if kept := self._kept(offer.digest) if device is None else device._find(offer.digest):
+            return kept
+        if device is not None:
+            device._require_room(offer.size)
+            require_fit(limits)
+        raise delivery.ProgramWantedError(
+            f"This client lacks the program {offer.digest[:12]}. Run fedet.server_app, which "
+            "sends it, or put it on the device with `fedet install`."
+        )
+
+    def _kept(self, digest: str) -> Program | None:
+        try:
+            return delivery.unpack(digest, self.store.get(_PROGRAM) or {})
+        except ProgramError:
+            return None

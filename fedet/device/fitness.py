@@ -1,0 +1,127 @@
+"""Whether a device is fit to work now, and whether it still is."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from fedet.device.limits import Limits
+from fedet.errors import DeclinedError
+from fedet.runtime import bindings
+
+_COMMAND_SECONDS = 30
+# Work goes on this many times as long as a look at the sensors took, up to the longest gap.
+_WORK_PER_LOOK = 50
+_LONGEST_GAP = 30.0
+
+
+def unfit(limits: Limits) -> str | None:
+    """Why the device may not work now, if so. A sensor that is absent never stops it."""
+    if limits.require_mains or limits.min_battery is not None:
+        charge = battery()
+        if charge is not None and not charge.power_plugged:
+            # psutil gives None when it cannot tell where the power comes from.
+            if limits.require_mains and charge.power_plugged is not None:
+                return "it is on battery power, and require-mains is set"
+            if charge.percent < (limits.min_battery or 0):
+                return f"its battery is at {charge.percent:.0f}%, below {limits.min_battery:g}%"
+    if limits.max_temperature is not None and (degrees := temperature()) is not None:  # noqa: SIM102
+        if degrees > limits.max_temperature:
+            return f"it is at {degrees:.1f} °C, above {limits.max_temperature:g} °C"
+    return None if limits.ready is None else _not_ready(limits.ready)
+
+
+def require_fit(limits: Limits) -> None:
+    if reason := unfit(limits):
+        raise DeclinedError(f"The device declines: {reason}.")
+
+
+def cap_threads(limits: Limits) -> None:
+    """Shrink the process's thread pool to the limit."""
+    if limits.threads is not None and bindings.thread_count() > limits.threads:
+        bindings.set_thread_count(limits.threads)
+
+
+class Watch:
+    """The `should_stop` of one round's work.
+
+    Attributes:
+        reason: Why the work must stop, once it must.
+    """
+
+    def __init__(
+        self,
+        limits: Limits | None,
+        deadline: float | None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._limits, self._deadline, self._clock = limits, deadline, clock
+        self._started = self._next_look = clock()
+        self.reason: str | None = None
+
+    def __call__(self) -> bool:
+        now, limits = self._clock(), self._limits
+        if self._deadline is not None and now - self._started >= self._deadline:
+            self.reason = f"deadline-seconds is {self._deadline:g}"
+        elif limits and limits.max_seconds and now - self._started >= limits.max_seconds:
+            self.reason = f"the device's max-seconds is {limits.max_seconds:g}"
+        elif limits and now >= self._next_look:
+            self.reason = unfit(limits)
+            done = self._clock()
+            self._next_look = done + min(_WORK_PER_LOOK * (done - now), _LONGEST_GAP)
+        return self.reason is not None
+
+
+def battery() -> Any:
+    """psutil's reading of the battery, or None."""
+    return _sense("sensors_battery")
+
+
+def temperature() -> float | None:
+    """The highest reading of any sensor in °C, or None."""
+    chips = _sense("sensors_temperatures") or {}
+    return max((sensor.current for chip in chips.values() for sensor in chip), default=None)
+
+
+def _sense(name: str) -> Any:
+    """psutil lacks these functions on some systems, and boards have odd files in /sys."""
+    try:
+        return getattr(psutil, name)()
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+
+
+def _not_ready(check: Callable[[], bool | str] | str) -> str | None:
+    try:
+        answer = _run(check) if isinstance(check, str) else check()
+    except Exception as error:  # A broken check is no permission to work.
+        return f"its ready check failed with {error!r:.200}"
+    if isinstance(answer, str) and answer:
+        return f"it is not ready: {answer[:200].rstrip('.')}"
+    if answer is None:
+        return "its ready check returned None, and must return True, False or a reason"
+    return None if answer else "it is not ready"
+
+
+def _run(command: str) -> bool | str:
+    # A file, since a pipe would be held open by whatever the command leaves in the background.
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output,
+            process_group=0,
+        )  # fmt: skip
+        try:
+            code = process.wait(_COMMAND_SECONDS)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            return f"its ready command took over {_COMMAND_SECONDS} s"
+        output.seek(0)
+        return code == 0 or " ".join(output.read(1000).decode(errors="replace").split())

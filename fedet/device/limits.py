@@ -1,0 +1,172 @@
+"""What a device's owner allows, and the file in which they say so."""
+
+import dataclasses
+import difflib
+import re
+import tomllib
+from collections.abc import Callable, Collection
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fedet.device.programs import is_digest
+from fedet.errors import ConfigError, DeclinedError
+from fedet.runtime.options import flag, whole
+
+_VERSION = 1
+_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a device will do, whatever a server asks. None means no limit.
+
+    A size is a number of bytes, or a string such as `"64 MB"`.
+
+    Attributes:
+        threads: The most threads to compute on.
+        max_seconds: The longest time to train, or to evaluate, in one round.
+        max_epochs: The most local epochs in one round.
+        max_program_size: The largest program to accept.
+        max_memory: The largest `Program.working_memory` to load. The machine's own memory is
+            a limit too.
+        max_cache_size: The room for programs that servers have delivered.
+        min_battery: The lowest charge, in percent, at which to work without mains power.
+        require_mains: Do not work on battery power.
+        max_temperature: The highest reading of any sensor, in °C, at which to work.
+        ready: The owner's own check. A function returns True to work, and False or a reason not
+            to. A string is a shell command, which exits with 0 to work and may print a reason.
+        programs: The digests of the only programs to run.
+    """
+
+    threads: int | None = None
+    max_seconds: float | None = None
+    max_epochs: int | None = None
+    max_program_size: int | str = "1 GB"
+    max_memory: int | str = "8 GB"
+    max_cache_size: int | str = "2 GB"
+    min_battery: float | None = None
+    require_mains: bool = False
+    max_temperature: float | None = None
+    ready: Callable[[], bool | str] | str | None = None
+    programs: Collection[str] | None = None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                object.__setattr__(self, field.name, _READERS[field.name](field.name, value))
+
+
+def with_file(limits: Limits, path: Path) -> Limits:
+    """`limits`, with those in the TOML file at `path` in their place, if there is such a file."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        # A link to nowhere is a file that the owner meant to be there.
+        if isinstance(error, FileNotFoundError) and not path.is_symlink():
+            return limits
+        raise ConfigError(
+            f"Cannot read the limits in {path}: {error}. It must be a readable TOML file in UTF-8, "
+            'with lines such as max-memory = "256 MB".'
+        ) from error
+    try:
+        if (version := whole("version", table.pop("version", _VERSION), 1)) > _VERSION:
+            raise ConfigError(
+                f"It has version {version}, and this fedet reads up to {_VERSION}. Upgrade fedet."
+            )
+        return dataclasses.replace(limits, **_fields(table))
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def admit(limits: Limits, digest: str, size: int, memory: int) -> None:
+    """Raise unless `limits` allow a program with this digest, size and working memory."""
+    if limits.programs is not None and digest not in limits.programs:
+        raise DeclinedError(
+            f"This device is pinned to other programs. To allow this one, add {digest} to its "
+            "limit 'programs'."
+        )
+    for what, needed, allowed, source in (
+        ("has", size, limits.max_program_size, "the device's max-program-size"),
+        ("works in", memory, limits.max_memory, "the device's max-memory"),
+        ("works in", memory, psutil.virtual_memory().total, "the device's whole memory"),
+    ):
+        if needed > int(allowed):
+            raise DeclinedError(
+                f"The program {what} {needed:,} bytes, and {source} is {allowed:,}. Allow more, "
+                "or export a smaller model or batch."
+            )
+
+
+def _fields(table: dict[str, Any]) -> dict[str, Any]:
+    """A file's keys as field names. A mistyped limit must not pass as no limit."""
+    known = [name.replace("_", "-") for name in _READERS]
+    fields = {}
+    for key, value in table.items():
+        if (name := key.lower().replace("-", "_")) not in _READERS:
+            close = difflib.get_close_matches(key.lower(), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"They are: {', '.join(known)}."
+            raise ConfigError(f"{key!r} is not a limit. {hint}")
+        if name in fields:
+            raise ConfigError(f"{key!r} is set twice, in two spellings. Keep one.")
+        fields[name] = value
+    return fields
+
+
+def _between(low: float, high: float) -> Callable[[str, Any], float]:
+    def read(name: str, value: Any) -> float:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, Real)
+            or not low <= float(value) <= high
+        ):
+            raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
+        return float(value)
+
+    return read
+
+
+def _size(name: str, value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
+    if not match or (unit := match[2] or "b") not in _UNITS or float(match[1]) * _UNITS[unit] < 1:
+        raise ConfigError(
+            f'{name} must be a number of bytes or a size such as "64 MB" or "1.5 GiB", '
+            f"not {value!r}."
+        )
+    return round(float(match[1]) * _UNITS[unit])
+
+
+def _check(name: str, value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and value.strip())):
+        raise ConfigError(f"{name} must be a function or a shell command, not {value!r}.")
+    return value
+
+
+def _digests(name: str, value: Any) -> frozenset[str]:
+    items = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    digests = frozenset(str(item).strip().lower() for item in items)
+    if wrong := sorted(digest for digest in digests if not is_digest(digest)):
+        raise ConfigError(
+            f"{name} holds {wrong[0]!r}, but a digest has 64 hexadecimal digits. "
+            "`fedet inspect` prints a program's."
+        )
+    return digests
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "threads": lambda name, value: whole(name, value, 1, 1024),
+    "max_seconds": _between(1e-9, 1e9),
+    "max_epochs": lambda name, value: whole(name, value, 1),
+    "max_program_size": _size,
+    "max_memory": _size,
+    "max_cache_size": _size,
+    "min_battery": _between(0, 100),
+    "require_mains": flag,
+    "max_temperature": _between(0, 150),
+    "ready": _check,
+    "programs": _digests,
+}

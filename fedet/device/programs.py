@@ -1,0 +1,104 @@
+"""Folders of programs, each file named after its digest."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from fedet.errors import ProgramError
+from fedet.program import Program
+
+_SUFFIXES = (".pte", ".ptd")
+
+
+def is_digest(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
+
+
+def checked_digest(value: object) -> str:
+    """`value`, if it is a digest. Nothing else from the network becomes part of a path."""
+    if not is_digest(value):
+        raise ProgramError(
+            f"{value!r:.80} is not a program's digest, which has 64 hexadecimal digits. "
+            "Use Program.digest."
+        )
+    return str(value)
+
+
+def parts(program: Program) -> list[bytes]:
+    """The .pte, and the .ptd if the program has one."""
+    return [program.to_bytes(), *([] if program._ptd is None else [program._ptd])]
+
+
+def size(program: Program) -> int:
+    return sum(map(len, parts(program)))
+
+
+def verified(digest: str, pte: bytes, ptd: bytes | None = None) -> Program:
+    """The program in these bytes, which nothing parses unless they have `digest`."""
+    actual = hashlib.sha256(pte)
+    actual.update(ptd or b"")
+    if actual.hexdigest() != digest:
+        raise ProgramError(
+            f"The program should have the digest {digest[:12]}, but has "
+            f"{actual.hexdigest()[:12]}. It was damaged or replaced; get it again."
+        )
+    return Program(pte, ptd)
+
+
+class Shelf:
+    """The programs in one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def digests(self) -> list[str]:
+        """The programs here, from the least recently used."""
+        used = {}
+        for path in self.folder.glob("*.pte"):
+            with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
+                used[path.stem] = path.stat().st_mtime_ns
+        return sorted(filter(is_digest, used), key=used.__getitem__)
+
+    def __contains__(self, digest: str) -> bool:
+        return self._paths(digest)[0].is_file()
+
+    def get(self, digest: str) -> Program | None:
+        """The program, or None if it is absent or damaged."""
+        pte, ptd = self._paths(digest)
+        try:
+            return verified(digest, pte.read_bytes(), ptd.read_bytes() if ptd.exists() else None)
+        except (OSError, ProgramError):
+            return None
+
+    def put(self, program: Program) -> None:
+        program.save(self._paths(program.digest)[0])
+
+    def touch(self, digest: str) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(self._paths(digest)[0])
+
+    def trim(self, room: int, keep: Collection[str | None]) -> list[str]:
+        """Remove the least recently used programs until the rest fit, and say which."""
+        sizes = {digest: self._size(digest) for digest in self.digests()}
+        total, removed = sum(sizes.values()), []
+        for digest, count in sizes.items():
+            if total > room and digest not in keep:
+                with contextlib.suppress(OSError):
+                    for path in self._paths(digest):
+                        path.unlink(missing_ok=True)
+                    total -= count
+                    removed.append(digest)
+        return removed
+
+    def _size(self, digest: str) -> int:
+        total = 0
+        for path in self._paths(digest):
+            with contextlib.suppress(OSError):
+                total += path.stat().st_size
+        return total
+
+    def _paths(self, digest: str) -> list[Path]:
+        return [self.folder / (checked_digest(digest) + suffix) for suffix in _SUFFIXES]

@@ -1,0 +1,117 @@
+"""How a program gets from a server to a client that lacks it.
+
+Each request names the program and says how large it is. A client that needs it answers with one
+error code, and the server repeats the request with the program attached. The server remembers
+nothing, so a late joiner, a damaged cache and a new model are all the same case.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, Error, Message, RecordDict
+
+from fedet.device import programs
+from fedet.errors import ProgramError
+from fedet.program import Program
+from fedet.wire.arrays import Tensors, from_record, to_record
+from fedet.wire.config import PROGRAM_KEY, Config
+
+_SIZE_KEY = "fedet-program-size"
+_MEMORY_KEY = "fedet-program-memory"
+_RECORD = "fedet-program.v1"
+_PARTS = ("pte", "ptd")
+# Flower's own error codes are single digits.
+_WANTED = 404
+
+
+class ProgramWantedError(ProgramError):
+    """The client lacks the request's program, and would take it."""
+
+    def reply(self, request: Message) -> Message:
+        return Message(Error(_WANTED, str(self)), reply_to=request)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a request says about its program. The sizes are claims, or 0 if it makes none."""
+
+    digest: str
+    size: int
+    memory: int
+
+    @classmethod
+    def read(cls, config: Config) -> "Offer | None":
+        if PROGRAM_KEY not in config:
+            return None
+        size, memory = (config.get(key, 0) for key in (_SIZE_KEY, _MEMORY_KEY))
+        if not isinstance(size, int) or not isinstance(memory, int):
+            raise ProgramError(
+                f"{_SIZE_KEY} is {size!r:.40} and {_MEMORY_KEY} is {memory!r:.40}, but both must "
+                "be numbers of bytes. Leave them to fedet.server_app."
+            )
+        return cls(programs.checked_digest(config[PROGRAM_KEY]), size, memory)
+
+
+class Courier:
+    """The server's side.
+
+    Attributes:
+        offer: The keys to add to each request's config.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.digest = program.digest
+        self.offer: dict[str, Any] = {
+            PROGRAM_KEY: program.digest,
+            _SIZE_KEY: programs.size(program),
+            _MEMORY_KEY: program.working_memory,
+        }
+
+    def with_program(self, requests: Sequence[Message]) -> list[Message]:
+        """`requests` once more, with the program attached. Shared contents stay shared."""
+        if not requests:
+            return []
+        attached = {_RECORD: to_record(pack(self._program))}
+        distinct = {id(request.content): request.content for request in requests}
+        contents = {key: RecordDict({**content, **attached}) for key, content in distinct.items()}
+        return [
+            Message(
+                contents[id(request.content)],
+                request.metadata.dst_node_id,
+                request.metadata.message_type,
+                ttl=request.metadata.ttl,
+                group_id=request.metadata.group_id,
+            )
+            for request in requests
+        ]
+
+
+def wants_program(reply: Message) -> bool:
+    return reply.has_error() and reply.error.code == _WANTED
+
+
+def detach(content: RecordDict) -> Tensors | None:
+    """Take the program out of a request, which is then as the strategy made it."""
+    for key in [key for key in content if key.startswith("fedet-program.")]:
+        record = content.pop(key)
+        if key != _RECORD or not isinstance(record, ArrayRecord):
+            raise ProgramError(
+                f"The program came as {key!r:.40}, and this fedet reads an ArrayRecord named "
+                f"{_RECORD!r}. Upgrade fedet on the device."
+            )
+        return from_record(record)
+    return None
+
+
+def pack(program: Program) -> Tensors:
+    files = zip(_PARTS, programs.parts(program), strict=False)
+    return {name: np.frombuffer(data, np.uint8) for name, data in files}
+
+
+def unpack(digest: str, packed: Tensors) -> Program:
+    """The program in `packed`, if it has `digest`."""
+    pte, ptd = (packed[name].tobytes() if name in packed else None for name in _PARTS)
+    return programs.verified(digest, pte or b"", ptd)
