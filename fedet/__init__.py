@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, Trainer
     from fedet.server import Failure, RoundRecord, RunResult, initial_arrays, server_app
-    from fedet.simulation import simulate
+    from fedet.simulation import SavedRun, load_run, simulate
 
 _HOMES = {
     "apply_state": "compiler",
@@ -49,6 +49,8 @@ _HOMES = {
     "RunResult": "server",
     "initial_arrays": "server",
     "server_app": "server",
+    "SavedRun": "simulation",
+    "load_run": "simulation",
     "simulate": "simulation",
 }
 
@@ -71,6 +73,7 @@ __all__ = [
     "ProgramError",
     "RoundRecord",
     "RunResult",
+    "SavedRun",
     "SecAgg",
     "StateError",
     "Trainer",
@@ -81,6 +84,7 @@ __all__ = [
     "export",
     "initial_arrays",
     "load",
+    "load_run",
     "server_app",
     "simulate",
 ]

@@ -2,7 +2,19 @@
 
 from fedet.data.builtin import digits, fashion_mnist
 from fedet.data.files import load_arrays
-from fedet.data.partitions import dirichlet, iid
+from fedet.data.partitions import by_label, by_user, dirichlet, iid
 from fedet.data.source import Subset
+from fedet.data.tables import from_partitioner, table
 
-__all__ = ["Subset", "digits", "dirichlet", "fashion_mnist", "iid", "load_arrays"]
+__all__ = [
+    "Subset",
+    "by_label",
+    "by_user",
+    "digits",
+    "dirichlet",
+    "fashion_mnist",
+    "from_partitioner",
+    "iid",
+    "load_arrays",
+    "table",
+]

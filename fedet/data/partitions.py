@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.source import Source, Subset, as_array, as_source
+from fedet.data.source import Source, Subset, as_array, as_source, is_table
+from fedet.data.tables import column, examples_of
 from fedet.errors import ConfigError, DataError
 
 _ATTEMPTS = 100
@@ -35,7 +36,7 @@ def dirichlet(
     The smaller `alpha` is, the more the clients differ, both in labels and in size.
 
     Args:
-        data: A pair of arrays, or a map-style data set.
+        data: A pair of arrays, a map-style data set, or a table.
         clients: The number of partitions.
         alpha: The distribution's concentration.
         seed: Decides the split.
@@ -48,8 +49,7 @@ def dirichlet(
         raise ConfigError(f"alpha is {alpha!r}, but must be a number above 0.")
     source = as_source(data)
     rng = _generator(source, clients, min_size, seed)
-    classes = _classes(source, labels)
-    members = [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
+    members = _shuffled_classes(source, labels, rng)
     owners = np.empty(len(source), np.int64)
     for _ in range(_ATTEMPTS):
         sizes = np.zeros(clients, np.int64)
@@ -59,30 +59,85 @@ def dirichlet(
             owners[rows] = takers[np.searchsorted(ends, np.arange(len(rows)), side="right")]
             sizes += np.bincount(owners[rows], minlength=clients)
         if sizes.min() >= min_size:
-            parts = np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])
-            return [Subset(source, part) for part in parts]
+            return _split(source, owners, clients)
     raise DataError(
         f"In {_ATTEMPTS} draws with alpha={alpha}, none gave each of {clients} clients {min_size} "
         "or more examples. Raise alpha, or lower clients or min_size."
     )
 
 
-def _generator(source: Source, clients: int, min_size: int, seed: int) -> np.random.Generator:
-    for name, value, low in (("clients", clients, 1), ("min_size", min_size, 0), ("seed", seed, 0)):
-        if isinstance(value, bool) or not isinstance(value, Integral) or value < low:
-            raise ConfigError(f"{name} is {value!r}, but must be a whole number of {low} or more.")
-    if max(clients * min_size, 1) > len(source):
+def by_label(
+    data: Any, clients: int, *, labels_per_client: int = 2, seed: int = 0, labels: Any = None
+) -> list[Subset]:
+    """Give each client exactly `labels_per_client` classes, and leave no example out.
+
+    The classes have equally many holders, give or take one, who share their examples equally.
+    The other arguments are those of `dirichlet`.
+    """
+    _require_whole("labels_per_client", labels_per_client, 1)
+    source = as_source(data)
+    rng = _generator(source, clients, labels_per_client, seed)
+    members = _shuffled_classes(source, labels, rng)
+    if not labels_per_client <= len(members) <= clients * labels_per_client:
         raise DataError(
-            f"{len(source)} examples cannot give {clients} clients {min_size} or more each. "
-            "Use fewer clients."
+            f"The data has {len(members)} classes, so with {clients} clients labels_per_client "
+            f"must be from {math.ceil(len(members) / clients)} to {len(members)}, not "
+            f"{labels_per_client}."
         )
-    return np.random.default_rng(seed)
+    holders: list[list[int]] = [[] for _ in members]
+    counts = np.zeros(len(members))
+    for client in range(clients):
+        rarest = np.argsort(counts + rng.random(len(members)))[:labels_per_client]
+        counts[rarest] += 1
+        for label in rarest:
+            holders[label].append(client)
+    owners = np.empty(len(source), np.int64)
+    for rows, takers in zip(members, holders, strict=True):
+        if len(rows) < len(takers):
+            raise DataError(
+                f"A class has {len(rows)} example(s) for {len(takers)} clients. Lower clients or "
+                "labels_per_client."
+            )
+        owners[rows] = np.resize(takers, len(rows))
+    return _split(source, owners, clients)
 
 
-def _classes(source: Source, labels: Any) -> np.ndarray:
+def by_user(data: Any, users: Any) -> list[Subset]:
+    """One partition for each user, in the sorted order of their ids.
+
+    Args:
+        data: A pair of arrays, a map-style data set, or a table.
+        users: An id for each example, or the name of the table's column that holds them. That
+            column is then no part of the input.
+    """
+    if isinstance(users, str):
+        ids, source = column(data, users), examples_of(data, ignore=[users])
+    else:
+        named = [getattr(users, "name", None)]
+        ids = np.asarray(users)
+        source = examples_of(data, ignore=named) if is_table(data) else as_source(data)
+    if ids.shape != (len(source),) or not len(source):
+        raise DataError(
+            f"by_user needs one id for each of the {len(source)} examples, but the ids have shape "
+            f"{ids.shape}."
+        )
+    try:
+        distinct, owners = np.unique(ids, return_inverse=True)
+        complete = bool((distinct == distinct).all())
+    except TypeError:
+        complete = False
+    if not complete:
+        raise DataError(
+            "Some user ids are missing, or they mix text and numbers. Drop or fill those rows."
+        )
+    return _split(source, owners, len(distinct))
+
+
+def classes_of(source: Source, labels: Any = None) -> np.ndarray:
+    """The class of each example: `labels` if given, or else the targets."""
     if labels is None:
-        chunks = np.array_split(np.arange(len(source)), math.ceil(len(source) / _CHUNK))
-        labels = np.concatenate([as_array("y", source.take(rows)[1]) for rows in chunks])
+        chunks = np.array_split(np.arange(len(source)), math.ceil(len(source) / _CHUNK) or 1)
+        labels = np.concatenate([as_array("y", source.targets(rows)) for rows in chunks])
     classes = np.asarray(labels)
     if classes.shape[1:] == (1,):
         classes = classes[:, 0]
@@ -92,3 +147,29 @@ def _classes(source: Source, labels: Any) -> np.ndarray:
             f"labels are {classes.dtype} of shape {classes.shape}. Pass classes as labels=."
         )
     return classes
+
+
+def _shuffled_classes(source: Source, labels: Any, rng: np.random.Generator) -> list[np.ndarray]:
+    classes = classes_of(source, labels)
+    return [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
+
+
+def _split(source: Source, owners: np.ndarray, clients: int) -> list[Subset]:
+    ends = np.cumsum(np.bincount(owners, minlength=clients))[:-1]
+    return [Subset(source, part) for part in np.split(np.argsort(owners, kind="stable"), ends)]
+
+
+def _generator(source: Source, clients: int, min_size: int, seed: int) -> np.random.Generator:
+    for name, value, low in (("clients", clients, 1), ("min_size", min_size, 0), ("seed", seed, 0)):
+        _require_whole(name, value, low)
+    if max(clients * min_size, 1) > len(source):
+        raise DataError(
+            f"{len(source)} examples cannot give {clients} clients {min_size} or more each. "
+            "Use fewer clients."
+        )
+    return np.random.default_rng(seed)
+
+
+def _require_whole(name: str, value: Any, low: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < low:
+        raise ConfigError(f"{name} is {value!r}, but must be a whole number of {low} or more.")

@@ -57,6 +57,10 @@ class Source(ABC):
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         """The examples at ``indices`` as ``(x, y)``, stacked along a new first axis."""
 
+    def targets(self, indices: np.ndarray) -> Any:
+        """The ``y`` of `take`, which some sources can read on its own."""
+        return self.take(indices)[1]
+
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         batch = self.take(np.array([range(len(self))[index]]))
         return map_leaves(lambda _, array: array[0], batch, "")
@@ -129,6 +133,9 @@ class Subset(Source):
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         return self.source.take(self.indices[indices])
 
+    def targets(self, indices: np.ndarray) -> Any:
+        return self.source.targets(self.indices[indices])
+
 
 def as_pair(arrays: tuple[Any, ...] | list[Any]) -> tuple[Any, Any]:
     """``(x, y)`` from a flat list of inputs of any length; the last of several is ``y``."""
@@ -137,13 +144,24 @@ def as_pair(arrays: tuple[Any, ...] | list[Any]) -> tuple[Any, Any]:
     return (arrays[0] if len(arrays) == 2 else tuple(arrays[:-1])), arrays[-1]
 
 
+def is_table(data: Any) -> bool:
+    """Whether ``data`` is a pandas frame or a Hugging Face data set."""
+    kind = type(data)
+    is_frame = hasattr(kind, "iloc") and hasattr(kind, "columns")
+    return is_frame or (hasattr(kind, "with_format") and hasattr(kind, "select"))
+
+
 def as_source(data: Any, is_whole: Callable[[int, str], bool] = lambda *_: False) -> Source:
-    """Wrap a pair of arrays or a map-style data set of ``(x, y)`` items.
+    """Wrap a pair of arrays, a map-style data set of ``(x, y)`` items, or a table.
 
     ``is_whole(position, name)`` marks arrays that have no batch axis, and go whole into each batch.
     """
     if isinstance(data, Source):
         return data
+    if is_table(data):
+        from fedet.data.tables import table  # It builds on this module.
+
+        return table(data)
     is_items = isinstance(data, list) and (len(data) != 2 or all(type(i) is tuple for i in data))
     if isinstance(data, tuple | list) and data and not is_items:
         return _Arrays(*as_pair(data), is_whole)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
@@ -68,7 +69,7 @@ def server_app(
         resume: Carry on from the checkpoint in `run_dir`, if there is one.
         min_clients: How many nodes to wait for before the first round.
         timeout: The seconds to wait for those nodes, and for the replies to each request.
-        on_round: Called with each round's `RoundRecord`.
+        on_round: Called with each round's `RoundRecord`. If it returns True, the run ends there.
         method: The program's joint method, if it has several.
     """
     loaded = LoadedProgram.of(program, method=method)
@@ -120,12 +121,17 @@ class FedetServerApp(ServerApp):
         return Coordinator(self._plan, grid)
 
     def _run(self, grid: Grid, context: Context) -> None:
-        run = self.start(grid)
+        self.finish(self.start(grid))
+
+    def finish(self, run: Coordinator) -> None:
+        """Take a run from `start` through its remaining rounds."""
         while len(run.history) < self._plan.rounds:
             if (record := run.step()) is None:
                 _log.warning("The privacy budget is spent after round %d.", len(run.history))
                 break
             _log.info("%s", record)
-            if self._on_round is not None:
-                self._on_round(record)
+            answer = None if self._on_round is None else self._on_round(record)
+            # Only True stops the run, since a tracker's `log` may return anything.
+            if answer is True or answer is np.True_:
+                break
         self._result = run.result()

@@ -33,7 +33,8 @@ class Coordinator:
     """Drives a plan's strategy over a grid.
 
     A grid that simulates its nodes says so with a `population`, and has their state saved with
-    each checkpoint through its `state_dict` and `load_state_dict`.
+    each checkpoint through its `state_dict` and `load_state_dict`. It may also keep a `clock` of
+    simulated seconds, and name an `identity` that a resumed run must share.
 
     Attributes:
         history: The rounds so far.
@@ -97,6 +98,7 @@ class Coordinator:
         plan = self._plan
         self.received = {}
         exchange = self._prepare("train", number)
+        clock = getattr(self._grid, "clock", None)
         if plan.secagg:
             exchange.run_securely(plan.secagg, number)
         else:
@@ -120,6 +122,7 @@ class Coordinator:
             num_examples=sum(report[COUNT] for report in reports),
             train_loss=weighted_means(reports).get(TRAIN_LOSS),
             strategy_metrics={"train": metrics},
+            simulated_seconds=None if clock is None else clock.lap(),
             bytes_down=exchange.bytes_down,
             bytes_up=exchange.bytes_up,
             epsilon=self._accountant and self._accountant.get_privacy_spent().epsilon,
@@ -235,6 +238,7 @@ class Coordinator:
             "seed": plan.seed,
             "set of personal tensors": sorted(plan.layout.personal),
             "number of simulated clients": self._population,
+            **getattr(self._grid, "identity", {}),
         }
         checkpoint = Checkpoint(plan.run_dir, identity)
         if checkpoint.path.exists() and not plan.resume:

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from fedet.errors import FedetError
 from fedet.wire.messages import COUNT
+
+if TYPE_CHECKING:
+    import pandas
 
 Stage = Literal["train", "evaluate"]
 
@@ -45,6 +49,7 @@ class RoundRecord:
         epsilon: The privacy spent so far, if the strategy has an accountant.
         notes: Whatever else went otherwise than planned.
         seconds: The wall-clock time. It is left out when records are compared.
+        simulated_seconds: In a simulation with `speeds`, how long the clients took to train.
     """
 
     round: int
@@ -64,6 +69,7 @@ class RoundRecord:
     epsilon: float | None = None
     notes: tuple[str, ...] = ()
     seconds: float = field(default=0.0, compare=False)
+    simulated_seconds: float | None = None
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "RoundRecord":
@@ -82,6 +88,8 @@ class RoundRecord:
         parts = [f"round {self.round}", f"{len(self.participants)} clients"]
         parts += [f"{name} {value:.4f}" for name, value in scores.items() if value is not None]
         parts.append(f"{self.seconds:.1f} s")
+        if self.simulated_seconds is not None:
+            parts.append(f"({self.simulated_seconds:.1f} s simulated)")
         lines = ["  ".join(parts), *self.notes, *summarize(self.failures)]
         return "\n  ".join(lines)
 
@@ -105,6 +113,25 @@ class RunResult:
     def epsilon(self) -> float | None:
         """The privacy that the run spent, or None if it had no accountant."""
         return self.history[-1].epsilon if self.history else None
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The history as a pandas frame, with a row for each round."""
+        return as_frame(self.history)
+
+
+def as_frame(history: Iterable[RoundRecord]) -> "pandas.DataFrame":
+    """Records by round, with clients as counts and a column for each metric."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise FedetError("A data frame needs pandas: pip install 'fedet[report]'.") from error
+    rows = []
+    for record in history:
+        row = {k: v for k, v in vars(record).items() if isinstance(v, int | float)}
+        row |= {"participants": len(record.participants), "failures": len(record.failures)}
+        scores = record.metrics | {f"client_{k}": v for k, v in record.client_metrics.items()}
+        rows.append(row | {f"metric_{k}" if k in row else k: v for k, v in scores.items()})
+    return pandas.DataFrame(rows, columns=None if rows else ["round"]).set_index("round")
 
 
 def summarize(failures: Iterable[Failure], *, limit: int = 3) -> list[str]:

@@ -1,5 +1,6 @@
-"""A whole federation on one machine: the real apps, over real serialised messages."""
+"""A whole federation on a laptop or a cluster: the real apps, over real serialised messages."""
 
+from fedet.simulation.history import SavedRun, load_run
 from fedet.simulation.run import simulate
 
-__all__ = ["simulate"]
+__all__ = ["SavedRun", "load_run", "simulate"]

@@ -1,26 +1,68 @@
-"""From `engine` and `workers` to a grid with its workers running."""
+"""From `engine` and `workers` to a grid whose workers are running."""
 
 import contextlib
+import importlib.util
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from fedet.errors import ConfigError, FedetWarning
+from fedet.runtime.options import whole
 from fedet.simulation.grid import App, LocalGrid
 from fedet.simulation.parcel import Parcel
-from fedet.simulation.pool import Pool
+from fedet.simulation.pool import Pool, WorkerError
 from fedet.simulation.processes import local_workers, usable_cores
 
 
-@contextlib.contextmanager
-def open_grid(
-    build: Callable[[], App], population: int, *, workers: int | None, patience: float
-) -> Iterator[LocalGrid]:
-    grid = LocalGrid.serving(build(), population)
-    with contextlib.ExitStack() as stack:
-        if workers != 0:
-            parcel = Parcel.pack(build, same_machine=True)
-            count = min(workers or usable_cores(), population)
-            started = stack.enter_context(local_workers(parcel, count, patience))
-            pool = stack.enter_context(contextlib.closing(Pool(started)))
-            for worker in started:
-                worker.wait_until_ready()
-            grid = LocalGrid(population, pool, cost=pool.cost)
-        yield grid
+@dataclass(frozen=True)
+class Engine:
+    """Where clients run. A worker that gives no reply in `patience` seconds is replaced."""
+
+    name: str
+    workers: int | None
+    patience: float
+
+    def __post_init__(self) -> None:
+        if self.name not in ("local", "ray"):
+            raise ConfigError(f"engine is {self.name!r}, but must be 'local' or 'ray'.")
+        if self.workers is not None:
+            fewest = 1 if self.name == "ray" else 0
+            object.__setattr__(self, "workers", whole("workers", self.workers, fewest))
+        if self.name == "ray" and importlib.util.find_spec("ray") is None:
+            raise ConfigError("engine='ray' needs Ray: pip install 'fedet[ray]'.")
+
+    @contextlib.contextmanager
+    def grid(self, build: Callable[[], App], population: int) -> Iterator[LocalGrid]:
+        """A grid whose nodes run the app that `build` makes. No worker outlives the block."""
+        grid = LocalGrid.serving(build(), population)
+        with contextlib.ExitStack() as stack:
+            try:
+                if self.workers != 0:
+                    pool = stack.enter_context(self._pool(build, population))
+                    grid = LocalGrid(population, pool, cost=pool.cost)
+            except WorkerError as error:
+                if self.workers is not None or self.name == "ray":
+                    way_out = "With engine='local' and workers=0 they run in this process."
+                    raise ConfigError(f"{error} {way_out}") from error
+                message = f"{error} They run in this process instead, as with workers=0."
+                warnings.warn(message, FedetWarning, stacklevel=4)
+            yield grid
+
+    @contextlib.contextmanager
+    def _pool(self, build: Callable[[], App], population: int) -> Iterator[Pool]:
+        try:
+            parcel = Parcel.pack(build, same_machine=self.name == "local")
+        except Exception as error:
+            raise WorkerError(
+                f"The clients' data, metrics or mods cannot be sent to a worker ({error})."
+            ) from error
+        if self.name == "ray":
+            from fedet.simulation.actors import ray_workers
+
+            hired = ray_workers(parcel, self.workers, population, self.patience)
+        else:
+            count = min(self.workers or usable_cores(), population)
+            hired = local_workers(parcel, count, self.patience)
+        with hired as workers, contextlib.closing(Pool(workers)) as pool:
+            pool.start()
+            yield pool

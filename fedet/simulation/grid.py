@@ -6,12 +6,14 @@ bytes to bytes, so it may run here or in any other process.
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedet.simulation.clock import Clock
 from fedet.wire.flower import MessageProto, RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
 
@@ -51,8 +53,12 @@ def run_job(app: App, job: Job) -> Outcome:
         reply = encode_message(app(message, context))
         state = serde.recorddict_to_proto(context.state).SerializeToString()
     except Exception as error:
-        return failed(job, f"{type(error).__name__}: {error}")
+        return failed(job, reason_for(error))
     return Outcome(job.node, reply, state)
+
+
+def reason_for(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
 
 
 def failed(job: Job, reason: str) -> Outcome:
@@ -80,12 +86,18 @@ class LocalGrid(Grid):
     """Nodes 0 to `population` - 1, whose messages `execute` answers in any order.
 
     The nodes with the highest `cost` are asked first, so that no worker starts a long job last.
+
+    Attributes:
+        clock: Keeps simulated time, if the nodes report theirs.
+        identity: Settings of the nodes that a resumed run must share.
     """
 
     def __init__(
         self, population: int, execute: Executor, *, cost: Callable[[int], float] = lambda _: 0
     ) -> None:
         self.population = population
+        self.clock: Clock | None = None
+        self.identity: dict[str, object] = {}
         self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
         self._states: dict[int, bytes] = {}
@@ -127,20 +139,12 @@ class LocalGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        keys = [key for key in message_ids if key in self._waiting]
-        keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
-        replies = []
-        for outcome in self._execute(map(self._job, keys)):
-            if outcome.state or outcome.node in self._states:
-                self._states[outcome.node] = outcome.state
-            if outcome.reply is not None:
-                replies.append(decode_message(outcome.reply))
-        return replies
+        return self._answer(message_ids, math.inf)
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return self.pull_messages(self.push_messages(messages))
+        return self._answer(self.push_messages(messages), timeout or math.inf)
 
     def context(self, node: int) -> Context:
         """A copy of a node's context."""
@@ -152,6 +156,17 @@ class LocalGrid(Grid):
 
     def load_state_dict(self, states: Mapping[int, bytes]) -> None:
         self._states = dict(states)
+
+    def _answer(self, message_ids: Iterable[str], timeout: float) -> list[Message]:
+        keys = [key for key in message_ids if key in self._waiting]
+        keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
+        replies = []
+        for outcome in self._execute(map(self._job, keys)):
+            if outcome.state or outcome.node in self._states:
+                self._states[outcome.node] = outcome.state
+            if outcome.reply is not None:
+                replies.append(decode_message(outcome.reply))
+        return replies if self.clock is None else self.clock.wait(replies, timeout)
 
     def _job(self, message_id: str) -> Job:
         proto = serde.message_to_proto(self._waiting.pop(message_id))

@@ -21,7 +21,7 @@ from typing import Any
 from fedet.errors import FedetWarning
 from fedet.simulation.grid import Job, Outcome
 from fedet.simulation.parcel import Parcel, Span
-from fedet.simulation.pool import Worker, WorkerError
+from fedet.simulation.pool import STARTUP_SECONDS, Worker, WorkerError
 from fedet.simulation.worker import ENVIRONMENT
 
 # Ctrl-C reaches the whole process group, and it is for the parent to act on.
@@ -32,7 +32,7 @@ socket, parcel_file, *sys.path[:] = sys.argv[1:]
 from fedet.simulation.worker import main
 main(int(socket), int(parcel_file))
 """
-_STARTUP_SECONDS = 600
+_LONGEST_POLL = 2e6  # The system call takes milliseconds, in 32 bits.
 
 
 def usable_cores() -> int:
@@ -46,7 +46,7 @@ def usable_cores() -> int:
 
 @contextlib.contextmanager
 def local_workers(parcel: Parcel, count: int, patience: float) -> Iterator[list[Worker]]:
-    """Start `count` workers that share one copy of the parcel, in a file that has no name."""
+    """`count` workers that share one copy of the parcel, in a file that has no name."""
     if os.name != "posix":
         raise WorkerError("Worker processes need Linux or macOS.")
     with contextlib.ExitStack() as stack:
@@ -58,31 +58,27 @@ def local_workers(parcel: Parcel, count: int, patience: float) -> Iterator[list[
                 f"The workers' copy of the data cannot be written ({error}). Set TMPDIR to a "
                 "folder with room for it."
             ) from error
-        yield [
-            stack.enter_context(contextlib.closing(_Process(file.fileno(), spans, patience)))
-            for _ in range(count)
-        ]
+        yield [_Process(file.fileno(), spans, patience) for _ in range(count)]
 
 
 class _Process:
     def __init__(self, parcel_file: int, spans: list[Span], patience: float) -> None:
         self._parcel_file, self._spans, self._patience = parcel_file, spans, patience
+        self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._start()
 
-    def wait_until_ready(self) -> None:
-        if not self._ready:
-            if (problem := self._ask(self._spans, _STARTUP_SECONDS)) is not None:
-                self._stop()
-                raise WorkerError(f"A worker cannot load the clients ({problem}).")
-            self._ready = True
+    def start(self) -> None:
+        if self._process is not None and self._process.poll() is None:
+            return
+        self._stop()
+        self._spawn()
+        if (problem := self._ask(self._spans, STARTUP_SECONDS)) is not None:
+            self._stop()
+            raise WorkerError(f"A worker cannot load the clients ({problem}).")
 
     def run(self, job: Job) -> Outcome:
-        if self._process.poll() is not None:
-            self._stop()
-            self._start()
-        self.wait_until_ready()
+        self.start()  # No client is to blame for a process that died while it was idle.
         outcome, messages = self._ask(job, self._patience)
         for message in messages:
             warnings.warn(message, FedetWarning, stacklevel=1)
@@ -93,42 +89,43 @@ class _Process:
             self._closed = True
         self._stop()
 
-    def _start(self) -> None:
+    def _spawn(self) -> None:
         with self._lock:
             if self._closed:
                 raise WorkerError("The simulation has ended.")
-            self._connection, theirs = Pipe()
-            descriptors = (theirs.fileno(), self._parcel_file)
             try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, *map(str, (*descriptors, *sys.path))],
-                    stdin=subprocess.PIPE,
-                    pass_fds=descriptors,
-                    env=os.environ | ENVIRONMENT,
-                )
+                self._connection, theirs = Pipe()
+                with theirs:
+                    descriptors = (theirs.fileno(), self._parcel_file)
+                    self._process = subprocess.Popen(
+                        [sys.executable, "-P", "-c", _BOOT, *map(str, (*descriptors, *sys.path))],
+                        stdin=subprocess.PIPE,
+                        pass_fds=descriptors,
+                        env=os.environ | ENVIRONMENT,
+                    )
             except OSError as error:
                 raise WorkerError(f"A worker cannot start ({error}).") from error
-            finally:
-                theirs.close()
-            self._ready = False
 
     def _ask(self, question: object, patience: float) -> Any:
         try:
             self._connection.send(question)
-            if self._connection.poll(patience):
+            if self._connection.poll(min(patience, _LONGEST_POLL)):
                 return self._connection.recv()
         except (EOFError, OSError):
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(5)  # So that the reason is its own, and not our signal.
-            raise WorkerError(f"The worker process {_ending(self._stop())}.") from None
+            raise WorkerError(f"The worker process {_ending(self._stop(grace=5))}.") from None
         self._stop()
-        raise WorkerError(f"No reply came in {patience:g} s, so the worker process was stopped.")
+        raise WorkerError(f"No reply came in {patience:g} s, so the worker was stopped.")
 
-    def _stop(self) -> int:
-        self._process.kill()
-        if self._process.stdin is not None:
-            self._process.stdin.close()
-        return self._process.wait()
+    def _stop(self, *, grace: float = 0) -> int:
+        """The exit code, which is the process's own if it ends within `grace` seconds."""
+        if (process := self._process) is None:
+            return 0
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(grace)
+        process.kill()
+        if process.stdin is not None:
+            process.stdin.close()
+        return process.wait()
 
 
 def _ending(code: int) -> str:

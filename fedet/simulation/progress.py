@@ -10,13 +10,15 @@ from fedet.server import RoundRecord
 
 
 @contextlib.contextmanager
-def show_progress(rounds: int, *, visible: bool) -> Iterator[Callable[[RoundRecord], None]]:
+def show_progress(
+    rounds: int, *, done: int, visible: bool
+) -> Iterator[Callable[[RoundRecord], None]]:
     """Yields the function to call with each round. The bar shows only on a terminal."""
     console = Console(quiet=not visible, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = ("Rounds", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     live = visible and (console.is_terminal or console.is_jupyter)
     bar = Progress(*columns, console=console, transient=True, disable=not live)
-    task = bar.add_task("", total=rounds)
+    task = bar.add_task("", total=rounds, completed=done)
 
     def report(record: RoundRecord) -> None:
         console.print(str(record))

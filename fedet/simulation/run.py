@@ -1,41 +1,41 @@
-"""`simulate`: a `client_app` and a `server_app`, joined by an in-process grid."""
+"""`simulate`: a `client_app` and a `server_app`, joined by a grid of simulated nodes."""
 
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, RecordDict
 
-from fedet.client import ExecuTorchClient, client_app
 from fedet.client.app import Mod
 from fedet.client.client import Metrics
-from fedet.client.loaded import LoadedProgram, ProgramLike
+from fedet.client.loaded import ProgramLike, as_program
 from fedet.client.store import ContextStore, personal_key
-from fedet.data.source import Source
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
-from fedet.program import load
-from fedet.server import RoundRecord, RunResult, server_app
+from fedet.server import RoundRecord, RunResult, server_app, strategies
 from fedet.server.app import OnRound
 from fedet.server.plan import ConfigLike
-from fedet.server.strategies import Strategy
-from fedet.simulation.engines import open_grid
+from fedet.simulation.clients import Clients, datasets_of, per_client
+from fedet.simulation.clock import Clock
+from fedet.simulation.engines import Engine
 from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.history import HistoryWriter
 from fedet.simulation.progress import show_progress
+
+_TIMEOUT = 3600
 
 
 def simulate(
     program: ProgramLike,
-    partitions: Sequence[Any],
+    partitions: Any,
     *,
     rounds: int = 10,
-    strategy: Strategy | None = None,
+    strategy: strategies.Strategy | None = None,
     config: ConfigLike = None,
     test: Any = None,
-    client_tests: Sequence[Any] | None = None,
+    client_tests: Any = None,
     metrics: Metrics | None = None,
     initial: Mapping[str, Any] | None = None,
     personal: str | Iterable[str] = (),
@@ -43,6 +43,9 @@ def simulate(
     secagg: SecAgg | None = None,
     local_dp: LocalDP | None = None,
     mods: Iterable[Mod] = (),
+    dropout_rates: float | Sequence[float] | None = None,
+    speeds: float | Sequence[float] | None = None,
+    timeout: float = _TIMEOUT,
     seed: int = 0,
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
@@ -54,100 +57,126 @@ def simulate(
 ) -> RunResult:
     """Train `program` across one simulated client for each partition.
 
-    The same seed gives the same result, DP noise and SecAgg+ rounding aside. A client whose
-    partition is empty or invalid fails, and the run goes on without it.
+    The same seed gives the same result on any number of workers, DP noise and SecAgg+ rounding
+    aside. A client whose partition is empty or invalid, or whose worker crashes, fails, and the
+    run goes on without it.
 
     Args:
-        partitions: Each client's training data. It is indexed when that client is sampled, so
-            it may be lazy.
+        partitions: Each client's training data, as a sequence or a `flwr-datasets` partitioner.
+            It is indexed when that client is sampled, so it may be lazy.
         client_tests: Each client's test data, on which it scores the model after each round.
+        dropout_rates: The chance that a client drops out of a round: one for all, or one each.
+        speeds: The examples that a client trains on in a second: one for all, or one each.
+            `deadline-seconds` and `timeout` then go by this simulated time.
+        timeout: A client that takes more seconds than this has failed.
+        run_dir: A folder for the checkpoint and the history, both written after each round.
         progress: Show a progress bar and a line for each round.
-        engine: Where the clients run. `"local"` is this process.
+        engine: `"local"` for worker processes on this machine, or `"ray"` for Flower's Ray
+            actors, on the cluster that `RAY_ADDRESS` names or else on this machine.
+        workers: How many clients run at once. The default is one for each core. With 0 they
+            take turns in this process, which suits a debugger.
 
     `local_dp` and `mods` are those of `client_app`, and the rest those of `server_app`.
     """
-    if engine != "local":
-        raise ConfigError(f"engine is {engine!r}, but the only engine is 'local'.")
-    population = _count("partitions", partitions)
-    if client_tests is not None and _count("client_tests", client_tests) != population:
+    partitions = datasets_of("partitions", partitions)
+    population = len(partitions)
+    tests = None if client_tests is None else datasets_of("client_tests", client_tests)
+    if tests is not None and len(tests) != population:
         raise DataError(
-            f"There are {population} partitions but {len(client_tests)} client_tests. "
+            f"There are {population} partitions but {len(tests)} client_tests. "
             "Give one for each client."
         )
-    program = load(program) if isinstance(program, str | os.PathLike) else program
-    patterns = (personal,) if isinstance(personal, str) else tuple(personal)
-    clients = _Clients(program, partitions, client_tests, patterns, metrics, method)
-    build = functools.partial(
-        client_app, clients, require_secagg=secagg is not None, local_dp=local_dp, mods=tuple(mods)
+    if on_round is not None and not callable(on_round):
+        raise ConfigError(f"on_round is {on_round!r:.80}, but must be a function of a record.")
+    clients = Clients(
+        program=as_program(program),
+        partitions=partitions,
+        tests=tests,
+        personal=_items("personal", [personal] if isinstance(personal, str) else personal),
+        metrics=metrics,
+        method=method,
+        require_secagg=secagg is not None,
+        local_dp=local_dp,
+        mods=_items("mods", mods),
+        seed=seed,
+        dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),
+        speeds=per_client("speeds", speeds, population, rates=False),
     )
+    strategy = strategies.default_strategy() if strategy is None else strategy
+    # Asked once a round, so that the history holds what the clients were sent.
+    config_of: Any = functools.cache(config) if callable(config) else lambda _: config
 
     def report(record: RoundRecord) -> object:
+        if writer is not None:
+            writer.add(record)
         show(record)
-        return on_round and on_round(record)
+        return None if on_round is None else on_round(record)
 
+    options: dict[str, Any] = {
+        "rounds": rounds,
+        "personal": clients.personal,
+        "compression": compression,
+        "secagg": secagg,
+        "timeout": timeout,
+        "seed": seed,
+        "method": method,
+    }
     server = server_app(
-        program,
-        rounds=rounds,
+        clients.program,
         strategy=strategy,
-        config=config,
+        config=config_of if callable(config) else config,
         initial=initial,
-        personal=patterns,
         test=test,
         metrics=metrics,
-        evaluate_clients=client_tests is not None,
-        compression=compression,
-        secagg=secagg,
-        seed=seed,
+        evaluate_clients=tests is not None,
         run_dir=run_dir,
         resume=resume,
         on_round=report,
-        method=method,
+        **options,
     )
-    with (
-        open_grid(build, population, workers=workers, patience=3600) as grid,
-        quiet_flower(),
-        show_progress(rounds, visible=progress) as show,
-    ):
-        server(grid, Context(grid.run.run_id, 0, {}, RecordDict(), {}))
-    key = personal_key(LoadedProgram.of(program, method=method).digest)
-    return replace(server.result, personal=_stored(grid, key) if patterns else {})
+    # Simulated seconds say nothing of how long a healthy worker may take.
+    runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
+    writer = None
+    if run_dir is not None:
+        settings = {
+            "program": clients.program.digest,
+            "clients": population,
+            "strategy": [_describe(layer) for layer in strategies.layers(strategy)],
+            "config": "a function of the round" if callable(config) else config,
+            **options,
+            "local_dp": local_dp,
+            "dropout_rates": dropout_rates,
+            "speeds": speeds,
+            "engine": engine,
+            "workers": workers,
+        }
+        writer = HistoryWriter(run_dir, settings, config_of, clients.count_labels)
+
+    with quiet_flower(), runner.grid(clients.build_app, population) as grid:
+        grid.clock = None if speeds is None else Clock()
+        grid.identity = {"local_dp": None if local_dp is None else repr(local_dp)}
+        run = server.start(grid)
+        if writer is not None:
+            writer.begin(run.history)
+        with show_progress(rounds, done=len(run.history), visible=progress) as show:
+            server.finish(run)
+    own = _stored(grid, personal_key(clients.program.digest)) if clients.personal else {}
+    return replace(server.result, personal=own)
 
 
-@dataclass(frozen=True)
-class _Clients:
-    """The `client_fn` of a simulation. Unlike a closure, it can be pickled."""
-
-    program: ProgramLike
-    partitions: Sequence[Any]
-    tests: Sequence[Any] | None
-    personal: tuple[str, ...]
-    metrics: Metrics | None
-    method: str | None
-
-    def __call__(self, context: Context) -> ExecuTorchClient:
-        index = int(context.node_config["partition-id"])
-        return ExecuTorchClient(
-            self.program,
-            self.partitions[index],
-            None if self.tests is None else self.tests[index],
-            personal=self.personal,
-            metrics=self.metrics,
-            method=self.method,
-        )
+def _items(name: str, given: Any) -> tuple[Any, ...]:
+    if given is not None and not isinstance(given, Iterable):
+        raise ConfigError(f"{name} is {given!r:.80}, but must be a list.")
+    return () if given is None else tuple(given)
 
 
-def _count(name: str, datasets: Any) -> int:
-    indexable = hasattr(datasets, "__len__") and hasattr(datasets, "__getitem__")
-    is_pair = isinstance(datasets, tuple) and any(hasattr(item, "dtype") for item in datasets)
-    if not indexable or is_pair or isinstance(datasets, str | Source | np.ndarray):
-        raise DataError(
-            f"{name} must be a sequence with one data set for each client, such as "
-            f"[(X0, Y0), (X1, Y1)], not this {type(datasets).__name__}. To split one data set, "
-            "use fedet.data.iid or fedet.data.dirichlet."
-        )
-    if not len(datasets):
-        raise DataError(f"{name} is empty. Give a data set for at least one client.")
-    return len(datasets)
+def _describe(layer: object) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in vars(layer).items()
+        if isinstance(value, int | float | str) and not name.startswith("_")
+    }
+    return {"class": type(layer).__name__, **settings}
 
 
 def _stored(grid: LocalGrid, key: str) -> dict[int, dict[str, np.ndarray]]:

@@ -8,7 +8,7 @@ import warnings
 from multiprocessing.connection import Connection
 
 from fedet.runtime import bindings
-from fedet.simulation.grid import App, claim_identity, quiet_flower, run_job
+from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
 from fedet.simulation.parcel import Parcel
 
 # The workers already fill the cores, and a result's rounding must not depend on their number.
@@ -32,7 +32,7 @@ def main(socket: int, parcel_file: int) -> None:
     try:
         app = load_app(Parcel.read(parcel_file, parent.recv()))
     except Exception as error:
-        parent.send(f"{type(error).__name__}: {error}")
+        parent.send(reason_for(error))
         return
     parent.send(None)
     with quiet_flower(), warnings.catch_warnings(record=True) as caught:

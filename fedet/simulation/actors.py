@@ -1,0 +1,175 @@
+"""The Ray engine's workers: Flower's own ClientApp actors, on this machine or on a cluster.
+
+Flower's scheduler would hand a dead actor the next client, and pickle the app anew for each
+message, so `Pool` drives the actors instead.
+"""
+
+import contextlib
+import copy
+import functools
+import logging
+import os
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from flwr.app import Context, Message
+
+# The one home of the names that Flower's engine and Ray do not make public.
+from flwr.simulation.ray_transport.ray_actor import ClientAppActor
+from ray._private import ray_constants
+
+from fedet.errors import ConfigError
+from fedet.simulation.grid import App, Job, Outcome, quiet_flower, reason_for, run_job
+from fedet.simulation.parcel import Parcel
+from fedet.simulation.pool import STARTUP_SECONDS, Worker, WorkerError
+from fedet.simulation.worker import ENVIRONMENT, load_app
+from fedet.wire.messages import error_reply
+
+_apps: list[App] = []  # In an actor's process, the one app that it serves.
+
+
+@contextlib.contextmanager
+def ray_workers(
+    parcel: Parcel, count: int | None, limit: int, patience: float
+) -> Iterator[list[Worker]]:
+    """`count` workers, or one for each CPU of the cluster, and never more than `limit`."""
+    variables = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    if runtime := os.environ.get("FEDET_RUNTIME"):
+        variables["FEDET_RUNTIME"] = runtime
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            if address := os.environ.get("RAY_ADDRESS"):
+                stack.enter_context(_connected(address))
+            else:
+                variables["HOME"] = str(Path.home())
+                stack.enter_context(_private_cluster(count))
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        if not (count or cpus):
+            raise ConfigError(
+                "The Ray cluster has no CPUs. Add a node, or pass workers= if it scales on demand."
+            )
+        # Each machine gets one copy of the parcel, which its actors read in place.
+        install = functools.partial(_install, ray.put(parcel))
+        actors = ClientAppActor.options(num_cpus=1, runtime_env={"env_vars": variables})  # type: ignore[attr-defined]
+        create = functools.partial(actors.remote, on_actor_init_fn=install)
+        yield [_Actor(create, patience) for _ in range(min(count or cpus, limit))]
+
+
+@contextlib.contextmanager
+def _connected(address: str, **options: Any) -> Iterator[None]:
+    try:
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ConfigError(
+                f"Ray cannot start or connect at {address!r}: {error} Check RAY_ADDRESS, or unset "
+                "it to run on this machine."
+            ) from error
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def _private_cluster(cpus: int | None) -> Iterator[None]:
+    """Ray on this machine, which listens on loopback only and calls nobody."""
+    with tempfile.TemporaryDirectory(prefix="fedet-ray-") as home, contextlib.ExitStack() as stack:
+        # Unless its home has this file, Ray probes cloud metadata addresses, even with reports off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        variables = {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        }
+        # Ray read that last variable when it was imported.
+        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        with mock.patch.dict(os.environ, variables):
+            stack.enter_context(_connected("local", num_cpus=cpus, include_dashboard=False))
+        yield
+
+
+class _Actor:
+    def __init__(self, create: Any, patience: float) -> None:
+        self._create, self._patience = create, patience
+        self._handle: Any = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def start(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise WorkerError("The simulation has ended.")
+            if self._handle is not None:
+                return
+            handle = self._handle = self._create()
+        try:
+            self._get(handle.__ray_ready__.remote(), STARTUP_SECONDS)
+        except WorkerError as error:
+            raise WorkerError(f"A worker cannot load the clients. {error}") from error
+
+    def run(self, job: Job) -> Outcome:
+        self.start()
+        handle, losses = self._handle, []
+
+        def remote_app(message: Message, context: Context) -> Message:
+            call = handle.run.remote(_installed, message, str(job.node), context)
+            try:
+                _, reply, after = self._get(call, self._patience)
+            except WorkerError as error:
+                losses.append(error)
+                raise
+            context.state = after.state
+            return reply
+
+        outcome = run_job(remote_app, job)
+        if losses:
+            raise losses[0]
+        return outcome
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._stop()
+
+    def _get(self, call: Any, patience: float) -> Any:
+        try:
+            return ray.get(call, timeout=patience)
+        except ray.exceptions.GetTimeoutError:
+            reason = f"No reply came in {patience:g} s, so the worker was stopped."
+        except ray.exceptions.RayError as error:
+            reason = f"The Ray actor was lost: {str(error).strip().splitlines()[-1]}"
+        self._stop()
+        raise WorkerError(reason)
+
+    def _stop(self) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, None
+        if handle is not None:
+            ray.kill(handle)
+
+
+def _install(parcel: Any) -> None:
+    _apps.append(load_app(ray.get(parcel)))
+
+
+def _installed() -> App:
+    return _answer
+
+
+def _answer(message: Message, context: Context) -> Message:
+    """As in `run_job`, an exception is an error reply and changes no state."""
+    state = copy.deepcopy(context.state)
+    try:
+        with quiet_flower():
+            return _apps[0](message, context)
+    except Exception as error:
+        context.state = state
+        return error_reply(message, reason_for(error))
