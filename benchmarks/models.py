@@ -120,7 +120,7 @@ def lstm():
 
 
 def lora():
-    """The LoRA example's model on 32 tokens. Downloads MiniLM."""
+    """The LoRA example's model on 32 tokens, without dropout so that gradients compare."""
     from examples.minilm_lora import build_model, loss
 
     def batch(rows):
@@ -128,7 +128,11 @@ def lora():
         mask = (torch.arange(32) < torch.randint(8, 33, (rows, 1))).long()
         return {"input_ids": tokens, "attention_mask": mask}, torch.randint(0, 2, (rows,))
 
-    return build_model(), loss, batch
+    model = build_model()
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return model, loss, batch
 
 
 MODELS = {

@@ -69,6 +69,11 @@ def native() -> Any:
     return library
 
 
+def takes_arrays() -> bool:
+    """Whether methods take NumPy arrays as they are, as they do from ExecuTorch 1.6."""
+    return hasattr(native(), "ExecuTorchResult")
+
+
 def load(pte: bytes, ptd: bytes | None, *, trace: bool = False) -> Any:
     """An ``ExecuTorchModule``. It borrows the bytes, so the caller keeps them alive."""
     return native()._load_for_executorch_from_buffer(pte, ptd, enable_etdump=trace)

@@ -20,8 +20,11 @@ def count_correct(
     else:
         predicted = output.argmax(rule.axis)
         y = y.argmax(rule.axis) if rule.targets == "probabilities" else y
-    counted = y != ignore
-    return int(((predicted.reshape(y.shape) == y) & counted).sum()), int(np.sum(counted))
+    # An ignored target that is also a class must not count as a hit.
+    hits, counted = predicted.reshape(y.shape) == y, None if ignore is None else y != ignore
+    if counted is None:
+        return np.count_nonzero(hits), y.size
+    return np.count_nonzero(hits & counted), np.count_nonzero(counted)
 
 
 def check_metrics(metrics: Any) -> dict[str, Metric]:

@@ -14,8 +14,12 @@ from fedet.runtime.lean_module import LeanModule
 
 def draw(specs: Sequence[NoiseSpec], rows: int, rng: np.random.Generator) -> list[np.ndarray]:
     """Fresh random inputs for a batch of ``rows``."""
-    samplers: dict[str, Any] = {"uniform": rng.random, "normal": rng.standard_normal}
-    return [samplers[s.distribution](s.counts[rows - 1], dtype=np.float32) for s in specs]
+    return [
+        rng.random(spec.counts[rows - 1], dtype=np.float32)
+        if spec.distribution == "uniform"
+        else rng.standard_normal(spec.counts[rows - 1], dtype=np.float32)
+        for spec in specs
+    ]
 
 
 class Session:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from executorch.extension.training import TrainingModule, get_sgd_optimizer
 
+from fedet.runtime import bindings
 from fedet.runtime.options import FitOptions
 
 
@@ -15,7 +16,7 @@ class TorchModule(TrainingModule):
 
     def __init__(self, module: Any, names: Sequence[str]) -> None:
         super().__init__(module)
-        self._names = names
+        self._names, self._takes_arrays = names, bindings.takes_arrays()
         self.named_params: dict[str, torch.Tensor] | None = None
 
     def forward_backward(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -34,10 +35,11 @@ class TorchModule(TrainingModule):
     def parameters(self) -> dict[str, np.ndarray]:
         return {name: tensor.numpy() for name, tensor in self.named_parameters().items()}
 
-    def _run(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[torch.Tensor]:
-        # A view gives axes of size 1 their usual strides, from which the bindings guess the layout.
-        tensors = [torch.from_numpy(array.reshape(-1).reshape(array.shape)) for array in inputs]
-        return self.model.run_method(method_name, tensors, clone_outputs=False)
+    def _run(self, method_name: str, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        if not self._takes_arrays:
+            # A view gives axes of size 1 their usual strides, from which the layout is guessed.
+            inputs = [torch.from_numpy(array.reshape(-1).reshape(array.shape)) for array in inputs]
+        return self.model.run_method(method_name, inputs, clone_outputs=False)
 
 
 def native_sgd(

@@ -259,7 +259,7 @@ class _Writer:
 def _account(summary: Summary, step: Step, instruction: int) -> None:
     nodes = [node for node in step.nodes if node.op not in (VIEW, ITEM, LOOKUP)]
     work = {
-        node: numel(node.shape) * 2 * largest(node.args[0].shape[-1])
+        node: numel(node.shape) * 2 * largest(node.args[-2].shape[-1])
         if node.op in xnnpack.PRODUCTS
         else max(numel(n.shape) for n in (node, *node.operands)) * _computes(node)
         for node in nodes

@@ -37,7 +37,7 @@ _PLAIN = {
     aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
     aten._softmax.default: xnn.XNNSoftmax,
 }
-PRODUCTS = (aten.mm.default, aten.bmm.default)
+PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _OTHERS = (*PRODUCTS, aten.permute_copy.default, aten.mean.dim)
 
 
@@ -56,8 +56,8 @@ def supports(node: Node) -> bool:
 
 def operands(node: Node) -> list[Node]:
     """What ``node`` reads. A product reads its right operand from before a transpose."""
-    if node.op in PRODUCTS and _is_transpose(node.args[1]):
-        return [node.args[0], node.args[1].args[0]]
+    if node.op in PRODUCTS and _is_transpose(node.args[-1]):
+        return [*node.args[:-1], node.args[-1].args[0]]
     return node.operands
 
 
@@ -66,8 +66,13 @@ def _is_transpose(node: Node) -> bool:
 
 
 def ends_run(run: Collection[Node], node: Node) -> bool:
-    """Whether ``node`` should start a new call. A call keeps all its inputs and outputs alive."""
-    return len(run) >= _MAX_NODES or any(n.origin != node.origin for n in run)
+    """Whether ``node`` should start a new call, which keeps all its inputs and outputs alive.
+
+    A call stays within one layer, except that XNNPACK fuses a clamp into what feeds it.
+    """
+    if node.op is aten.clamp.default and node.args[0] in run:
+        return False
+    return len(run) >= _MAX_NODES or any(other.origin != node.origin for other in run)
 
 
 def scratch_bytes(nodes: Sequence[Node], writes: Collection[Node]) -> int:
@@ -77,7 +82,7 @@ def scratch_bytes(nodes: Sequence[Node], writes: Collection[Node]) -> int:
     inner = {node for node in nodes if node not in writes}
     for node in nodes:
         held += node.nbytes * (node in inner)
-        peak = max(peak, held + (node.args[1].nbytes if node.op in PRODUCTS else 0))
+        peak = max(peak, held + (node.args[-1].nbytes if node.op in PRODUCTS else 0))
         held -= sum(x.nbytes for x in set(operands(node)) if x in inner and last[x] is node)
     return peak
 
@@ -119,7 +124,11 @@ def _compile(pickled: bytes) -> bytes:
 
 def _define(node: Node, ids: list[int]) -> Any:
     limits = None
-    if node.op in PRODUCTS:
+    if node.op is aten.addmm.default:
+        bias, rows, weight, result = ids
+        flags = _TRANSPOSE_B * (not _is_transpose(node.args[2]))  # It expects (outputs, inputs).
+        body = xnn.XNNFullyConnected(rows, weight, bias, result, flags)
+    elif node.op in PRODUCTS:
         body = xnn.XNNBatchMatrixMultiply(*ids, _TRANSPOSE_B * _is_transpose(node.args[1]))
     elif node.op is aten.permute_copy.default:
         body = xnn.XNNStaticTranspose(len(node.shape), node.args[1], *ids, 0)

@@ -25,7 +25,7 @@ VIEW = aten.view.default
 _SINGULAR = {aten.log, aten.log1p, aten.log2, aten.log10, aten.exp, aten.expm1, aten.pow}
 _SINGULAR |= {aten.sqrt, aten.reciprocal, aten.tan, aten.atanh, aten.logit, aten.sinh, aten.cosh}
 _SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
-_BOUNDED = {aten.mm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
+_BOUNDED = {aten.mm, aten.addmm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
 
 
 @dataclass(eq=False, repr=False)

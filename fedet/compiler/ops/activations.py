@@ -65,8 +65,8 @@ def _gelu_backward(out: Result, grad: Value, x: Value, approximate: str = "none"
     # XNNPACK has no erf, but gelu(x) / x is the normal CDF. The nudge only moves x off zero.
     nudged = x + 1.2345e-30
     cdf = _bounded(pointwise(aten.gelu.default, nudged) / nudged)
-    density = _bounded(pointwise(aten.exp.default, x * x * -0.5))
-    return grad * (cdf + x * density * (1 / math.sqrt(2 * math.pi)))
+    scaled = x * (1 / math.sqrt(2 * math.pi))
+    return grad * (cdf + scaled * _bounded(pointwise(aten.exp.default, scaled * scaled * -math.pi)))
 
 
 @rule(aten._softmax.default, aten._log_softmax.default)

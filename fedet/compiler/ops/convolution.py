@@ -14,6 +14,7 @@ import numpy as np
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import Shape, largest
 from fedet.compiler.ir.value import Value
+from fedet.compiler.ops import depthwise
 from fedet.compiler.ops.indexing import invert, spread, take, zero_extended
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
@@ -61,18 +62,15 @@ class _Geometry:
         return take(concat(parts, 1), 1, np.argsort(np.argsort(phase, kind="stable")))
 
     def weight_gradient(self, image: Value, map_: Value, shape: Shape) -> Value:
+        if shape[:2] == (self.groups, 1) and self.groups > 1:
+            return depthwise.kernel_gradient(image, map_, self.table).reshape(*shape)
         taps, result = _used_taps(self.table), None
         for windows, patches in _patches(image, self.table[taps], self.groups):
             rows = take(map_, 1, windows, shared=False)
-            if map_.shape[0] == self.groups:  # Depthwise: too thin for a matrix product.
-                patches = patches.reshape(self.groups, patches.shape[1], *rows.shape[1:])
-                part = total(patches * rows.reshape(self.groups, 1, *rows.shape[1:]), [2])
-            else:
-                rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
-                part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
+            rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
+            part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
             result = part if result is None else result + part
         assert result is not None
-        result = total(result, range(3, result.ndim))
         result = result.reshape(shape[0] * shape[1], len(taps))
         if len(taps) < len(self.table):
             result = spread(Value.of(result.dense([1, 0]), [1, 0]), 1, taps, len(self.table))
@@ -111,6 +109,8 @@ def _gather_multiply(weight: Value, planes: Value, table: np.ndarray) -> Value:
     (groups, outputs, inputs, _), batch = weight.shape, planes.shape[2]
     if table.max() < 0:
         return full(weight.graph, (groups * outputs, table.shape[1], batch), 0, weight.dtype)
+    if inputs == outputs == 1 < groups:
+        return depthwise.correlate(weight.reshape(groups, len(table)), planes, table)
     taps = _used_taps(table)
     kernel = Value.of(_take_taps(weight, taps).dense()).reshape(groups, outputs, inputs * len(taps))
     tiles = [

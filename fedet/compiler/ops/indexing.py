@@ -31,7 +31,7 @@ def take(x: Value, axis: int, index: Value | np.ndarray, *, shared: bool = True)
     """The slices of ``x`` at a flat ``index``. Fast when what follows ``axis`` in memory is long."""
     if isinstance(index, np.ndarray):
         if np.array_equal(index, np.arange(index[0], index[0] + len(index))):
-            return narrow(x, axis, int(index[0]), len(index))
+            return narrow(x, axis, int(index[0]), len(index), shared=shared)
         index = table(x.graph, index)
     node, at = x.dense(x.order), x.order.index(axis)
     shape = with_size(node.shape, at, index.shape[0])

@@ -24,8 +24,8 @@ def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
     a.graph.products.update((a.node, b.node))
     size = numel((*a.shape[:-1], b.shape[-1]))
     if _cost(b.transpose(), a.transpose()) + (not any_layout) * _TRANSPOSE * size < _cost(a, b):
-        return _product(b.transpose(), a.transpose()).transpose()
-    return _product(a, b)
+        return product_of(b.transpose(), a.transpose()).transpose()
+    return product_of(a, b)
 
 
 def _cost(a: Value, b: Value) -> float:
@@ -39,7 +39,8 @@ def _cost(a: Value, b: Value) -> float:
     return cost
 
 
-def _product(a: Value, b: Value) -> Value:
+def product_of(a: Value, b: Value) -> Value:
+    """``a @ b`` as it stands, with the result in its own order."""
     order = range(b.ndim)
     if not b.is_laid_out(order) and b.order[-1] == b.ndim - 2:
         # Leave a plain transpose as the last step, which the backend folds into the product.
@@ -58,4 +59,8 @@ def _mm(out: Result, a: Value, b: Value) -> Value:
 @rule(aten.addmm.default, aten.baddbmm.default)
 def _addmm(out: Result, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     product = _mm(out, a, b) * alpha
+    is_row = beta == 1 and bias.shape == out.shape[1:]
+    if is_row and product.node.op is aten.mm.default and product.order == (0, 1):
+        args = (bias.dense(), *product.node.args)  # XNNPACK adds it as it multiplies.
+        return Value.of(out.graph.add(aten.addmm.default, args, out.shape, out.dtype))
     return product + bias * beta if beta != 0 else product

@@ -18,7 +18,6 @@ from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, concat
 from fedet.compiler.ops.windows import combine, from_planes, sliding, to_planes
 
-
 _BEFORE_RELU = "_fedet_before_relu"
 
 

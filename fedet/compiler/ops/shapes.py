@@ -27,13 +27,17 @@ def with_size(shape: Shape, axis: int, size: Any) -> Shape:
     return (*shape[:axis], size, *shape[axis:][1:])
 
 
-def narrow(x: Value, axis: int, start: Any, length: Any, step: int = 1) -> Value:
+def narrow(
+    x: Value, axis: int, start: Any, length: Any, step: int = 1, *, shared: bool = True
+) -> Value:
     axis %= x.ndim
     shape, at = with_size(x.shape, axis, length), x.order.index(axis)
     if shape == x.shape or x.node.shape[at] == 1:
         return Value(x.node, x.order, shape)
     args = (x.node, at, start, start + (length - 1) * step + 1, step)
-    node = x.graph.add(aten.slice_copy.Tensor, args, with_size(x.node.shape, at, length), x.dtype)
+    node = x.graph.add(
+        aten.slice_copy.Tensor, args, with_size(x.node.shape, at, length), x.dtype, shared=shared
+    )
     return Value(node, x.order, shape)
 
 

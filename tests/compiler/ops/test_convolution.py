@@ -60,12 +60,23 @@ def test_convolution_in_many_tiles(case):
     [
         (nn.Conv2d(2, 3, (4, 3), padding="same", dilation=(1, 2)), (2, 6, 5)),
         (nn.Conv2d(4, 4, 3, padding=1, groups=4), (4, 6, 5)),
+        (nn.Conv2d(3, 3, (3, 2), (2, 3), (4, 1), (1, 2), groups=3), (3, 17, 16)),
+        (nn.ConvTranspose1d(3, 3, 2, stride=3, groups=3), (3, 31)),
         (nn.Conv2d(4, 8, 3, stride=2, padding=1, groups=4), (4, 6, 5)),
         (nn.Conv2d(3, 2, 3, padding=1), (3, 1, 1)),
         (nn.Conv2d(3, 2, 1, stride=2), (3, 4, 4)),
         (nn.Conv3d(2, 3, 2, padding=(1, 0, 1)), (2, 3, 4, 3)),
     ],
-    ids=["same", "depthwise", "multiplier", "one pixel", "strided 1x1", "3-D"],
+    ids=[
+        "same",
+        "depthwise",
+        "depthwise strided",
+        "depthwise transposed",
+        "multiplier",
+        "one pixel",
+        "strided 1x1",
+        "3-D",
+    ],
 )
 def test_special_convolutions(layer, shape):
     check_layer(layer, shape)

@@ -1,0 +1,163 @@
+"""A training step beside fedet's peers, interleaved: `python -m benchmarks.step --help`."""
+
+import argparse
+import json
+import select
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import tables
+from benchmarks.models import MODELS
+from benchmarks.peers import PEERS
+
+GRADIENT_TOLERANCE = 5e-3
+"""On the norm of all gradients. One ReLU that rounds the other way is worth about 1e-3."""
+ORT_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "numpy<2", "onnx<1.17", "setuptools", "peft"]
+ORT_PACKAGES += ["psutil", f"torch=={torch.__version__.split('+')[0]}"]
+SLICE = 0.2
+"""Seconds that a peer runs before the next one has its turn."""
+
+
+class Failed(Exception):
+    pass
+
+
+class Peer:
+    """A worker process, started again if it dies."""
+
+    def __init__(self, name, python, timeout):
+        self.name, self.timeout, self.process = name, timeout, None
+        self.command = [python, "-m", "benchmarks.peers", name]
+
+    def ask(self, *request):
+        if self.process is None:
+            pipes = {
+                "stdin": subprocess.PIPE,
+                "stdout": subprocess.PIPE,
+                "stderr": subprocess.DEVNULL,
+            }
+            self.process = subprocess.Popen(self.command, text=True, **pipes)
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        ready = select.select([self.process.stdout], [], [], self.timeout)[0]
+        if not (line := ready and self.process.stdout.readline()):
+            self.stop()
+            raise Failed("crashes" if ready else "times out")
+        reply = json.loads(line)
+        if "error" in reply:
+            print(f"  {self.name}: {reply['error']}", file=sys.stderr)
+            raise Failed("no export" if request[0] == "prepare" else "no run")
+        return reply["result"]
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        self.process = None
+
+
+def onnxruntime_python(cache):
+    """It needs NumPy 1, so it gets an environment of its own."""
+    python = cache / "onnxruntime" / "bin" / "python"
+    if not python.exists():
+        uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
+        subprocess.run(
+            [uv, "venv", "-q", "--python", sys.executable, python.parents[1]], check=True
+        )
+        subprocess.run([uv, "pip", "install", "-q", "--python", python, *ORT_PACKAGES], check=True)
+    return str(python)
+
+
+def matrix_peak():
+    """The best FLOP/s of one thread on square matrix products."""
+    torch.set_num_threads(1)
+    a, samples = torch.randn(768, 768), []
+    for _ in range(60):
+        start = time.perf_counter()
+        a @ a
+        samples.append(time.perf_counter() - start)
+    return 2 * 768**3 / min(samples)
+
+
+def interleave(peers, action, rounds):
+    """Seconds for each peer, a sample a round. A very slow peer sits out the later rounds."""
+    first = {peer: peer.ask("time", action, 1) for peer in peers}
+    least = 4 if action == "train" else 1  # fit's own set-up is paid once an epoch, not a step.
+    counts = {p: max(round(SLICE / t), least if t < 0.5 else 1) for p, t in first.items()}
+    samples = {peer.name: [] for peer in peers}
+    for turn in range(rounds):
+        for peer in peers:
+            if turn < 3 or first[peer] < 0.5 or peer.name in ("eager", "fedet"):
+                time.sleep(0.01)  # Lets the last peer's threads stop spinning.
+                samples[peer.name].append(peer.ask("time", action, counts[peer]))
+    return samples
+
+
+def measure(peers, model, size, options):
+    facts, working = {}, []
+    for peer in peers:
+        try:
+            facts[peer.name] = peer.ask("prepare", model, size, str(options.cache)) | peer.ask(
+                "check"
+            )
+            if not facts[peer.name]["error"] < GRADIENT_TOLERANCE:
+                raise Failed("wrong")
+            working.append(peer)
+        except Failed as failure:
+            facts[peer.name] = {"failed": str(failure)}
+    for threads in options.threads:
+        for peer in working:
+            peer.ask("load", threads)
+        row = {"model": model, "batch": size, "threads": threads, "facts": facts}
+        row["train"] = interleave(working, "train", options.rounds)
+        if (size, threads) == (options.batches[0], options.threads[0]):
+            row["evaluate"] = interleave(
+                [p for p in working if p.name in ("eager", "fedet")], "evaluate", 5
+            )
+        medians = {name: f"{statistics.median(s) * 1e3:.2f} ms" for name, s in row["train"].items()}
+        print(model, f"batch {size}, {threads} thread(s):", medians, file=sys.stderr)
+        yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=list(PEERS)[2:])
+    parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--timeout", type=float, default=240, help="seconds for one export")
+    parser.add_argument("--cache", type=Path, default=Path("build/benchmark"))
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
+    options = parser.parse_args()
+    options.cache.mkdir(parents=True, exist_ok=True)
+
+    peers = [
+        Peer(
+            name,
+            onnxruntime_python(options.cache) if name == "onnxruntime" else sys.executable,
+            options.timeout,
+        )
+        for name in ("eager", "fedet", *options.peers)
+    ]
+    results = {"peak": matrix_peak(), "rows": []}
+    try:
+        for size in options.batches:
+            for model in options.models:
+                results["rows"] += measure(peers, model, size, options)
+                (options.cache / "results.json").write_text(json.dumps(results))
+    finally:
+        for peer in peers:
+            peer.stop()
+    print(tables.markdown(results))
+    if options.chart:
+        tables.chart(results, options.chart)
+
+
+if __name__ == "__main__":
+    main()

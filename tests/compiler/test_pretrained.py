@@ -1,0 +1,40 @@
+"""Real models from the Hugging Face hub, unmodified, and the examples built on them."""
+
+import importlib
+
+import pytest
+import torch
+
+from fedet.compiler import check_parity
+
+pytestmark = [pytest.mark.online, pytest.mark.pretrained]
+
+
+@pytest.mark.parametrize("full", [False, True], ids=["head", "full"])
+def test_resnet18(full):
+    example = importlib.import_module("examples.resnet18")
+    torch.manual_seed(0)
+    batch = torch.randn(8, 3, 32, 32), torch.randint(0, 10, (8,))
+    model = example.build_model(full)
+    program = check_parity(model, torch.nn.CrossEntropyLoss(), batch, lr=1e-3)
+    assert len(program.to_bytes()) < 1.1 * sum(t.nbytes for t in model.state_dict().values())
+
+    accuracy, result = example.main(full)
+    assert list(result.state_dict) == (
+        list(model.state_dict()) if full else ["fc.weight", "fc.bias"]
+    )
+    assert accuracy == pytest.approx(result.history[-1].metrics["accuracy"], abs=0.004)
+    assert accuracy > (0.9 if full else 0.7)
+
+
+def test_minilm_with_lora():
+    example = importlib.import_module("examples.minilm_lora")
+    torch.manual_seed(0)
+    batch = example.reviews(["film", "long day out"], [["bad"], ["very good indeed"]])
+    model = example.build_model()
+    program = check_parity(model, example.loss, batch)
+    assert len(program.to_bytes()) < 1.1 * sum(t.nbytes for t in model.state_dict().values())
+
+    accuracy, share = example.main()
+    assert accuracy > 0.8
+    assert share < 0.02
