@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-slow test-online test-pretrained benchmark clean
+.PHONY: demo test lint test-slow test-faults test-online test-pretrained benchmark clean
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -21,6 +21,10 @@ lint: .venv/ready
 # Real Ray clusters and Flower fleets on loopback.
 test-slow: .venv/ready
 	$(BIN)/python -m pytest -m "slow and not online"
+
+# The part of test-slow that kills nodes and a SuperLink.
+test-faults: .venv/ready
+	$(BIN)/python -m pytest -m slow tests/deployment/test_faults.py
 
 # Tests that build environments of their own.
 test-online: .venv/ready

@@ -7,14 +7,17 @@ import typer
 
 from fedet import FedetError, __version__
 from fedet.cli.demo import demo
+from fedet.cli.doctor import doctor
 from fedet.cli.export import export
 from fedet.cli.inspect import inspect
+from fedet.cli.install import install
 from fedet.cli.profile import profile
+from fedet.cli.report import report
 
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, export, inspect, profile):
+for command in (demo, doctor, export, inspect, install, profile, report):
     app.command()(command)
 
 

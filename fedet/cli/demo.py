@@ -35,6 +35,12 @@ def demo(
         str | None, typer.Option(help="Shrink uploads: int8, topk or topk:FRACTION.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Decides the split and the training.")] = 0,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Clients at a time; by default, one for each core.")
+    ] = None,
+    run_dir: Annotated[
+        Path | None, typer.Option(help="A folder for the history, which `fedet report` reads.")
+    ] = None,
     output: Annotated[
         Path, typer.Option("--output", "-o", help="The folder for the trained model.")
     ] = Path("fedet-demo"),
@@ -68,6 +74,8 @@ def demo(
         test=test,
         compression=compression,
         seed=seed,
+        run_dir=run_dir,
+        workers=workers,
     )
     accuracy = result.history[-1].metrics["accuracy"]
     uploaded = sum(record.bytes_up for record in result.history)

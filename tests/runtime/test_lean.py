@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 
-
 OPTIONS = {"epochs": 2, "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}
 SCRIPT = """
 import json, sys

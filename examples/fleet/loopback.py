@@ -1,0 +1,182 @@
+"""A SuperLink and SuperNodes on this machine, with TLS and node authentication."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sysconfig
+import time
+from pathlib import Path
+
+import psutil
+from keys import write_certificates, write_node_key
+
+APP = Path(__file__).parent / "app"
+HOST = "127.0.0.1"
+
+
+class Fleet:
+    """Flower's own commands, each in a subfolder of `folder` with its output in `log.txt`.
+
+    Leaving the `with` block stops all that was started.
+
+    Args:
+        folder: Holds what `prepare` wrote, and gets the keys, logs and state.
+        device_env: An environment from `deploy/install.sh` for the nodes. The default is this one.
+    """
+
+    def __init__(self, folder, device_env=None):
+        self.folder = Path(folder).resolve()
+        self.processes = {}
+        self._bin = Path(sysconfig.get_path("scripts"))
+        self._node_bin = Path(device_env).resolve() / "bin" if device_env else self._bin
+        self._port = _free_port()
+        write_certificates(self.folder)
+        self._home("flwr").joinpath("config.toml").write_text(
+            f'[superlink]\ndefault = "fleet"\n\n[superlink.fleet]\naddress = "{HOST}:{self._port}"\n'
+            f"root-certificates = {_toml(self.folder / 'ca.crt')}\n",
+            encoding="utf-8",
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in reversed(list(self.processes)):
+            self.kill(name)
+
+    def start_link(self, *, simulation=False):
+        self._start(
+            "link", self._bin / "flower-superlink",
+            "--host", HOST, "--port", self._port,
+            "--ssl-ca-certfile", self.folder / "ca.crt",
+            "--ssl-certfile", self.folder / "server.pem",
+            "--ssl-keyfile", self.folder / "server.key",
+            "--database", self._home("link") / "state.db",
+            "--disable-runtime-dependency-installation",
+            "--simulation" if simulation else "--enable-supernode-auth",
+        )  # fmt: skip
+        self.wait_until(lambda: _listens(self._port), needs="link")
+
+    def register(self, node):
+        """Let a node in, and return its id."""
+        reply = self.flwr("supernode", "register", self._key(node).with_suffix(".pub"))
+        return int(reply["node-id"])
+
+    def start_node(self, node):
+        home = self._home(node)
+        self._start(
+            node, self._node_bin / "flower-supernode",
+            "--superlink", f"{HOST}:{self._port}",
+            "--root-certificates", self.folder / "ca.crt",
+            "--auth-supernode-private-key", self._key(node),
+            "--host", HOST, "--port", _free_port(),
+            "--node-config", f"fedet-device={_toml(home / 'device')} data={_toml(home / 'data')}",
+        )  # fmt: skip
+
+    def start_run(self, config, *options):
+        """`flwr run` the app, with `config` in place of its defaults."""
+        config = {"program": self.folder / "model.pte", "run-dir": self.folder / "run", **config}
+        path = self._home("flwr") / "run.toml"
+        lines = [f"{key} = {_toml(value)}\n" for key, value in config.items()]
+        path.write_text("".join(lines), encoding="utf-8")
+        self._start("flwr", self._bin / "flwr", "run", APP, "-c", path, "--stream", *options)
+
+    def wait_for_run(self, seconds=900):
+        self.wait_until(lambda: self.processes["flwr"].poll() is not None, seconds, needs="link")
+
+    def rounds(self):
+        """The record of each finished round, as a dict."""
+        path = self.folder / "run" / "rounds.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def flwr(self, *arguments):
+        """The answer to one `flwr` command."""
+        command = [self._bin / "flwr", *arguments, "--format", "json"]
+        environment = self._environment("flwr", self._bin)
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+        if done.returncode or not (reply := json.loads(done.stdout))["success"]:
+            raise RuntimeError(f"flwr {arguments[0]} failed:\n{done.stdout}{done.stderr}")
+        return reply
+
+    def log(self, name):
+        return (self.folder / name / "log.txt").read_text(errors="replace")
+
+    def wait_until(self, condition, seconds=600, *, needs="flwr"):
+        """Wait for `condition()`, as long as the process named `needs` runs."""
+        deadline = time.monotonic() + seconds
+        while True:
+            ended = self.processes[needs].poll() is not None
+            if condition():
+                return
+            if ended or time.monotonic() > deadline:
+                logs = (f"--- {name}\n{self.log(name)[-2000:]}" for name in self.processes)
+                cause = f"{needs} has ended" if ended else f"{seconds} s have passed"
+                raise RuntimeError("\n".join([f"Gave up waiting: {cause}.", *logs]))
+            time.sleep(0.2)
+
+    def kill(self, name):
+        """End a process and all below it at once, as a power cut would."""
+        process = self.processes.pop(name)
+        if process.poll() is None:
+            # Flower gives some children sessions of their own, so a process group misses them.
+            family = [psutil.Process(process.pid)]
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.suspend()
+                    family += member.children()
+            for member in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.kill()
+            process.wait(60)
+
+    def _start(self, name, program, *arguments):
+        if name in self.processes:
+            self.kill(name)
+        with (self._home(name) / "log.txt").open("ab") as log:
+            self.processes[name] = subprocess.Popen(
+                [program, *map(str, arguments)],
+                cwd=self._home(name),
+                env=self._environment(name, program.parent),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _environment(self, name, scripts):
+        return os.environ | {
+            # Flower finds its own commands on PATH.
+            "PATH": f"{scripts}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "FLWR_HOME": str(self._home(name)),
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "NO_PROXY": HOST,
+            "no_proxy": HOST,
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def _home(self, name):
+        (self.folder / name).mkdir(exist_ok=True)
+        return self.folder / name
+
+    def _key(self, node):
+        if not (path := self._home(node) / "key").exists():
+            write_node_key(path)
+        return path
+
+
+def _toml(value):
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _free_port():
+    with socket.create_server((HOST, 0)) as server:
+        return server.getsockname()[1]
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0

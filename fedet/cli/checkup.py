@@ -1,0 +1,212 @@
+"""The checks of ``fedet doctor``. They leave the device's folder as it was."""
+
+import importlib
+import importlib.metadata
+import math
+import os
+import platform
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+import psutil
+from rich.filesize import decimal
+
+from fedet.data import load_arrays
+from fedet.data.source import Source
+from fedet.device import Device, Limits, fitness, programs
+from fedet.device.limits import admit
+from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
+from fedet.program import Program, load
+from fedet.runtime import Trainer, bindings
+
+_T = TypeVar("_T")
+_TRIAL_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "note", "FAIL", "skip"]
+    subject: str
+    text: str
+
+
+class _NeedsError(Exception):
+    """A check cannot run, because one before it failed."""
+
+
+class Checkup:
+    """Does what a round would do, a step at a time. Each check warns, raises or says what it saw."""
+
+    def __init__(
+        self,
+        program: Path | None,
+        examples: Path | None,
+        folder: Path | None,
+        *,
+        ptd: Path | None,
+        method: str | None,
+    ) -> None:
+        self._path, self._examples, self._folder = program, examples, folder
+        self._ptd, self._method = ptd, method
+        self._limits = Limits()
+        self._device: Device | None = None
+        self._program: Program | None = None
+        self._trainer: Trainer | None = None
+        self._source: Source | None = None
+
+    def findings(self) -> Iterator[Finding]:
+        checks: dict[str, Callable[[], str]] = {"runtime": _runtime, "flower": _flower}
+        if self._folder is not None:
+            checks |= {"limits": self._read_limits, "fitness": self._fitness, "state": self._state}
+        if self._path is not None:
+            checks |= {"program": self._read_program, "memory": self._load}
+        if self._folder is not None:
+            checks["disk"] = self._disk
+        if self._examples is not None:
+            checks |= {"data": self._scan, "training": self._train}
+        for subject, check in checks.items():
+            with warnings.catch_warnings(record=True) as notes:
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("always", FedetWarning)
+                try:
+                    finding = Finding("ok", subject, check())
+                except FedetError as error:
+                    finding = Finding("FAIL", subject, str(error))
+                except _NeedsError:
+                    finding = Finding("skip", subject, "Fix what failed above first.")
+            yield finding
+            yield from (Finding("note", subject, str(note.message)) for note in notes)
+
+    def _read_limits(self) -> str:
+        self._device = Device(_given(self._folder))
+        self._limits, path = self._device.limits, self._device.folder / "device.toml"
+        return f"Read {path}." if os.path.exists(path) else f"The defaults: there is no {path}."  # noqa: PTH110
+
+    def _fitness(self) -> str:
+        _given(self._device)
+        limits, charge, degrees = self._limits, fitness.battery(), fitness.temperature()
+        if charge is None and (limits.require_mains or limits.min_battery is not None):
+            _note("No battery is reported, so min-battery and require-mains never apply.")
+        if degrees is None and limits.max_temperature is not None:
+            _note("No temperature is reported, so max-temperature never applies.")
+        fitness.require_fit(limits)
+        readings = [] if charge is None else [f"battery at {charge.percent:.0f}%"]
+        readings += [] if degrees is None else [f"{degrees:.1f} °C"]
+        return ", ".join(["Fit to work now", *readings]) + "."
+
+    def _state(self) -> str:
+        device = _given(self._device)
+        keys, problems = device._state.stored(), []
+        for key in keys:
+            try:
+                device._state.read(key)
+            except FedetError as error:
+                problems.append(str(error))
+        if problems:
+            raise StateError(" ".join(problems))
+        for shelf in (device._installed, device._cache):
+            for digest in shelf.digests():
+                if shelf.get(digest) is None:
+                    _note(
+                        f"{digest[:12]} in {shelf.folder} is damaged; a server must send it again."
+                    )
+        return f"{len(keys)} stored file(s), all whole."
+
+    def _disk(self) -> str:
+        folder = _given(self._device).folder
+        existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise ConfigError(f"This user cannot write in {existing}. Give it to the node's user.")
+        free, needed = shutil.disk_usage(existing).free, 1
+        if (program := self._program) is not None:
+            state = program._manifest(self._method).state
+            # The model, its residual, and one file that is being replaced.
+            needed = 3 * sum(np.dtype(t.dtype).itemsize * math.prod(t.shape) for t in state)
+            if _given(self._device)._find(program.digest) is None:
+                _given(self._device)._require_room(programs.size(program))
+                needed += programs.size(program)
+        if free < needed:
+            raise ConfigError(
+                f"{existing} has {decimal(free)} free, and rounds need {decimal(needed)}. "
+                "Free some space."
+            )
+        return f"{decimal(free)} free in {existing}."
+
+    def _read_program(self) -> str:
+        program = load(_given(self._path), data=self._ptd)
+        program._manifest(self._method)
+        admit(self._limits, program.digest, programs.size(program), program.working_memory)
+        self._program = program
+        return f"{decimal(programs.size(program))}, digest {program.digest}."
+
+    def _load(self) -> str:
+        program = _given(self._program)
+        needed, free = program.working_memory, psutil.virtual_memory().available
+        seen = f"A step works in {decimal(needed)}, and {decimal(free)} is available."
+        if needed > free:
+            raise ConfigError(f"{seen} Stop other programs, or export with a smaller batch.")
+        fitness.cap_threads(self._limits)
+        self._trainer = Trainer(program, method=self._method)
+        return seen
+
+    def _scan(self) -> str:
+        trainer = self._trainer
+        has_targets = trainer is None or trainer.manifest.features != trainer.manifest.inputs
+        arrays = load_arrays(_given(self._examples), y="y" if has_targets else None)
+        trainer = _given(trainer)
+        source, size = trainer._source(arrays), trainer.manifest.batch_size
+        for start in range(0, len(source), size):
+            rows = np.arange(start, min(start + size, len(source)))
+            try:
+                trainer._conform(*source.take(rows))
+            except DataError as error:
+                raise DataError(f"Rows {rows[0]} to {rows[-1]}: {error}") from error
+        self._source = source
+        return f"All {len(source):,} examples fit the program."
+
+    def _train(self) -> str:
+        trainer, source = _given(self._trainer), _given(self._source)
+        started = time.perf_counter()
+        result = trainer.fit(source, lr=0.0, max_steps=_TRIAL_STEPS)
+        epoch = (time.perf_counter() - started) / result.num_examples * len(source)
+        if epoch > (self._limits.max_seconds or math.inf):
+            _note(
+                f"max-seconds is {self._limits.max_seconds:g}, so rounds will use part of the data."
+            )
+        return (
+            f"The loss is {result.loss:.4g}, and an epoch takes about {epoch:.3g} s on "
+            f"{bindings.thread_count()} thread(s)."
+        )
+
+
+def _runtime() -> str:
+    bindings.native()
+    return (
+        f"ExecuTorch {importlib.metadata.version('executorch')}, "
+        f"{'lean' if bindings.is_lean() else 'with torch'}, on Python "
+        f"{platform.python_version()} for {platform.machine()}."
+    )
+
+
+def _flower() -> str:
+    try:
+        importlib.import_module("fedet.client")
+    except ImportError as error:
+        raise ConfigError(f"Flower does not load ({error}). Install fedet again.") from error
+    return f"Flower {importlib.metadata.version('flwr')}."
+
+
+def _given(value: _T | None) -> _T:
+    if value is None:
+        raise _NeedsError
+    return value
+
+
+def _note(text: str) -> None:
+    warnings.warn(text, FedetWarning, stacklevel=2)

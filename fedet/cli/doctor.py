@@ -1,0 +1,29 @@
+"""``fedet doctor``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedet.cli.inspect import DataPath, Method
+
+
+def doctor(
+    path: Annotated[Path | None, typer.Argument(help="A .pte file.")] = None,
+    examples: Annotated[
+        Path | None, typer.Argument(help="An .npz file, or a folder with x.npy and y.npy.")
+    ] = None,
+    device: Annotated[Path | None, typer.Option(help="The device's folder.")] = None,
+    data: DataPath = None,
+    method: Method = None,
+) -> None:
+    """Tell whether this machine can train a program on its data, and what to fix if not."""
+    from fedet.cli.checkup import Checkup
+
+    problems = 0
+    for finding in Checkup(path, examples, device, ptd=data, method=method).findings():
+        problems += finding.status == "FAIL"
+        # Line by line, so that a crash in native code shows how far things got.
+        print(f"{finding.status:<5} {finding.subject:<8} {finding.text}", flush=True)
+    print(f"\n{problems} problem(s) to fix." if problems else "\nNo problems.")
+    raise typer.Exit(1 if problems else 0)

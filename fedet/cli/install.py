@@ -1,0 +1,20 @@
+"""``fedet install``."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedet
+from fedet.cli.inspect import DataPath, ProgramPath
+
+
+def install(
+    path: ProgramPath,
+    device: Annotated[Path, typer.Option(help="The device's folder.")],
+    data: DataPath = None,
+) -> None:
+    """Put a program on a device for good, so that no server has to send it."""
+    target = fedet.Device(device)
+    program = target.install(fedet.load(path, data=data))
+    print(f"Installed {program.digest} in {target.folder}.")

@@ -1,0 +1,42 @@
+"""`fedet report`: one HTML page that compares saved runs."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedet.errors import ConfigError, FedetError
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="The run_dir of each simulation.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path(
+        "report.html"
+    ),
+) -> None:
+    """Compare simulated runs on one self-contained HTML page."""
+    from fedet.simulation import load_run
+    from fedet.storage import write_atomic
+
+    try:
+        from fedet.simulation.report import render
+    except ImportError as error:
+        raise FedetError(f"A report needs {error.name}: pip install 'fedet[report]'.") from error
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ConfigError(f"--output is {output}, but must end in .html.")
+    page = render({name: load_run(path) for name, path in _named(runs).items()})
+    write_atomic(output, page.encode(errors="replace"))
+    typer.echo(f"Wrote {output}")
+
+
+def _named(paths: list[Path]) -> dict[str, Path]:
+    """Each run under the part of its path that tells it from the others."""
+    from fedet.simulation.history import FILE_NAME
+
+    whole = [Path(os.path.normpath(path.absolute())) for path in paths]
+    places = [path.parent if path.name == FILE_NAME else path for path in whole]
+    shared = os.path.commonpath([place.parent for place in places])
+    return {os.path.relpath(p, shared): path for p, path in zip(places, paths, strict=True)}

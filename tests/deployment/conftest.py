@@ -1,0 +1,35 @@
+"""Real SuperLinks and SuperNodes on loopback, started by the example's own harness."""
+
+import importlib
+from pathlib import Path
+
+import psutil
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "fleet"
+
+
+@pytest.fixture
+def new_fleet(tmp_path, monkeypatch):
+    """Builds a `Fleet` on the example's model and data, and sees that none of it is left."""
+    monkeypatch.syspath_prepend(EXAMPLE)
+    importlib.import_module("prepare").prepare(tmp_path)
+
+    def build(device_env=None):
+        if device_env is None:
+            monkeypatch.setenv("FEDET_RUNTIME", "lean")  # Saves seconds on each message.
+        return importlib.import_module("loopback").Fleet(tmp_path, device_env)
+
+    return build
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_running(tmp_path):
+    yield
+    ours = [
+        process
+        for process in psutil.process_iter(["cwd"])
+        if Path(process.info["cwd"] or "/").is_relative_to(tmp_path)
+    ]
+    _, alive = psutil.wait_procs(ours, timeout=30)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
