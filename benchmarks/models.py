@@ -1,5 +1,7 @@
 """The benchmark's models. Each builder gives ``(model, loss, make_batch)``."""
 
+from itertools import pairwise
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -13,9 +15,7 @@ def _classifier(model, shape, classes=10):
 
 
 def _dense(*sizes):
-    layers = [
-        m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), nn.ReLU())
-    ]
+    layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.ReLU())]
     return [nn.Flatten(), *layers[:-1]]
 
 

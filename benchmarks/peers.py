@@ -26,9 +26,8 @@ def call(model, x):
 
 def rows(data, index):
     x, y = data
-    return {key: value[index] for key, value in x.items()} if isinstance(x, dict) else x[index], y[
-        index
-    ]
+    part = {key: value[index] for key, value in x.items()} if isinstance(x, dict) else x[index]
+    return part, y[index]
 
 
 class Eager:
@@ -254,9 +253,8 @@ PEERS = {
 class Worker:
     def __init__(self, kind):
         self.kind = kind
-        torch.optim.SGD(
-            [torch.zeros(1)]
-        ).step()  # Its lazy imports are no part of a model's memory.
+        # Its lazy imports are no part of a model's memory.
+        torch.optim.SGD([torch.zeros(1)]).step()
 
     def prepare(self, name, size, cache):
         self.peer, start = None, time.perf_counter()

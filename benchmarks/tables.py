@@ -17,6 +17,13 @@ def _ratio(samples, name):
     return f"{middle:.{digits}f} ±{(high - low) / 2:.{digits}f}"
 
 
+def _mean_ratio(rows, name):
+    if not all(name in row["train"] for row in rows):
+        return ""
+    medians = (statistics.median(_ratios(row["train"], name)) for row in rows)
+    return f"{statistics.geometric_mean(medians):.2f}"
+
+
 def _table(title, header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return f"### {title}\n\n" + "\n".join("| " + " | ".join(line) + " |" for line in lines)
@@ -30,12 +37,7 @@ def _speed(rows, peak):
         rate = "fedet" in train and facts["fedet"]["flops"] / statistics.median(train["fedet"])
         eager = f"{statistics.median(train['eager']) * 1e3:.1f}"
         lines.append([f"`{row['model']}`", eager, *cells, f"{rate / peak / row['threads']:.0%}"])
-    means = [
-        f"{statistics.geometric_mean(statistics.median(_ratios(r['train'], name)) for r in rows):.2f}"
-        if all(name in row["train"] for row in rows)
-        else ""
-        for name in names
-    ]
+    means = [_mean_ratio(rows, name) for name in names]
     title = f"Batch {rows[0]['batch']}, {rows[0]['threads']} thread(s)"
     header = ["Model", "Eager, ms", *names, "fedet's share of peak"]
     return _table(title, header, [*lines, ["Geometric mean", "", *means, ""]])

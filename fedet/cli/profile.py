@@ -1,6 +1,6 @@
 """``fedet profile``."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Annotated
 
 import typer
@@ -27,7 +27,7 @@ def profile(
     console = Console(markup=False, highlight=False)
     console.print(f"A step takes {result.seconds * 1e3:.2f} ms on {result.threads} thread(s).")
     for position, title in enumerate(("Layer", "Operator")):
-        shares: dict[str, float] = Counter()
+        shares: dict[str, float] = defaultdict(float)
         for label, share in result.shares.items():
             shares[label[position]] += share
         rows = table(title, "ms", "Share")

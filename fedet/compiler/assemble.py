@@ -79,7 +79,7 @@ def _describe(
     sources = {id(tensors[name]): name for name in changed}
     limits = training[0].graph.limits
     inputs = [
-        replace(s, **dict(zip(("limit", "ignore"), limits.get(s.name, ()), strict=False)))
+        replace(s, limit=limits[s.name][0], ignore=limits[s.name][1]) if s.name in limits else s
         for s in subject.inputs
     ]
     outputs = _outputs(evaluation[0], subject.batch_size)

@@ -36,7 +36,7 @@ class SharedNoise(TorchDispatchMode):
 
 @contextlib.contextmanager
 def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
-    """Let the model hold copies of ``state``, and scratch copies of all else that it might change."""
+    """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
     tensors = subject.tensors()
     originals = {name: tensor.data for name, tensor in tensors.items()}
     with subject.borrowed(training=training):

@@ -20,11 +20,10 @@ def count_correct(
     else:
         predicted = output.argmax(rule.axis)
         y = y.argmax(rule.axis) if rule.targets == "probabilities" else y
-    # An ignored target that is also a class must not count as a hit.
-    hits, counted = predicted.reshape(y.shape) == y, None if ignore is None else y != ignore
-    if counted is None:
-        return np.count_nonzero(hits), y.size
-    return np.count_nonzero(hits & counted), np.count_nonzero(counted)
+    hits = predicted.reshape(y.shape) == y
+    if ignore is not None:
+        hits = hits[y != ignore]
+    return int(np.count_nonzero(hits)), hits.size
 
 
 def check_metrics(metrics: Any) -> dict[str, Metric]:

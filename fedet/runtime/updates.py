@@ -58,9 +58,10 @@ class NumPySGD:
             if options.weight_decay:
                 gradient += options.weight_decay * parameter
             if options.momentum:
-                if (direction := self._velocities.get(name)) is None:
+                if name not in self._velocities:
                     direction = self._velocities[name] = gradient.copy()
                 else:
+                    direction = self._velocities[name]
                     direction *= options.momentum
                     direction += (
                         (1 - options.dampening) * gradient if options.dampening else gradient

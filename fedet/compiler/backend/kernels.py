@@ -19,7 +19,8 @@ def kernel_for(op: Any) -> Any:
 
     for name in op.overloadpacket.overloads():
         candidate = getattr(op.overloadpacket, name)
-        if f"{op._schema.name}.{name}" in _names() and signature(candidate) == signature(op):
-            if any(argument.is_out for argument in candidate._schema.arguments):
-                return candidate
+        has_out = any(argument.is_out for argument in candidate._schema.arguments)
+        exists = f"{op._schema.name}.{name}" in _names()
+        if exists and has_out and signature(candidate) == signature(op):
+            return candidate
     return None

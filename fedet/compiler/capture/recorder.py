@@ -23,7 +23,7 @@ from fedet.compiler.ops.registry import DECOMPOSITIONS, RULES, Result
 from fedet.compiler.ops.shapes import cast
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
-_TWINS = {"convert_element_type": torch.Tensor.to, "copy_to": torch.Tensor.copy_}
+_TWINS: dict[str, Any] = {"convert_element_type": torch.Tensor.to, "copy_to": torch.Tensor.copy_}
 _READS_DATA = (
     "turns a tensor's value into a Python value, so the computation depends on the data. Keep it "
     "a tensor, and use torch.where in place of `if`"
@@ -180,7 +180,7 @@ class Recorder(TorchDispatchMode):
         is_test = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
         return False if is_test else 1.0 if args[0].is_floating_point() else 1
 
-    def _unsupported(self, outs: list[Result], operands: list[Any], _: Any) -> list[Value]:
+    def _unsupported(self, outs: list[Result], operands: list[Any], _: Any) -> list[Any]:
         nodes = [value.node for value in flatten(operands) if isinstance(value, Value)]
         args = (self._problem(_NO_KERNEL), nodes)
         return [o and Value.of(self.graph.add(UNSUPPORTED, args, o.shape, o.dtype)) for o in outs]

@@ -28,7 +28,7 @@ def table(graph: Graph, array: np.ndarray) -> Value:
 
 
 def take(x: Value, axis: int, index: Value | np.ndarray, *, shared: bool = True) -> Value:
-    """The slices of ``x`` at a flat ``index``. Fast when what follows ``axis`` in memory is long."""
+    """The slices of ``x`` at a flat ``index``. Fast when each is a long run of memory."""
     if isinstance(index, np.ndarray):
         if np.array_equal(index, np.arange(index[0], index[0] + len(index))):
             return narrow(x, axis, int(index[0]), len(index), shared=shared)

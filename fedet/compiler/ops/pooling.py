@@ -47,7 +47,8 @@ def _windows(out: Result, x: Shape, y: Shape, options: tuple[Any, ...]) -> np.nd
     if "adaptive" in out.op.__name__:
         positions = combine([*map(_adaptive, size, count)], size)
     else:
-        kernel, stride, padding, dilation = (*options, *([], 0, 1)[len(options) - 1 :])[:4]
+        defaults: tuple[Any, ...] = (None, None, 0, 1)
+        kernel, stride, padding, dilation = (*options, *defaults[len(options) :])[:4]
         positions = sliding(size, count, kernel, stride or kernel, padding, dilation)
     positions = np.take_along_axis(positions, np.argsort(positions < 0, 0, kind="stable"), 0)
     return np.maximum.accumulate(positions, 0)[: (positions >= 0).sum(0).max()]

@@ -60,7 +60,7 @@ def _mix(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The (taps, outputs) positions and weights of ``function`` along ``axis``."""
     sources, outputs, weights = [], [], []
-    along = (slice(None), *line[:axis], slice(None), *line[axis + 1 :])
+    along: Any = (slice(None), *line[:axis], slice(None), *line[axis + 1 :])
     for chunk in torch.arange(size[axis]).split(max(_IMPULSE_FLOATS // math.prod(size), 1)):
         impulses = (chunk[:, None] == torch.arange(size[axis])).double()
         shape = [length if i == axis else 1 for i, length in enumerate(size)]
