@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 
-def _classifier(model, shape, classes=10):
+def classifier(model, shape, classes=10):
     def batch(rows):
         return torch.randn(rows, *shape), torch.randint(0, classes, (rows,))
 
@@ -29,17 +29,17 @@ def _conv_norm(inputs, outputs, kernel, stride=1, padding=0, groups=1):
 
 
 def mlp():
-    return _classifier(nn.Sequential(*_dense(784, 200, 200, 10)), (1, 28, 28))
+    return classifier(nn.Sequential(*_dense(784, 200, 200, 10)), (1, 28, 28))
 
 
 def lenet():
     layers = *_block(1, 6, 0), *_block(6, 16, 0), *_dense(256, 120, 84, 10)
-    return _classifier(nn.Sequential(*layers), (1, 28, 28))
+    return classifier(nn.Sequential(*layers), (1, 28, 28))
 
 
 def cnn():
     layers = *_block(1, 32, 2), *_block(32, 64, 2), *_dense(3136, 512, 10)
-    return _classifier(nn.Sequential(*layers), (1, 28, 28))
+    return classifier(nn.Sequential(*layers), (1, 28, 28))
 
 
 class _Transformer(nn.Module):
@@ -57,7 +57,7 @@ class _Transformer(nn.Module):
 
 def transformer():
     """Two blocks of width 64 with 4 heads, over an image's 28 rows."""
-    return _classifier(_Transformer(), (1, 28, 28))
+    return classifier(_Transformer(), (1, 28, 28))
 
 
 class _Residual(nn.Module):
@@ -79,7 +79,7 @@ def resnet8(side=32):
     stages = _Residual(16, 16, 1), _Residual(16, 32, 2), _Residual(32, 64, 2)
     stem = *_conv_norm(3, 16, 3, 1, 1), nn.ReLU()
     model = nn.Sequential(*stem, *stages, nn.AdaptiveAvgPool2d(1), *_dense(64, 10))
-    return _classifier(model, (3, side, side))
+    return classifier(model, (3, side, side))
 
 
 def keywords():
@@ -89,7 +89,7 @@ def keywords():
         layers += [*_conv_norm(64, 64, 3, 1, 1, groups=64), nn.ReLU()]
         layers += [*_conv_norm(64, 64, 1), nn.ReLU()]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *_dense(64, 12))
-    return _classifier(model, (1, 49, 10), 12)
+    return classifier(model, (1, 49, 10), 12)
 
 
 def sensor():
@@ -97,7 +97,7 @@ def sensor():
     layers = []
     for inputs, outputs in ((9, 32), (32, 64), (64, 64)):
         layers += [nn.Conv1d(inputs, outputs, 5, padding=2), nn.ReLU(), nn.MaxPool1d(2)]
-    return _classifier(nn.Sequential(*layers, *_dense(1024, 100, 6)), (9, 128), 6)
+    return classifier(nn.Sequential(*layers, *_dense(1024, 100, 6)), (9, 128), 6)
 
 
 class _Characters(nn.Module):

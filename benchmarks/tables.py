@@ -24,7 +24,7 @@ def _mean_ratio(rows, name):
     return f"{statistics.geometric_mean(medians):.2f}"
 
 
-def _table(title, header, rows):
+def table(title, header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return f"### {title}\n\n" + "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
@@ -40,7 +40,7 @@ def _speed(rows, peak):
     means = [_mean_ratio(rows, name) for name in names]
     title = f"Batch {rows[0]['batch']}, {rows[0]['threads']} thread(s)"
     header = ["Model", "Eager, ms", *names, "fedet's share of peak"]
-    return _table(title, header, [*lines, ["Geometric mean", "", *means, ""]])
+    return table(title, header, [*lines, ["Geometric mean", "", *means, ""]])
 
 
 def _rest(rows):
@@ -59,7 +59,7 @@ def _rest(rows):
         for row in rows
     ]
     header = ["Model", "Evaluation over eager's", "Working MB: fedet", "stock"]
-    return _table("Evaluation and memory", [*header, f"Peak MB: {names[0]}", *names[1:]], lines)
+    return table("Evaluation and memory", [*header, f"Peak MB: {names[0]}", *names[1:]], lines)
 
 
 def _groups(results):

@@ -121,10 +121,13 @@ def _accuracy(
     trace: Trace, outputs: Sequence[m.OutputSpec], inputs: Sequence[InputSpec]
 ) -> m.Accuracy | None:
     """How to score the model, if the loss and the shapes show that it is a classifier."""
-    y, name = inputs[-1], next((spec.name for spec in outputs if spec.axis is not None), None)
-    if y.name != "y" or name is None:
+    y, batched = inputs[-1], [spec for spec in outputs if spec.axis is not None]
+    if y.name != "y" or not batched:
         return None
-    shape = tuple(map(largest, trace.outputs[name].shape))
+    shape = tuple(map(largest, trace.outputs[batched[0].name].shape))
+    turned = (n.args[0].base for n in trace.graph.nodes if n.op is aten.permute_copy.default)
+    if math.prod(shape[: batched[0].axis]) > 1 or any(n.args == ("y",) for n in turned):
+        return None  # Outputs and targets may run in different orders, as time-major ones do.
     if aten.binary_cross_entropy_with_logits in trace.operators:
         return m.Accuracy("binary", -1) if _squeezed(shape) == _squeezed(y.shape) else None
     if y.dtype.startswith("float"):

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path
 
 from fedet.runtime.bindings import quiet
 
@@ -43,9 +43,6 @@ __all__ = [
     "serialize_pte_binary",
     "serialize_xnnpack_binary",
     "tree_flatten_with_path",
-    "tree_leaves",
-    "tree_map",
-    "tree_map_only",
     "xnn_schema",
 ]
 

@@ -55,11 +55,7 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
         if spec.batched and rows is None and array.ndim:
             rows = len(array)
         if array.shape != spec.shape_for(rows or 0):
-            wanted = (rows or "rows", *spec.shape[1:]) if spec.batched else spec.shape
-            raise DataError(
-                f"{name} has shape {array.shape}, but the program takes {wanted}. "
-                "Reshape it, or export with an example of this shape."
-            )
+            raise _misshapen(name, array.shape, spec, rows)
         array = cast(name, array, spec.dtype)
         if spec.limit is not None and not 0 <= array.min() <= array.max() < spec.limit:
             good = (array >= 0) & (array < spec.limit)
@@ -68,6 +64,15 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
             _require(good, name, array, f"is outside the range 0 to {spec.limit - 1}")
         arrays.append(array)
     return arrays, 1 if rows is None else rows
+
+
+def _misshapen(name: str, shape: tuple[int, ...], spec: InputSpec, rows: int | None) -> DataError:
+    seen: tuple[Any, ...] = shape
+    wanted = (rows or "rows", *spec.shape[1:]) if spec.batched else spec.shape
+    if spec.batched and seen[:1] == wanted[:1]:  # How many rows were read is beside the point.
+        seen, wanted = ("rows", *seen[1:]), ("rows", *wanted[1:])
+    shapes = f"shape {seen}, but the program takes {wanted}".replace("'", "")
+    return DataError(f"{name} has {shapes}. Reshape it, or export with an example of this shape.")
 
 
 def _match(given: dict[str, Any], specs: Sequence[InputSpec]) -> list[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from fedet.runtime.metrics import Metric, apply_metric, count_correct
 from fedet.runtime.results import EvalResult
 from fedet.runtime.session import Session, draw
 
+_BLOCK_BYTES = 1 << 20
+"""Small batches are read, checked and scored together, up to this size, which saves calls."""
+
 
 def evaluate(
     session: Session, manifest: Manifest, source: Source, metrics: dict[str, Metric]
@@ -24,25 +28,30 @@ def evaluate(
     total, correct, counted, kept = 0.0, 0, 0, []
     targets: list[Any] = []
     rng = np.random.default_rng(0)
-    for arrays, rows, y in _batches(source, usable, manifest.batch_size, manifest.inputs):
-        if manifest.is_stock:
-            loss, *outputs = session.forward_backward(arrays, [])
-        else:
-            loss, *outputs = session.infer(EVALUATE, arrays, draw(manifest.eval_noise, rows, rng))
-        total += loss.item() * rows
+    for batches, last, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
+        parts = []
+        for arrays, rows in batches:
+            if manifest.is_stock:
+                loss, *outputs = session.forward_backward(arrays, [])
+            else:
+                noise = draw(manifest.eval_noise, rows, rng)
+                loss, *outputs = session.infer(EVALUATE, arrays, noise)
+            total += loss.item() * rows
+            if metrics or manifest.accuracy:
+                parts.append(outputs[index].copy())
         if manifest.accuracy:
             ignore = manifest.inputs[-1].ignore
-            hits, count = count_correct(manifest.accuracy, outputs[index], arrays[-1], ignore)
+            hits, count = count_correct(manifest.accuracy, _join(parts, axis), last, ignore)
             correct, counted = correct + hits, counted + count
         if metrics:
-            kept.append(outputs[index].copy())
+            kept += parts
             targets.append(y)
     if not math.isfinite(total):
         raise NonFiniteError(f"The evaluation loss is {total}. Check the weights and the data.")
     scores = {"accuracy": correct / counted} if counted else {}
     if metrics:
-        parts = [leaves(y, "y") for y in targets]
-        y = map_leaves(lambda name, _: np.concatenate([p[name] for p in parts]), targets[0], "y")
+        named = [leaves(y, "y") for y in targets]
+        y = map_leaves(lambda name, _: np.concatenate([p[name] for p in named]), targets[0], "y")
         output = _join(kept, axis)
         scores |= {name: apply_metric(name, f, output, y) for name, f in metrics.items()}
     return EvalResult(total / usable, usable, scores)
@@ -55,7 +64,8 @@ def predict(
     rng = np.random.default_rng(0)
     parts = [
         session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng))[index].copy()
-        for arrays, rows, _ in _batches(source, len(source), manifest.batch_size, manifest.features)
+        for batches, _, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
+        for arrays, rows in batches
     ]
     return _join(parts, axis)
 
@@ -71,12 +81,21 @@ def _usable(manifest: Manifest, count: int) -> int:
     return count - left
 
 
-def _batches(
+def _blocks(
     source: Source, count: int, size: int, specs: Sequence[InputSpec]
-) -> Iterator[tuple[list[np.ndarray], int, Any]]:
-    for start in range(0, count, size):
-        x, y = source.take(np.arange(start, min(start + size, count)))
-        yield *conform(leaves(x, "x") | leaves(y, "y"), specs), y
+) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], np.ndarray, Any]]:
+    """Runs of rows in order: their checked batches, their last input, and their ``y`` as given."""
+    nbytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
+    together = min(_BLOCK_BYTES // max(nbytes, 1), 32) if all(s.batched for s in specs) else 1
+    full = count - count % size  # A short batch stays alone: its outputs may have other shapes.
+    for start, end in pairwise(sorted({*range(0, full, size * max(together, 1)), full, count})):
+        x, y = source.take(np.arange(start, end))
+        arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), specs)
+        batches = [
+            ([a[i : i + size] for a in arrays] if rows > size else arrays, min(size, rows - i))
+            for i in range(0, rows, size)
+        ]
+        yield batches, arrays[-1], y
 
 
 def _choose(manifest: Manifest, output: str | int | None) -> tuple[int, int]:

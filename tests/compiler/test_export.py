@@ -1,7 +1,11 @@
 """What export promises, and what it refuses."""
 
 import copy
+import doctest
+import os
 import random
+import subprocess
+import sys
 import warnings
 
 import pytest
@@ -9,7 +13,7 @@ import torch
 from torch import nn
 
 import fedet
-from fedet.compiler import internals
+from fedet.compiler import internals, pipeline
 from fedet.compiler.ops.registry import RULES
 from tests.compiler.support import Lambda
 
@@ -36,6 +40,33 @@ def test_the_model_and_the_random_state_are_left_as_found():
     assert all(p.grad is None for p in model.parameters())
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_docstring_example_runs():
+    failed, tried = doctest.testmod(pipeline)
+    assert tried and not failed
+
+
+DIGEST = """
+import fedet, torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(
+    nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(), nn.MaxPool1d(2), nn.Dropout(), nn.Flatten(),
+    nn.Linear(12, 3),
+)
+batch = torch.randn(4, 2, 8), torch.randint(0, 3, (4,))
+print(fedet.export(model, nn.CrossEntropyLoss(), batch).digest)
+"""
+
+
+def test_a_model_gives_the_same_file_in_every_process(capsys):
+    """Checkpoints and devices know a program by its digest."""
+    exec(DIGEST, {})
+    environment = os.environ | {"PYTHONHASHSEED": "1"}
+    other = subprocess.check_output([sys.executable, "-c", DIGEST], env=environment, timeout=300)
+    assert other.decode() == capsys.readouterr().out
 
 
 def test_only_an_optimised_program_has_a_delegate():

@@ -12,7 +12,7 @@ from fedet.runtime import bindings
 
 
 def test_weights_written_before_the_first_step_reach_training_and_eval(case, trainer):
-    assert isinstance(trainer._session.module, TrainingModule)
+    assert isinstance(trainer._session.module, TrainingModule) != bindings.is_lean()
     assert list(trainer.state_dict()) == ["0.weight", "0.bias", "4.weight", "4.bias"]
     model = copy.deepcopy(case.model)
     state = {name: torch.randn(array.shape) for name, array in trainer.state_dict().items()}
@@ -58,8 +58,8 @@ def with_value(array, value):
 
 
 BAD_DATA = {
-    r"x has shape \(32, 2, 4, 3\)": lambda x, y: (x[..., :3], y),
-    r"y has shape \(32, 1\)": lambda x, y: (x, y[:, None]),
+    r"x has shape \(rows, 2, 4, 3\)": lambda x, y: (x[..., :3], y),
+    r"y has shape \(rows, 1\)": lambda x, y: (x, y[:, None]),
     "one row per example": lambda x, y: (x, y[:32]),
     "holds nan": lambda x, y: (with_value(x, np.nan), y),
     "holds 1e\\+300": lambda x, y: (with_value(x, 1e300), y),

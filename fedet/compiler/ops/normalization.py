@@ -84,7 +84,9 @@ def _channel_norm(
         running_mean = running_var = None
     elif not (training or use_input_stats):
         scale = weight * torch.rsqrt(running_var.view(shape) + eps)
-        return (input - running_mean.view(shape)) * scale + bias
+        if weight.requires_grad and torch.is_grad_enabled():  # Its gradient needs the difference.
+            return (input - running_mean.view(shape)) * scale + bias
+        return input * scale + (bias - running_mean.view(shape) * scale)
     axes = [*([0] if original is functional.batch_norm else []), *range(2, input.dim())]
     y, mean, variance = _Normalize.apply(input, weight, bias, axes, eps)
     if running_mean is not None and running_var is not None:
