@@ -8,10 +8,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-import flwr.client.mod
-import flwr.clientapp.mod
 from flwr.app import ConfigRecord, Context, Message, MessageType
-from flwr.client.mod import make_ffn, secaggplus_mod
+from flwr.client.mod import make_ffn
 from flwr.clientapp import ClientApp
 
 from fedet.client.bridge import Bridge
@@ -19,16 +17,15 @@ from fedet.client.client import ExecuTorchClient
 from fedet.client.visit import Visit
 from fedet.device.fitness import require_fit
 from fedet.errors import ConfigError, FedetError
-from fedet.privacy.dp import LocalDP, secret_noise
-from fedet.privacy.masking import Handler, is_first_step, is_secure, masking_mod
+from fedet.privacy.dp import LocalDP
+from fedet.privacy.masking import is_first_step, is_secure, masking_mod
+from fedet.privacy.mods import Mod, read_mods
 from fedet.wire import messages
 from fedet.wire.delivery import ProgramWantedError
 from fedet.wire.flower import MessageTypeLegacy
 
-Mod = Callable[[Message, Context, Handler], Message]
 ClientFn = Callable[[Context], ExecuTorchClient]
 
-_STOCK_LOCAL_DP = (flwr.client.mod.LocalDpMod, flwr.clientapp.mod.LocalDpMod)
 _LEGACY_QUERIES = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
 
 
@@ -58,16 +55,18 @@ def client_app(
             f"client_app takes a function, not a {type(client_fn).__name__}. "
             "Pass lambda context: fedet.ExecuTorchClient(...)."
         )
-    if local_dp is not None and not isinstance(local_dp, LocalDP):
-        raise ConfigError(f"local_dp is {local_dp!r}, but must be a fedet.LocalDP.")
-    mods = tuple(mods)
+    if not isinstance(metric_names, Mapping | None):
+        raise ConfigError(f"metric_names is {metric_names!r:.80}, but must be a dict of names.")
+    require_secagg, local_dp, mods = read_mods(
+        mods, require_secagg=require_secagg, local_dp=local_dp
+    )
     return FedetClientApp(
         _Options(
             client_fn=client_fn,
-            require_secagg=require_secagg or secaggplus_mod in mods,
+            require_secagg=require_secagg,
             local_dp=local_dp,
             metric_names=dict(metric_names or {}),
-            mods=tuple(mod for mod in mods if mod is not secaggplus_mod),
+            mods=mods,
         )
     )
 
@@ -128,14 +127,9 @@ class FedetClientApp(ClientApp):
                 client()  # A step that comes again, with the program, must find no trace of this.
             elif visit.device is not None and is_first_step(message):
                 require_fit(visit.device.limits)  # Leaving later costs the others a share.
-            mods.append(masking_mod if is_secure(message) else bridge.compress)
+            mods += [masking_mod, bridge.blank] if is_secure(message) else [bridge.compress]
             mods.append(functools.partial(bridge.protect, local_dp=options.local_dp))
-        for mod in options.mods:
-            if not isinstance(mod, _STOCK_LOCAL_DP):
-                mods.append(mod)
-            elif training:
-                mods.append(secret_noise()(mod))
-        reply = make_ffn(bridge.answer, mods)(message, context)
+        reply = make_ffn(bridge.answer, [*mods, *options.mods])(message, context)
         if bridge.details and reply.has_content():
             reply.content[messages.DETAILS] = ConfigRecord(bridge.details)
         return reply
@@ -154,8 +148,7 @@ class FedetClientApp(ClientApp):
 
     def _refuse_if_private(self, kind: str) -> None:
         options = self._options
-        noised = options.local_dp or any(isinstance(mod, _STOCK_LOCAL_DP) for mod in options.mods)
-        if options.require_secagg or noised:
+        if options.require_secagg or options.local_dp:
             raise ConfigError(
                 f"This client requires {'SecAgg+' if options.require_secagg else 'local DP'}, so "
                 f"it returns no arrays to a {kind!r} message. Give the server its initial "
