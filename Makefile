@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-slow test-faults test-online test-pretrained benchmark clean
+.PHONY: demo test lint test-slow test-faults test-online test-oldest test-pretrained benchmark benchmark-simulation clean
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -30,12 +30,23 @@ test-faults: .venv/ready
 test-online: .venv/ready
 	$(BIN)/python -m pytest -m "online and not pretrained"
 
+# The core tests on the oldest ExecuTorch and torch that fedet supports.
+test-oldest: .venv/ready
+	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	@$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-oldest/bin/python \
+		--editable ".[demo,dp]" executorch==1.5.1 torch==2.14.1 hypothesis pytest pytest-xdist
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/compiler tests/program \
+		tests/runtime tests/client tests/simulation/test_simulate.py tests/simulation/test_seeding.py
+
 # Tests that download models from the Hugging Face hub.
 test-pretrained: .venv/pretrained
 	$(BIN)/python -m pytest -m pretrained
 
 benchmark: .venv/pretrained
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+benchmark-simulation: .venv/ready
+	$(BIN)/python -m benchmarks.simulation $(ARGS)
 
 .venv/ready: pyproject.toml
 	@echo "Setting up .venv; the first time takes a few minutes."
@@ -49,4 +60,4 @@ benchmark: .venv/pretrained
 	@touch $@
 
 clean:
-	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf .venv .venv-oldest build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
