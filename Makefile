@@ -4,6 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
+.PHONY: fleet test-aarch64 benchmark-device
 .PHONY: demo test lint test-slow test-faults test-online test-oldest test-pretrained benchmark benchmark-simulation clean
 
 demo: .venv/ready
@@ -41,6 +42,19 @@ test-oldest: .venv/ready
 # Tests that download models from the Hugging Face hub.
 test-pretrained: .venv/pretrained
 	$(BIN)/python -m pytest -m pretrained
+
+# Programs exported here, on the aarch64 wheel. Needs qemu-user and micromamba.
+test-aarch64: .venv/ready
+	tests/deployment/aarch64.sh build/aarch64
+	FEDET_DEVICE_ENV=$(CURDIR)/build/aarch64 $(BIN)/python -m pytest -m online \
+		tests/deployment/test_device_env.py -k "not stays_small"
+
+# A SuperLink and two SuperNodes on loopback, with TLS.
+fleet: .venv/ready
+	@$(BIN)/python examples/fleet/run.py $(ARGS)
+
+benchmark-device: .venv/ready
+	@$(BIN)/python -m benchmarks.device $(ARGS)
 
 benchmark: .venv/pretrained
 	$(BIN)/python -m benchmarks.step $(ARGS)
