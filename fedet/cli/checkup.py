@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import json
 import math
 import os
 import platform
@@ -20,9 +21,9 @@ from rich.filesize import decimal
 from fedet.data import load_arrays
 from fedet.data.source import Source
 from fedet.device import Device, Limits, fitness, programs
-from fedet.device.limits import admit
+from fedet.device.limits import admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
-from fedet.program import Program, load
+from fedet.program import Program
 from fedet.runtime import Trainer, bindings
 
 _T = TypeVar("_T")
@@ -41,7 +42,7 @@ class _NeedsError(Exception):
 
 
 class Checkup:
-    """Does what a round would do, a step at a time. Each check warns, raises or says what it saw."""
+    """Does what a round would do, step by step. Each check warns, raises or says what it saw."""
 
     def __init__(
         self,
@@ -86,7 +87,9 @@ class Checkup:
     def _read_limits(self) -> str:
         self._device = Device(_given(self._folder))
         self._limits, path = self._device.limits, self._device.folder / "device.toml"
-        return f"Read {path}." if os.path.exists(path) else f"The defaults: there is no {path}."  # noqa: PTH110
+        if not os.path.exists(path):  # noqa: PTH110
+            return f"The defaults: there is no {path}."
+        return f"{path} sets {_described(self._limits) or 'nothing but defaults'}."
 
     def _fitness(self) -> str:
         _given(self._device)
@@ -108,6 +111,10 @@ class Checkup:
                 device._state.read(key)
             except FedetError as error:
                 problems.append(str(error))
+        try:
+            device._state.latest()
+        except FedetError:
+            _note("The record of the latest program is damaged; the next round replaces it.")
         if problems:
             raise StateError(" ".join(problems))
         for shelf in (device._installed, device._cache):
@@ -139,7 +146,7 @@ class Checkup:
         return f"{decimal(free)} free in {existing}."
 
     def _read_program(self) -> str:
-        program = load(_given(self._path), data=self._ptd)
+        program = load_within(self._limits, _given(self._path), self._ptd)
         program._manifest(self._method)
         admit(self._limits, program.digest, programs.size(program), program.working_memory)
         self._program = program
@@ -200,6 +207,24 @@ def _flower() -> str:
     except ImportError as error:
         raise ConfigError(f"Flower does not load ({error}). Install fedet again.") from error
     return f"Flower {importlib.metadata.version('flwr')}."
+
+
+def _described(limits: Limits) -> str:
+    """The limits that differ from the defaults, as fedet has understood them."""
+
+    def show(name: str, value: object) -> str:
+        if isinstance(value, frozenset):
+            return f"[{', '.join(sorted(digest[:12] for digest in value))}]"
+        if isinstance(value, int) and name.endswith(("size", "memory")):
+            return decimal(value)
+        return f"{value:g}" if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+    defaults = vars(Limits())
+    return ", ".join(
+        f"{name.replace('_', '-')} = {show(name, value)}"
+        for name, value in vars(limits).items()
+        if value != defaults[name]
+    )
 
 
 def _given(value: _T | None) -> _T:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from fedet.cli.inspect import DataPath, Method
+from fedet.errors import ConfigError
 
 
 def doctor(
@@ -20,10 +21,17 @@ def doctor(
     """Tell whether this machine can train a program on its data, and what to fix if not."""
     from fedet.cli.checkup import Checkup
 
+    if data is not None and (data.is_dir() or data.suffix in (".npy", ".npz")):
+        raise ConfigError(
+            f"--data names a stock program's .ptd file. For examples, run: fedet doctor "
+            f"{path or 'PROGRAM'} {data}"
+        )
     problems = 0
     for finding in Checkup(path, examples, device, ptd=data, method=method).findings():
         problems += finding.status == "FAIL"
         # Line by line, so that a crash in native code shows how far things got.
         print(f"{finding.status:<5} {finding.subject:<8} {finding.text}", flush=True)
     print(f"\n{problems} problem(s) to fix." if problems else "\nNo problems.")
+    if examples is None:
+        print("Training was not tried. For that, run: fedet doctor PROGRAM EXAMPLES")
     raise typer.Exit(1 if problems else 0)

@@ -15,6 +15,8 @@ def install(
     data: DataPath = None,
 ) -> None:
     """Put a program on a device for good, so that no server has to send it."""
+    from fedet.device.limits import load_within
+
     target = fedet.Device(device)
-    program = target.install(fedet.load(path, data=data))
+    program = target.install(load_within(target.limits, path, data))
     print(f"Installed {program.digest} in {target.folder}.")

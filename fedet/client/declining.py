@@ -21,7 +21,7 @@ from flwr.common import (
 
 from fedet.data.source import Source
 from fedet.device.fitness import Watch
-from fedet.errors import DeclinedError
+from fedet.errors import DeclinedError, FedetError
 
 _log = logging.getLogger("flwr")
 
@@ -48,7 +48,7 @@ class Interruptible(Source):
 
 
 class DecliningClient(Client):
-    """Answers a declined round with a status that is not OK.
+    """Answers a round that is declined or fails with a status that is not OK.
 
     An exception would end the process of Flower's `start_client`.
     """
@@ -66,13 +66,13 @@ class DecliningClient(Client):
     def fit(self, ins: FitIns) -> FitRes:
         try:
             return self._stock.fit(ins)
-        except DeclinedError as error:
+        except FedetError as error:
             _log.warning("%s", error)
             return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, str(error)), Parameters([], ""), 0, {})
 
     def evaluate(self, ins: EvaluateIns) -> EvaluateRes:
         try:
             return self._stock.evaluate(ins)
-        except DeclinedError as error:
+        except FedetError as error:
             _log.warning("%s", error)
             return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, str(error)), 0.0, 0, {})

@@ -6,6 +6,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
+from fedet.device import Device
+from fedet.device.limits import load_within
 from fedet.errors import ProgramError
 from fedet.program import Program, load
 from fedet.runtime import Trainer
@@ -18,9 +20,9 @@ _cache: "OrderedDict[tuple[str, str | None, int | None], LoadedProgram]" = Order
 _cache_lock = threading.Lock()
 
 
-def as_program(program: ProgramLike) -> Program:
+def as_program(program: ProgramLike, device: Device | None = None) -> Program:
     if isinstance(program, str | os.PathLike):
-        return load(program)
+        return load(program) if device is None else load_within(device.limits, program)
     if not isinstance(program, Program):
         raise ProgramError(
             f"Expected a Program or the path of a .pte, not a {type(program).__name__}. "

@@ -1,7 +1,7 @@
 """One message's stay on a node: the node's device and store, and the server's program."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 
 from flwr.app import Context, Message
@@ -13,6 +13,7 @@ from fedet.device.limits import admit
 from fedet.errors import ConfigError, ProgramError
 from fedet.program import Program
 from fedet.wire import delivery, messages
+from fedet.wire.config import canonical
 
 # The node config belongs to whoever starts the SuperNode. No server can set it.
 DEVICE_KEY = "fedet-device"
@@ -35,10 +36,7 @@ class Visit:
         self._delivered = delivery.detach(message.content)
         self.node = str(context.node_config.get("partition-id", context.node_id))
         self.store = ContextStore(context)
-        folder = context.node_config.get(DEVICE_KEY)
-        if not isinstance(folder, str | None):
-            raise ConfigError(f"The node config's {DEVICE_KEY} is {folder!r}, not a folder's path.")
-        self.device = None if folder is None else Device(folder)
+        self.device = _named_device(context.node_config)
 
     @staticmethod
     def current() -> "Visit | None":
@@ -89,3 +87,19 @@ class Visit:
             return delivery.unpack(digest, self.store.get(_PROGRAM) or {})
         except ProgramError:
             return None
+
+
+def _named_device(node_config: Mapping[str, object]) -> Device | None:
+    """A mistyped key must not pass as a node with no limits."""
+    ours = {key: value for key, value in node_config.items() if canonical(key).startswith("fedet")}
+    if not ours:
+        return None
+    if [canonical(key) for key in ours] != [DEVICE_KEY]:
+        raise ConfigError(
+            f"The node config has {list(ours)}, but fedet's one key is {DEVICE_KEY!r}. "
+            "Give it once, and rename the others."
+        )
+    (folder,) = ours.values()
+    if not isinstance(folder, str):
+        raise ConfigError(f"The node config's {DEVICE_KEY} is {folder!r}, not a folder's path.")
+    return Device(folder)

@@ -37,6 +37,12 @@ def load_arrays(path: str | os.PathLike[str], *, x: str = "x", y: str | None = "
     try:
         if source.is_dir():
             files = {file.stem: partial(_from_file, file) for file in source.glob("[!.]*.npy")}
+            if not files:
+                inside = sorted(file.name for file in source.glob("[!.]*"))
+                raise DataError(
+                    f"{source} has no .npy files, only {inside[:10]}. Name the folder that has "
+                    "x.npy and y.npy, or an .npz file."
+                )
             return _pair(source, files, x, y)
         if source.suffix == ".npy":
             raise DataError(f"{source} is one array. Name the folder that has x.npy and y.npy.")

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from fedet.device import programs
-from fedet.device.limits import Limits, admit, with_file
+from fedet.device.limits import Limits, admit, load_within, with_file
 from fedet.device.programs import Shelf
 from fedet.device.state import DiskStore, Tensors
 from fedet.errors import ConfigError, DeclinedError, FedetError, ProgramError, StateError
-from fedet.program import Program, load
+from fedet.program import Program
 from fedet.runtime import Trainer
 
 
@@ -44,7 +44,7 @@ class Device:
 
     def install(self, program: Program | str | os.PathLike[str]) -> Program:
         """Keep a program for good, so that no server has to send it."""
-        program = program if isinstance(program, Program) else load(program)
+        program = program if isinstance(program, Program) else load_within(self.limits, program)
         self._admit(program)
         self._installed.put(program)
         return program

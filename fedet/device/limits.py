@@ -1,7 +1,9 @@
 """What a device's owner allows, and the file in which they say so."""
 
+import contextlib
 import dataclasses
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Callable, Collection
@@ -13,6 +15,7 @@ import psutil
 
 from fedet.device.programs import is_digest
 from fedet.errors import ConfigError, DeclinedError
+from fedet.program import Program, load
 from fedet.runtime.options import flag, whole
 
 _VERSION = 1
@@ -62,9 +65,7 @@ class Limits:
 def with_file(limits: Limits, path: Path) -> Limits:
     """`limits`, with those in the TOML file at `path` in their place, if there is such a file."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        table = tomllib.loads(data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        table = _table(path.read_bytes())
     except (OSError, ValueError) as error:
         # A link to nowhere is a file that the owner meant to be there.
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
@@ -90,6 +91,20 @@ def admit(limits: Limits, digest: str, size: int, memory: int) -> None:
             f"This device is pinned to other programs. To allow this one, add {digest} to its "
             "limit 'programs'."
         )
+    _admit_sizes(limits, size, memory)
+
+
+def load_within(
+    limits: Limits, path: str | os.PathLike[str], ptd: str | os.PathLike[str] | None = None
+) -> Program:
+    """`fedet.load`, but files that are too large are refused before they are read."""
+    with contextlib.suppress(OSError, TypeError, ValueError):  # `load` says what is wrong.
+        size = sum(Path(file).stat().st_size for file in (path, ptd) if file is not None)
+        _admit_sizes(limits, size, 0)
+    return load(path, data=ptd)
+
+
+def _admit_sizes(limits: Limits, size: int, memory: int) -> None:
     for what, needed, allowed, source in (
         ("has", size, limits.max_program_size, "the device's max-program-size"),
         ("works in", memory, limits.max_memory, "the device's max-memory"),
@@ -102,18 +117,30 @@ def admit(limits: Limits, digest: str, size: int, memory: int) -> None:
             )
 
 
+def _table(data: bytes) -> dict[str, Any]:
+    """TOML as editors save it. Bytes of an unknown encoding may stand in comments only."""
+    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    if wrong := [key for key, value in table.items() if "\ufffd" in str(value)]:
+        raise ValueError(f"the value of {wrong[0]} is in another encoding")
+    return table
+
+
 def _fields(table: dict[str, Any]) -> dict[str, Any]:
     """A file's keys as field names. A mistyped limit must not pass as no limit."""
     known = [name.replace("_", "-") for name in _READERS]
     fields = {}
     for key, value in table.items():
+        if isinstance(value, dict):
+            raise ConfigError(f"The limits stand at the top of the file. Remove the table [{key}].")
         if (name := key.lower().replace("-", "_")) not in _READERS:
             close = difflib.get_close_matches(key.lower(), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"They are: {', '.join(known)}."
             raise ConfigError(f"{key!r} is not a limit. {hint}")
         if name in fields:
             raise ConfigError(f"{key!r} is set twice, in two spellings. Keep one.")
-        fields[name] = value
+        fields[name] = _READERS[name](key, value)
     return fields
 
 
@@ -128,6 +155,14 @@ def _between(low: float, high: float) -> Callable[[str, Any], float]:
         return float(value)
 
     return read
+
+
+def _percent(name: str, value: Any) -> float:
+    if 0 < (percent := _between(0, 100)(name, value)) < 1:
+        raise ConfigError(
+            f"{name} is in percent, and {value!r} looks like a fraction. Use 1 to 100."
+        )
+    return percent
 
 
 def _size(name: str, value: Any) -> int:
@@ -164,7 +199,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_program_size": _size,
     "max_memory": _size,
     "max_cache_size": _size,
-    "min_battery": _between(0, 100),
+    "min_battery": _percent,
     "require_mains": flag,
     "max_temperature": _between(0, 150),
     "ready": _check,

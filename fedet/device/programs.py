@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from fedet.errors import ProgramError
 from fedet.program import Program
 
 _SUFFIXES = (".pte", ".ptd")
+_LONGEST_WRITE = 3600
 
 
 def is_digest(value: object) -> bool:
@@ -74,7 +76,11 @@ class Shelf:
             return None
 
     def put(self, program: Program) -> None:
-        program.save(self._paths(program.digest)[0])
+        pte, ptd = self._paths(program.digest)
+        program.save(pte)
+        if program._ptd is None:
+            with contextlib.suppress(OSError):  # A stray one would spoil the digest for good.
+                ptd.unlink()
 
     def touch(self, digest: str) -> None:
         with contextlib.suppress(OSError):
@@ -82,6 +88,10 @@ class Shelf:
 
     def trim(self, room: int, keep: Collection[str | None]) -> list[str]:
         """Remove the least recently used programs until the rest fit, and say which."""
+        for path in self.folder.glob(".*.tmp"):  # What a killed download left.
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > _LONGEST_WRITE:
+                    path.unlink()
         sizes = {digest: self._size(digest) for digest in self.digests()}
         total, removed = sum(sizes.values()), []
         for digest, count in sizes.items():

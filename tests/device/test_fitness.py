@@ -1,0 +1,117 @@
+"""Power, heat and the owner's own check. The tests supply psutil's readings."""
+
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import fedet
+from fedet.device import fitness
+from tests import fleet
+from tests.device.support import PARTS, contents, fit, nodes, run, with_limits
+from tests.fleet import assert_close, mlp
+
+STRICT = {"min_battery": 40, "require_mains": True, "max_temperature": 70}
+
+
+@pytest.fixture
+def sense(monkeypatch):
+    def set_readings(percent=None, plugged=None, degrees=()):
+        battery = (
+            None if percent is None else SimpleNamespace(percent=percent, power_plugged=plugged)
+        )
+        chips = {"cpu": [SimpleNamespace(current=value) for value in degrees]}
+        monkeypatch.setattr(psutil, "sensors_battery", lambda: battery, raising=False)
+        monkeypatch.setattr(psutil, "sensors_temperatures", lambda: chips, raising=False)
+
+    return set_readings
+
+
+@pytest.mark.parametrize(
+    ("limits", "readings", "reason"),
+    [
+        (STRICT, {}, None),
+        (STRICT, {"percent": 5, "plugged": True, "degrees": [70]}, None),
+        (STRICT, {"percent": 90, "plugged": False}, "on battery power"),
+        (STRICT, {"percent": 90, "plugged": None}, None),
+        (STRICT, {"degrees": [40, 70.5]}, "70.5 °C, above 70"),
+        ({"min_battery": 40}, {"percent": 39, "plugged": False}, "39%, below 40%"),
+        ({"min_battery": 40}, {"percent": 40, "plugged": False}, None),
+        ({}, {"percent": 1, "plugged": False, "degrees": [120]}, None),
+    ],
+)
+def test_sensors(sense, limits, readings, reason):
+    sense(**readings)
+    found = fitness.unfit(fedet.Limits(**limits))
+    assert found is None if reason is None else reason in found
+
+
+def test_a_system_with_no_sensors_is_fit(monkeypatch):
+    monkeypatch.delattr(psutil, "sensors_battery", raising=False)
+    monkeypatch.setattr(psutil, "sensors_temperatures", lambda: float("N/A"), raising=False)
+    assert fitness.unfit(fedet.Limits(**STRICT)) is None
+
+
+@pytest.mark.parametrize(
+    ("ready", "reason"),
+    [
+        (lambda: True, None),
+        (lambda: False, "it is not ready"),
+        (lambda: "in use", "it is not ready: in use"),
+        (lambda: None, "returned None"),
+        (lambda: 1 / 0, "ZeroDivisionError"),
+        ("echo fine", None),
+        ("exit 3", "it is not ready"),
+        ("echo filming; false", "it is not ready: filming"),
+        ("./no-such-command", "no-such-command"),
+    ],
+)
+def test_the_owners_check(ready, reason):
+    found = fitness.unfit(fedet.Limits(ready=ready))
+    assert found is None if reason is None else reason in found
+
+
+def test_a_command_that_hangs_is_a_no(monkeypatch):
+    monkeypatch.setattr(fitness, "_COMMAND_SECONDS", 0.01)
+    assert "took over" in fitness.unfit(fedet.Limits(ready="sleep 600"))
+
+
+def test_an_unfit_node_declines_before_it_fetches_anything_and_the_round_goes_on(tmp_path):
+    device = with_limits(tmp_path / "1", 'ready = "echo filming; false"')
+    result = run(nodes(tmp_path))
+    (failure,) = result.history[0].failures
+    assert (failure.client, failure.reason) == (1, "The device declines: it is not ready: filming.")
+    assert_close(result.state_dict, fleet.train(mlp(), PARTS[0]))
+    assert list(contents(device.folder)) == [device.folder / "device.toml"]
+
+
+def test_heat_midway_ends_the_round_with_the_work_so_far(tmp_path, sense):
+    class Warming(list):
+        def __getitem__(self, index):
+            sense(degrees=[60 + 2 * index])
+            return super().__getitem__(index)
+
+    sense(degrees=[60])
+    x, y = fleet.examples(40)
+    device = with_limits(tmp_path, "max-temperature = 70")
+    client = fedet.ExecuTorchClient(fleet.program(), Warming(zip(x, y, strict=True)), device=device)
+    state, count, metrics = fit(client, epochs=5)
+    assert (count, metrics["stopped_early"]) == (8, True)
+    assert_close(state, fleet.train(mlp(), (x[:8], y[:8])))
+    with pytest.raises(fedet.DeclinedError, match=r"74\.0 °C"):
+        fit(client)
+
+
+def test_a_slow_check_takes_a_small_share_of_the_round():
+    now, looks = [0.0], []
+
+    def ready():
+        looks.append(now[0])
+        now[0] += 0.125
+        return True
+
+    watch = fitness.Watch(fedet.Limits(ready=ready), None, lambda: now[0])
+    for _ in range(80):
+        now[0] += 0.25
+        assert not watch()
+    assert looks == [0.25, 6.625, 13.0, 19.375]
