@@ -1,9 +1,7 @@
 """The simulated clients: the deployed ClientApp, with each one's data, speed and reliability."""
 
-import contextlib
-import random
-import sys
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +9,18 @@ import numpy as np
 from flwr.app import Context, Message, MessageType
 
 from fedet.client import ExecuTorchClient, client_app
-from fedet.client.app import Mod
 from fedet.client.client import Metrics
+from fedet.data.files import load_arrays
 from fedet.data.partitions import classes_of
 from fedet.data.source import Source, as_array, as_source, is_table, map_leaves
 from fedet.data.tables import from_partitioner, is_partitioner
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP
+from fedet.privacy.mods import Mod
 from fedet.program import Program
 from fedet.simulation.clock import stamp
 from fedet.simulation.grid import App
+from fedet.simulation.seeding import seeded, with_seed
 from fedet.wire import Config, messages
 from fedet.wire.config import derive_seed
 
@@ -65,8 +65,9 @@ class Clients:
     def count_labels(self, index: int) -> dict[int, int] | None:
         """A client's examples in each class, or None if its targets are not classes."""
         try:
-            with _seeded_globals(derive_seed(self.seed, index, "labels")):
-                classes = classes_of(as_source(self._read(self.partitions, index)))
+            data = self._read(self.partitions, index)
+            source = as_source(load_arrays(data) if isinstance(data, str | os.PathLike) else data)
+            classes = classes_of(with_seed(source, derive_seed(self.seed, index), repeatable=True))
         except DataError:
             return None
         labels, counts = np.unique(classes, return_counts=True)
@@ -76,8 +77,7 @@ class Clients:
         """A client's data set. A lazy sequence that draws it at random draws the same each time."""
         if isinstance(datasets, list):
             return datasets[index]
-        with _seeded_globals(derive_seed(self.seed, index, "data")):
-            return datasets[index]
+        return seeded(lambda: datasets[index], derive_seed(self.seed, index, "data"))
 
     def _client(self, index: int, meter: "_Meter") -> ExecuTorchClient:
         client = _Client(
@@ -108,7 +108,13 @@ def datasets_of(name: str, given: Any) -> Sequence[Any]:
         return from_partitioner(given)
     indexable = hasattr(given, "__len__") and hasattr(given, "__getitem__")
     is_pair = isinstance(given, tuple) and any(hasattr(item, "dtype") for item in given)
-    if not indexable or is_pair or is_table(given) or isinstance(given, str | Source | np.ndarray):
+    is_other = isinstance(given, str | bytes | Source) or hasattr(given, "shape") or is_table(given)
+    if isinstance(given, Mapping) and set(given) != set(range(len(given))):
+        raise DataError(
+            f"{name} has the keys {list(given)!s:.80}, but clients are numbered from 0. "
+            f"Pass list({name}.values())."
+        )
+    if not indexable or is_pair or is_other:
         raise DataError(
             f"{name} must be a sequence with one data set for each client, such as "
             f"[(X0, Y0), (X1, Y1)], not this {type(given).__name__}. To split one data set, "
@@ -116,7 +122,21 @@ def datasets_of(name: str, given: Any) -> Sequence[Any]:
         )
     if not len(given):
         raise DataError(f"{name} is empty. Give a data set for at least one client.")
-    return list(map(_without_tensors, given)) if type(given) in (list, tuple) else given
+    if type(given) not in (list, tuple):
+        return given
+    if not any(map(_may_be_data, given)):
+        raise DataError(
+            f"{name} holds no data set; its first item is a {type(given[0]).__name__}. Give each "
+            "client a pair (X, Y) or a map-style data set, as in [(X0, Y0), (X1, Y1)]."
+        )
+    return list(map(_without_tensors, given))
+
+
+def central_test(test: Any, seed: int) -> Any:
+    """The server's test data, whose random draws are then the same in every round."""
+    if test is None or isinstance(test, tuple | list | str | os.PathLike):
+        return test
+    return with_seed(as_source(test), derive_seed(seed, "test"), repeatable=True)
 
 
 def per_client(name: str, given: Any, population: int, *, rates: bool) -> np.ndarray | None:
@@ -124,17 +144,19 @@ def per_client(name: str, given: Any, population: int, *, rates: bool) -> np.nda
     if given is None:
         return None
     try:
-        values = np.broadcast_to(np.asarray(given, dtype=np.float64), population)
+        values = np.broadcast_to(given, population)
     except (TypeError, ValueError):
+        values = None
+    if values is None or values.dtype.kind not in "iuf":
         raise ConfigError(
             f"{name} is {given!r:.80}, but must be a number, or one for each of the {population} "
             "clients."
-        ) from None
+        )
     good = (values >= 0) & (values <= 1) if rates else values > 0
     if not good.all():
         wanted = "from 0 to 1" if rates else "above 0"
         raise ConfigError(f"{name} holds {values[~good][0]}, but each must be {wanted}.")
-    return values
+    return values.astype(np.float64)
 
 
 @dataclass
@@ -145,26 +167,28 @@ class _Meter:
 class _Client(ExecuTorchClient):
     """A client whose data set's own random draws, such as augmentations, follow the run's seed.
 
-    Mods and DP noise lie outside `fit`, so this seed never reaches them.
+    It answers one message. Only its reads are seeded, so no seed ever reaches DP noise.
     """
 
+    _pace: tuple[_Meter, float] | None = None
+
     def fit(self, parameters: Any, config: Config) -> Any:
-        with self._seeded(config, "train"):
-            return super().fit(parameters, config)
+        if self._train is not None:
+            seed = derive_seed(config.get("seed"), config.get("server-round"), self._node, "train")
+            self._train = with_seed(self._source(self._train), seed, repeatable=False)
+            if self._pace is not None:
+                self._train = _Metered(self._train, *self._pace)
+        return super().fit(parameters, config)
 
     def evaluate(self, parameters: Any, config: Config) -> Any:
-        with self._seeded(config, "evaluate"):
-            return super().evaluate(parameters, config)
+        if self._test is not None:
+            seed = derive_seed(config.get("seed"), self._node, "evaluate")
+            self._test = with_seed(self._source(self._test), seed, repeatable=True)
+        return super().evaluate(parameters, config)
 
     def pace(self, meter: _Meter, speed: float) -> None:
         """Tell the time by the examples trained on, at `speed` of them a second."""
-        if self._train is not None:
-            self._train = _Metered(self._source(self._train), meter, speed)
-        self._clock = lambda: meter.seconds
-
-    def _seeded(self, config: Config, stage: str) -> contextlib.AbstractContextManager[None]:
-        moment = (config.get("seed"), config.get("server-round"))
-        return _seeded_globals(derive_seed(*moment, self._node, stage))
+        self._pace, self._clock = (meter, speed), lambda: meter.seconds
 
 
 class _Metered(Source):
@@ -180,21 +204,9 @@ class _Metered(Source):
         return self._source.take(indices)
 
 
-@contextlib.contextmanager
-def _seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the global generators of Python, NumPy and any loaded torch, and then put them back."""
-    generators: list[tuple[Any, Any, Any]] = [
-        (random.getstate, random.seed, random.setstate),
-        (np.random.get_state, np.random.seed, np.random.set_state),
-    ]
-    if (torch := sys.modules.get("torch")) is not None:
-        default = torch.default_generator
-        generators.append((default.get_state, default.manual_seed, default.set_state))
-    with contextlib.ExitStack() as stack:
-        for get_state, set_seed, set_state in generators:
-            stack.callback(set_state, get_state())
-            set_seed(seed)
-        yield
+def _may_be_data(value: Any) -> bool:
+    is_array = hasattr(value, "shape") and not is_table(value)
+    return isinstance(value, os.PathLike) or (hasattr(value, "__getitem__") and not is_array)
 
 
 def _without_tensors(data: Any) -> Any:

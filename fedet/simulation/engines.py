@@ -23,8 +23,8 @@ class Engine:
     patience: float
 
     def __post_init__(self) -> None:
-        if self.name not in ("local", "ray"):
-            raise ConfigError(f"engine is {self.name!r}, but must be 'local' or 'ray'.")
+        if not isinstance(self.name, str) or self.name not in ("local", "ray"):
+            raise ConfigError(f"engine is {self.name!r:.80}, but must be 'local' or 'ray'.")
         if self.workers is not None:
             fewest = 1 if self.name == "ray" else 0
             object.__setattr__(self, "workers", whole("workers", self.workers, fewest))

@@ -14,7 +14,8 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.simulation.clock import Clock
-from fedet.wire.flower import MessageProto, RecordDictProto, Run, TaskIdentity, serde
+from fedet.simulation.codec import decode_message, encode_message
+from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
 
 App = Callable[[Message, Context], Message]
@@ -72,14 +73,6 @@ def claim_identity() -> None:
         _ = TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id
     except RuntimeError:
         TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = _RUN_ID
-
-
-def encode_message(message: Message) -> bytes:
-    return bytes(serde.message_to_proto(message).SerializeToString())
-
-
-def decode_message(data: bytes) -> Message:
-    return serde.message_from_proto(MessageProto.FromString(data))
 
 
 class LocalGrid(Grid):
@@ -169,10 +162,9 @@ class LocalGrid(Grid):
         return replies if self.clock is None else self.clock.wait(replies, timeout)
 
     def _job(self, message_id: str) -> Job:
-        proto = serde.message_to_proto(self._waiting.pop(message_id))
-        proto.metadata.message_id = message_id
-        node = proto.metadata.dst_node_id
-        return Job(node, self.population, proto.SerializeToString(), self._states.get(node, b""))
+        message = self._waiting.pop(message_id)
+        node, data = message.metadata.dst_node_id, encode_message(message, message_id)
+        return Job(node, self.population, data, self._states.get(node, b""))
 
 
 @contextlib.contextmanager

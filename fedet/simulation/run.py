@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from fedet.client.app import Mod
 from fedet.client.client import Metrics
 from fedet.client.loaded import ProgramLike, as_program
 from fedet.client.store import ContextStore, personal_key
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
+from fedet.privacy.mods import Mod, read_mods
+from fedet.runtime.options import flag
 from fedet.server import RoundRecord, RunResult, server_app, strategies
-from fedet.server.app import OnRound
-from fedet.server.plan import ConfigLike
-from fedet.simulation.clients import Clients, datasets_of, per_client
+from fedet.server.plan import ConfigLike, OnRound
+from fedet.simulation.clients import Clients, central_test, datasets_of, per_client
 from fedet.simulation.clock import Clock
 from fedet.simulation.engines import Engine
 from fedet.simulation.grid import LocalGrid, quiet_flower
 from fedet.simulation.history import HistoryWriter
 from fedet.simulation.progress import show_progress
+from fedet.wire.layout import patterns_of
 
 _TIMEOUT = 3600
 
@@ -88,16 +89,18 @@ def simulate(
         )
     if on_round is not None and not callable(on_round):
         raise ConfigError(f"on_round is {on_round!r:.80}, but must be a function of a record.")
+    flag("progress", progress)
+    protections = read_mods(mods, require_secagg=secagg is not None, local_dp=local_dp)
     clients = Clients(
         program=as_program(program),
         partitions=partitions,
         tests=tests,
-        personal=_items("personal", [personal] if isinstance(personal, str) else personal),
+        personal=patterns_of(personal),
         metrics=metrics,
         method=method,
-        require_secagg=secagg is not None,
-        local_dp=local_dp,
-        mods=_items("mods", mods),
+        require_secagg=protections.require_secagg,
+        local_dp=protections.local_dp,
+        mods=protections.mods,
         seed=seed,
         dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),
         speeds=per_client("speeds", speeds, population, rates=False),
@@ -126,7 +129,7 @@ def simulate(
         strategy=strategy,
         config=config_of if callable(config) else config,
         initial=initial,
-        test=test,
+        test=central_test(test, seed),
         metrics=metrics,
         evaluate_clients=tests is not None,
         run_dir=run_dir,
@@ -144,7 +147,7 @@ def simulate(
             "strategy": [_describe(layer) for layer in strategies.layers(strategy)],
             "config": "a function of the round" if callable(config) else config,
             **options,
-            "local_dp": local_dp,
+            "local_dp": clients.local_dp,
             "dropout_rates": dropout_rates,
             "speeds": speeds,
             "engine": engine,
@@ -154,7 +157,7 @@ def simulate(
 
     with quiet_flower(), runner.grid(clients.build_app, population) as grid:
         grid.clock = None if speeds is None else Clock()
-        grid.identity = {"local_dp": None if local_dp is None else repr(local_dp)}
+        grid.identity = {"local_dp": clients.local_dp and repr(clients.local_dp)}
         run = server.start(grid)
         if writer is not None:
             writer.begin(run.history)
@@ -162,12 +165,6 @@ def simulate(
             server.finish(run)
     own = _stored(grid, personal_key(clients.program.digest)) if clients.personal else {}
     return replace(server.result, personal=own)
-
-
-def _items(name: str, given: Any) -> tuple[Any, ...]:
-    if given is not None and not isinstance(given, Iterable):
-        raise ConfigError(f"{name} is {given!r:.80}, but must be a list.")
-    return () if given is None else tuple(given)
 
 
 def _describe(layer: object) -> dict[str, Any]:

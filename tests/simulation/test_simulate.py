@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import random
 
 import numpy as np
@@ -164,6 +165,9 @@ def test_a_line_per_round_and_nothing_else(capfd, tmp_path, monkeypatch):
     [
         ({"parts": []}, "is empty"),
         ({"parts": PARTS[0]}, "one data set for each client"),
+        ({"parts": list(PARTS[0])}, "holds no data set; its first item is a ndarray"),
+        ({"parts": dict(zip("abc", PARTS, strict=True))}, r"Pass list\(partitions.values"),
+        ({"client_tests": [1, 2, 3]}, "client_tests holds no data set"),
         ({"client_tests": PARTS[:2]}, "3 partitions but 2 client_tests"),
         ({"rounds": 0}, "rounds"),
         ({"rounds": "3"}, "rounds"),
@@ -173,7 +177,7 @@ def test_a_line_per_round_and_nothing_else(capfd, tmp_path, monkeypatch):
         ({"engine": "ray", "workers": 0}, "workers"),
         ({"personal": 3}, "personal is 3"),
         ({"on_round": 3}, "on_round is 3"),
-        ({"dropout_rates": 30}, "holds 30.0, but each must be from 0 to 1"),
+        ({"dropout_rates": 30}, "holds 30, but each must be from 0 to 1"),
         ({"speeds": [1, 2]}, "each of the 3 clients"),
         ({"speeds": [1, 2, 0]}, "above 0"),
         ({"config": {"lr": "fast"}}, "'lr' is 'fast'"),
@@ -184,3 +188,18 @@ def test_a_line_per_round_and_nothing_else(capfd, tmp_path, monkeypatch):
 def test_bad_arguments_are_refused(options, text):
     with pytest.raises(fedet.FedetError, match=text):
         fleet.simulate(**options)
+
+
+@pytest.mark.parametrize("name", inspect.signature(fedet.simulate).parameters)
+def test_a_wrong_type_is_refused_before_any_client_is_asked(name):
+    asked = []
+
+    def note(message, context, call_next):
+        asked.append(context.node_id)
+        return call_next(message, context)
+
+    good = {"program": fleet.program(), "partitions": PARTS, "workers": 0, "mods": [note]}
+    for wrong in (object(), b"bytes", [object()], {object(): None}, np.zeros((2, 2)), -1.5):
+        with pytest.raises(fedet.FedetError):
+            fedet.simulate(**good | {name: wrong})
+        assert asked == [], wrong

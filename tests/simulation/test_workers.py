@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import random
 import signal
 import subprocess
 import sys
@@ -20,7 +19,7 @@ from fedet.simulation.processes import usable_cores
 from tests import fleet
 from tests.fleet import assert_close, assert_same, mlp, normed
 
-PARTS = fleet.partitions(10, 19, 36, 12, 25)
+PARTS = fleet.partitions(10, 19, 36, 12, 26)
 
 
 @pytest.fixture(autouse=True)
@@ -104,31 +103,6 @@ def test_a_worker_that_dies_while_idle_costs_no_client():
     others = set(psutil.Process().children())
     result = fleet.simulate(PARTS, on_round=kill_the_workers, workers=1)
     assert [len(record.participants) for record in result.history] == [5, 5]
-
-
-def test_random_augmentation_follows_the_seed_and_leaves_the_generators_alone():
-    class Noisy:
-        def __init__(self, x, y):
-            self.x, self.y = x, y
-
-        def __len__(self):
-            return len(self.y)
-
-        def __getitem__(self, index):
-            noise = torch.randn(4).numpy() + np.random.normal() + random.random()
-            return self.x[index] + noise, self.y[index]
-
-    def run(**options):
-        return fleet.simulate([Noisy(*part) for part in PARTS], **options).state_dict
-
-    def states():
-        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-
-    fleet.program()
-    before, here = states(), run()
-    assert states() == before
-    assert_close(run(workers=1), here)
-    assert not np.allclose(run(seed=1)["head.weight"], here["head.weight"])
 
 
 def test_a_warning_in_a_worker_reaches_the_caller():

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import matplotlib
 import numpy as np
@@ -93,7 +94,7 @@ def _axes(x_label: str) -> Axes:
 
 def _svg(axes: Axes) -> str:
     stream = io.StringIO()
-    figure = axes.get_figure(root=True)
+    figure = cast(Figure, axes.figure)
     blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fedet"}):
         figure.savefig(stream, format="svg", metadata=blank)

@@ -117,7 +117,7 @@ def _spread(runs: Sequence[SavedRun]) -> Iterator[_Chart]:
 
 def _failures(run: SavedRun) -> list[tuple[str, str, int]]:
     counts = Counter((f.stage, f.reason) for record in run.history for f in record.failures)
-    rows = [(stage, reason, count) for (stage, reason), count in counts.most_common(_REASONS)]
+    rows: list[tuple[str, str, int]] = [(*key, n) for key, n in counts.most_common(_REASONS)]
     if others := counts.total() - sum(count for *_, count in rows):
         rows.append(("", "Other reasons", others))
     return rows

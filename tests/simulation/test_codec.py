@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+
+from fedet.simulation.codec import decode_message, encode_message
+from fedet.simulation.grid import claim_identity
+from fedet.wire.flower import MessageProto, serde
+
+
+def full():
+    arrays = {"b": np.ones((2, 3), np.float32), "a": np.array(7), "": np.zeros((0, 2))}
+    records = {
+        "config": ConfigRecord({"lr": 0.1, "names": ["x"], "raw": b"\0", "on": True}),
+        "arrays": ArrayRecord({name: Array(array) for name, array in arrays.items()}),
+        "none": ArrayRecord(),
+        "other": ArrayRecord({"blank": Array("", (), "", b"")}),
+        "metrics": MetricRecord({"count": 3}),
+    }
+    return Message(RecordDict(records), 4, "train", group_id="2")
+
+
+def empty():
+    return Message(RecordDict(), 0, "query")
+
+
+def refusal():
+    return Message(Error(2, "No."), reply_to=empty())
+
+
+@pytest.mark.parametrize("build", [full, empty, refusal])
+def test_the_bytes_and_the_message_are_flowers_own(build):
+    claim_identity()
+    message = build()
+    data = serde.message_to_proto(message).SerializeToString()
+    assert encode_message(message) == data
+    ours, theirs = decode_message(data), serde.message_from_proto(MessageProto.FromString(data))
+    assert serde.message_to_proto(ours).SerializeToString() == data
+    assert ours.object_id == theirs.object_id
