@@ -3,8 +3,9 @@
     python simulations/niid_bench.py fedavg-iid
     python simulations/niid_bench.py fedavg-dirichlet
     python simulations/niid_bench.py fedprox-dirichlet
+    python simulations/niid_bench.py results --plot curves.png
 
-Each command carries on where it was stopped. docs/reproduction.md has the setting and the results.
+Each run carries on where it was stopped. docs/reproduction.md has the setting and the results.
 """
 
 import argparse
@@ -53,6 +54,10 @@ def lenet(train, seed: int) -> fedet.Program:
     return fedet.export(model, nn.CrossEntropyLoss(), batch)
 
 
+def accuracy(record: fedet.RoundRecord) -> float:
+    return 100 * record.metrics["accuracy"]
+
+
 def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> None:
     train, test = fashion_mnist(options.data_dir)
     seed = options.seed
@@ -78,25 +83,82 @@ def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> No
         resume=True,
         workers=options.workers,
     )
-    best = max(result.history, key=lambda record: record.metrics["accuracy"])
+    best = max(result.history, key=accuracy)
     print(
-        f"{experiment.title}: best accuracy {best.metrics['accuracy']:.2%} in round {best.round}; "
+        f"{experiment.title}: best accuracy {accuracy(best):.2f}% in round {best.round}; "
         f"published {experiment.published} ± {experiment.deviation}"
     )
 
 
+def results(options: argparse.Namespace) -> None:
+    """Print a Markdown table of the runs as far as they have come, and plot them."""
+    histories = {
+        experiment: history
+        for name, experiment in EXPERIMENTS.items()
+        if (options.runs / name / "history.jsonl").exists()
+        and (history := fedet.load_run(options.runs / name).history)
+    }
+    if not histories:
+        sys.exit(f"error: no run in {options.runs} has finished a round. Start one, or see --runs.")
+    print("| Experiment | Published, % | fedet, % | Difference | Best round | Rounds run |")
+    print("|---|---|---|---|---|---|")
+    for experiment, history in histories.items():
+        best = max(history, key=accuracy)
+        print(
+            f"| {experiment.title} | {experiment.published} ± {experiment.deviation} "
+            f"| {accuracy(best):.2f} | {accuracy(best) - experiment.published:+.2f} "
+            f"| {best.round} | {len(history)} |"
+        )
+    if options.plot is not None:
+        plot(histories, options.plot)
+
+
+def plot(histories: dict[Experiment, tuple[fedet.RoundRecord, ...]], path: Path) -> None:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        sys.exit("error: --plot needs matplotlib: pip install '.[report]'.")
+
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    (panels,) = figure.subplots(1, len(histories), sharex=True, sharey=True, squeeze=False)
+    for axes, (experiment, history) in zip(panels, histories.items(), strict=True):
+        published, deviation = experiment.published, experiment.deviation
+        band = {"color": "#d55e00", "alpha": 0.25, "linewidth": 0}
+        axes.axhspan(published - deviation, published + deviation, label="Published best", **band)
+        scores = [accuracy(record) for record in history]
+        axes.plot(range(1, len(scores) + 1), scores, color="#0072b2", label="fedet")
+        best = max(history, key=accuracy)
+        axes.plot(best.round, accuracy(best), "o", color="#0072b2", label="fedet's best")
+        axes.set(title=experiment.title, xlabel="Round")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.3)
+    # The first rounds would squeeze the part that matters.
+    lowest_best = min(max(map(accuracy, history)) for history in histories.values())
+    panels[0].set(ylabel="Test accuracy, %", ylim=(lowest_best - 6, 91))
+    panels[0].legend(loc="lower right", frameon=False)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot write {path}: {error}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("experiment", choices=[*EXPERIMENTS, "results"])
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="the folder for all runs")
     parser.add_argument("--data-dir", type=Path, help="a folder with Fashion-MNIST's IDX files")
     parser.add_argument("--rounds", type=int, default=50)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, help="by default, one for each core")
+    parser.add_argument("--plot", type=Path, help="for results: the image to write")
     options = parser.parse_args()
     try:
-        run(EXPERIMENTS[options.experiment], options.runs / options.experiment, options)
+        if options.experiment == "results":
+            results(options)
+        else:
+            run(EXPERIMENTS[options.experiment], options.runs / options.experiment, options)
     except fedet.FedetError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

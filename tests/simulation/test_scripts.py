@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+import fedet
+
 ROOT = Path(__file__).parents[2]
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
 def python(*arguments, cwd):
@@ -25,6 +28,7 @@ def test_the_private_example(capsys):
     assert float(epsilon) <= 8
 
 
+@pytest.mark.slow
 def test_the_pytest_example_in_a_project_of_its_own(tmp_path):
     (tmp_path / "test_rounds.py").write_text((ROOT / "examples" / "test_rounds.py").read_text())
     assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path)
@@ -34,3 +38,17 @@ def test_the_pytest_example_in_a_project_of_its_own(tmp_path):
 def test_flowers_own_engine(tmp_path):
     output = python(ROOT / "simulations" / "flower_engine.py", cwd=tmp_path)
     assert float(re.search(r"Accuracy: (\S+)%", output)[1]) > 90
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="needs dataset-fashion-mnist")
+def test_the_reproduction_resumes_and_reports(tmp_path):
+    script = ROOT / "simulations" / "niid_bench.py"
+    for rounds in (1, 2):
+        output = python(script, "fedprox-dirichlet", "--epochs=1", "--rounds", rounds, cwd=tmp_path)
+        assert re.findall(r"^round (\d+)", output, re.MULTILINE) == [str(rounds)]
+    history = fedet.load_run(tmp_path / "runs" / "fedprox-dirichlet").history
+    best = 100 * max(record.metrics["accuracy"] for record in history)
+    table = python(script, "results", "--plot", "curves.png", cwd=tmp_path)
+    assert f"| FedProx, Dirichlet 0.5 | 88.15 ± 0.42 | {best:.2f} |" in table
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")

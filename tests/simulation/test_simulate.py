@@ -182,7 +182,7 @@ def test_a_line_per_round_and_nothing_else(capfd, tmp_path, monkeypatch):
         ({"speeds": [1, 2, 0]}, "above 0"),
         ({"config": {"lr": "fast"}}, "'lr' is 'fast'"),
         ({"initial": {"weight": np.zeros(3)}}, "weight is unexpected"),
-        ({"parts": PARTS[:1], "secagg": fedet.SecAgg()}, "needs 2 clients"),
+        ({"parts": PARTS[:1], "secagg": fedet.SecAgg()}, "needs at least 2"),
     ],
 )
 def test_bad_arguments_are_refused(options, text):
@@ -199,7 +199,7 @@ def test_a_wrong_type_is_refused_before_any_client_is_asked(name):
         return call_next(message, context)
 
     good = {"program": fleet.program(), "partitions": PARTS, "workers": 0, "mods": [note]}
-    for wrong in (object(), b"bytes", [object()], {object(): None}, np.zeros((2, 2)), -1.5):
+    for wrong in (object(), b"bytes", [object()], {"key": object()}, np.zeros((2, 2)), -1.5):
         with pytest.raises(fedet.FedetError):
             fedet.simulate(**good | {name: wrong})
         assert asked == [], wrong
