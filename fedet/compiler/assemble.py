@@ -1,7 +1,6 @@
 """Traces as a finished program: its methods, its manifest and its digest."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
@@ -12,19 +11,23 @@ from fedet._version import __version__
 from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import Argument, emit_method
 from fedet.compiler.capture.trace import Problems, Trace
-from fedet.compiler.ir.graph import aten
-from fedet.compiler.ir.sizes import Varying, largest, number, spread
+from fedet.compiler.ir.sizes import Varying, number, spread
 from fedet.compiler.subject import Subject, dtype_name
-from fedet.data.batch import InputSpec
 from fedet.program import Program
 from fedet.program import manifest as m
 from fedet.program.file import seal
 
 
 def assemble(
-    subject: Subject, training: Sequence[Trace], evaluation: Sequence[Trace], *, delegate: bool
+    subject: Subject,
+    training: Sequence[Trace],
+    evaluation: Sequence[Trace],
+    *,
+    ordered: bool,
+    delegate: bool,
 ) -> Program:
-    manifest, tensors = _describe(subject, training, evaluation), subject.tensors()
+    manifest = replace(_describe(subject, training, evaluation), ordered=ordered)
+    tensors = subject.tensors()
     rows = number(range(1, subject.batch_size + 1))
     batch = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in manifest.inputs]
     state = [
@@ -48,9 +51,13 @@ def assemble(
 
     rest = [*state, *_noise_arguments(manifest.eval_noise)]
     features = batch[: len(manifest.features)]
-    for name, given, first in ((m.EVALUATE, batch, 0), (m.PREDICT, features, 1)):
-        branches = [(trace.graph, trace.results[first:]) for trace in evaluation]
-        emit_method(container, name, [*given, *rest], {}, branches, delegate=delegate)
+    branches = [
+        (t.graph, [*t.results, t.counts] if manifest.accuracy and t.counts else t.results)
+        for t in evaluation
+    ]
+    emit_method(container, m.EVALUATE, [*batch, *rest], {}, branches, delegate=delegate)
+    branches = [(trace.graph, trace.results[1:]) for trace in evaluation]
+    emit_method(container, m.PREDICT, [*features, *rest], {}, branches, delegate=delegate)
 
     manifest = replace(
         manifest,
@@ -82,7 +89,6 @@ def _describe(
         replace(s, limit=limits[s.name][0], ignore=limits[s.name][1]) if s.name in limits else s
         for s in subject.inputs
     ]
-    outputs = _outputs(evaluation[0], subject.batch_size)
     return m.Manifest(
         method=m.TRAIN,
         batch_size=subject.batch_size,
@@ -93,12 +99,13 @@ def _describe(
             for name, t in subject.layout().items()
         ),
         min_rows=min(trace.graph.sizes[0] for trace in training),
+        min_eval_rows=min(trace.graph.sizes[0] for trace in evaluation),
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
         noise=_noise(training, subject.batch_size),
         eval_noise=_noise(evaluation, subject.batch_size),
-        outputs=outputs,
-        accuracy=_accuracy(evaluation[0], outputs, inputs),
+        outputs=_outputs(evaluation[0], subject.batch_size),
+        accuracy=all(trace.counts for trace in evaluation),
         versions={
             "fedet": __version__,
             "executorch": metadata.version("executorch"),
@@ -115,36 +122,6 @@ def _outputs(trace: Trace, batch_size: int) -> tuple[m.OutputSpec, ...]:
         m.OutputSpec(name, next((i for i, size in enumerate(node.shape) if grows(size)), None))
         for name, node in trace.outputs.items()
     )
-
-
-def _accuracy(
-    trace: Trace, outputs: Sequence[m.OutputSpec], inputs: Sequence[InputSpec]
-) -> m.Accuracy | None:
-    """How to score the model, if the loss and the shapes show that it is a classifier."""
-    y, batched = inputs[-1], [spec for spec in outputs if spec.axis is not None]
-    if y.name != "y" or not batched:
-        return None
-    shape = tuple(map(largest, trace.outputs[batched[0].name].shape))
-    turned = (n.args[0].base for n in trace.graph.nodes if n.op is aten.permute_copy.default)
-    if math.prod(shape[: batched[0].axis]) > 1 or any(n.args == ("y",) for n in turned):
-        return None  # Outputs and targets may run in different orders, as time-major ones do.
-    if aten.binary_cross_entropy_with_logits in trace.operators:
-        return m.Accuracy("binary", -1) if _squeezed(shape) == _squeezed(y.shape) else None
-    if y.dtype.startswith("float"):
-        is_soft = aten._log_softmax in trace.operators and shape == y.shape and len(shape) > 1
-        return m.Accuracy("probabilities", 1) if is_soft and len(shape) == 2 else None
-    if y.limit is None and {aten.nll_loss_forward, aten.nll_loss2d_forward} & trace.operators:
-        return None  # The loss shifts or cuts its targets in a way that cannot be known here.
-    for axis in (len(shape) - 1, 1) if len(shape) > 1 else ():
-        rest = shape[:axis] + shape[axis + 1 :]
-        fits = _squeezed(rest) == _squeezed(y.shape) or rest == (math.prod(y.shape),)
-        if fits and shape[axis] > 1 and y.limit in (None, shape[axis]):
-            return m.Accuracy("classes", axis)
-    return None
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
 
 
 def _noise(traces: Sequence[Trace], batch_size: int) -> tuple[m.NoiseSpec, ...]:

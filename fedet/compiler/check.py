@@ -15,6 +15,8 @@ from fedet.runtime.session import Session, draw
 TOLERANCE = 1e-4
 ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
+_VANISHED = 2.0**-48
+"""Float32's precision squared. A gradient this far below the rest has no correct digit left."""
 _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 
 
@@ -75,7 +77,8 @@ class Checker:
         session.restore(state)
         if not training:
             features = batch[: len(manifest.features)]
-            return session.infer(EVALUATE, batch, noise) + session.infer(PREDICT, features, noise)
+            results = session.infer(EVALUATE, batch, noise)[: 1 + len(manifest.outputs)]
+            return results + session.infer(PREDICT, features, noise)
         results = session.forward_backward(batch, noise)
         results += [session.state[spec.name] for spec in manifest.buffers]
         return results + list(session.module.gradients().values())
@@ -99,7 +102,9 @@ def differences(
     weights that are off by `ROUNDING`.
     """
     gaps = {name: _distance(actual[name], expected[name]) for name in expected}
-    excess = {name: gap - tolerance * _scale(expected[name]) for name, gap in gaps.items()}
+    scales = {name: _scale(array) for name, array in expected.items()}
+    floor = _VANISHED * min(max(scales.values()), 1)
+    excess = {name: gap - tolerance * scales[name] - floor for name, gap in gaps.items()}
     suspects = [name for name in expected if excess[name] > 0]
     for _ in range(_PROBES):
         if suspects:
@@ -107,8 +112,7 @@ def differences(
             slack = {name: _MARGIN * _distance(other[name], expected[name]) for name in suspects}
             suspects = [name for name in suspects if not excess[name] <= slack[name] < np.inf]
     return [
-        f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches "
-        f"{_scale(expected[name]):.3g}"
+        f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches {scales[name]:.3g}"
         for name in suspects
     ]
 

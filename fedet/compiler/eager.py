@@ -38,6 +38,8 @@ class SharedNoise(TorchDispatchMode):
 def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
     """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
     tensors = subject.tensors()
+    if isinstance(subject.loss, torch.nn.Module):
+        tensors |= {f"the loss's {name}": buffer for name, buffer in subject.loss.named_buffers()}
     originals = {name: tensor.data for name, tensor in tensors.items()}
     with subject.borrowed(training=training):
         try:
@@ -47,6 +49,13 @@ def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool
         finally:
             for name, tensor in tensors.items():
                 tensor.data = originals[name]
+
+
+def seeded_loss(subject: Subject, batch: Sequence[torch.Tensor]) -> Any:
+    """The loss of ``batch``, with the same random numbers each time."""
+    torch.default_generator.manual_seed(0)
+    with SharedNoise(None):
+        return subject.call(batch)[0]
 
 
 def run_eager(

@@ -1,6 +1,8 @@
 """Every private name of torch and ExecuTorch that the compiler relies on."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 
 import torch
 from torch._decomp import decomposition_table
@@ -36,6 +38,7 @@ __all__ = [
     "TorchDispatchMode",
     "decomposition_table",
     "enable_python_dispatcher",
+    "masks_taken_as_given",
     "next_autograd_number",
     "pte_schema",
     "real_tensors",
@@ -47,3 +50,15 @@ __all__ = [
 ]
 
 next_autograd_number = torch._C._autograd._get_sequence_nr
+
+
+@contextlib.contextmanager
+def masks_taken_as_given() -> Iterator[None]:
+    """``nn.Transformer`` reads a mask's values to see if it is causal, which is only a hint."""
+    module = torch.nn.modules.transformer
+    detect = module._detect_is_causal_mask
+    module._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    try:
+        yield
+    finally:
+        module._detect_is_causal_mask = detect

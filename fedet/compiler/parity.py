@@ -36,7 +36,7 @@ def check_parity(
     """
     program = export(model, loss, example, optimize=optimize)
     subject, trainer = Subject(model, loss, example), Trainer(program)
-    size = subject.batch_size
+    size, subject.inputs = subject.batch_size, list(program.manifest.inputs)
     short = max(size // 2, program.manifest.min_rows)
     parts = zip(subject.inputs, subject.batch(size), subject.batch(short), strict=True)
     data = subject.pair([torch.cat([a, b]) if spec.batched else a for spec, a, b in parts])

@@ -50,7 +50,7 @@ def export(
         names = (*facts.buffers, *more.args)
         facts = replace(facts, buffers=tuple(name for name in subject.tensors() if name in names))
         traces = _trace_both(subject, facts)
-    program, mismatches = _build(subject, traces, optimize)
+    program, mismatches = _build(subject, facts, traces, optimize)
     if mismatches and all(rows == 1 for _, rows in mismatches) and subject.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
         for training, _ in mismatches:
@@ -60,7 +60,7 @@ def export(
                 for sizes in parts
                 for trace in trace_all(subject, sizes, facts.buffers, training=training)
             ]
-        program, mismatches = _build(subject, traces, optimize)
+        program, mismatches = _build(subject, facts, traces, optimize)
     if mismatches:
         raise Problems(next(iter(mismatches.values())))
     return program
@@ -69,7 +69,10 @@ def export(
 def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
     """The traces for training and for evaluation, or an error with the problems of both."""
     traces, problems = {}, list(facts.problems)
-    for training, fewest in ((True, facts.min_rows), (False, 1)):
+    for training, fewest in (
+        (True, facts.batching.min_rows),
+        (False, facts.batching.min_eval_rows),
+    ):
         sizes = range(fewest, subject.batch_size + 1)
         try:
             traces[training] = trace_all(subject, sizes, facts.buffers, training=training)
@@ -84,10 +87,11 @@ def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
 
 
 def _build(
-    subject: Subject, traces: dict[bool, list[Trace]], optimize: bool
+    subject: Subject, facts: Survey, traces: dict[bool, list[Trace]], optimize: bool
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
-    program = assemble(subject, traces[True], traces[False], delegate=optimize)
+    ordered = facts.batching.ordered
+    program = assemble(subject, traces[True], traces[False], ordered=ordered, delegate=optimize)
     try:
         checker = Checker(subject, program)
     except ProgramError as error:

@@ -1,6 +1,7 @@
 """The user's model, loss and example batch, and running them without leaving a mark."""
 
 import contextlib
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +17,9 @@ from fedet.data.batch import InputSpec
 from fedet.data.source import leaves, map_leaves
 from fedet.errors import ExportError
 
+_USUAL = {"float64": "float32", "int32": "int64", "int16": "int64"}
+"""What PyTorch's layers and losses take in place of these NumPy dtypes."""
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -28,6 +32,10 @@ class Subject:
                 "export takes a torch.nn.Module and a function of (output, y), not a "
                 f"{type(model).__name__} and a {type(loss).__name__}."
             )
+        if isinstance(loss, type):
+            raise ExportError(f"The loss is a class. Pass an instance: {loss.__name__}().")
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise ExportError("The model holds TorchScript. Export the module that was scripted.")
         if not isinstance(example, tuple | list) or len(example) != 2:
             raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
         self.model, self.loss = model, loss
@@ -39,12 +47,19 @@ class Subject:
         self.batch_size = next((len(t) for t in leaves(self._x, "x").values() if t.dim()), 0)
         if not self.batch_size:
             raise ExportError("The example's x has no rows. Its length sets the batch size.")
-        self.inputs = [
-            InputSpec(name, tuple(t.shape), dtype_name(t.dtype), t.shape[:1] == (self.batch_size,))
-            for name, t in self.example.items()
-        ]
+        self.inputs = [self._spec(name, tensor) for name, tensor in self.example.items()]
         trainable = {name for name, p in model.named_parameters() if p.requires_grad}
         self.parameters = {name: t for name, t in self.tensors().items() if name in trainable}
+
+    def _spec(self, name: str, tensor: torch.Tensor) -> InputSpec:
+        shape, finite = tuple(tensor.shape), bool(tensor.isfinite().all())
+        batched = shape[:1] == (self.batch_size,)
+        return InputSpec(name, shape, dtype_name(tensor.dtype), batched, finite=finite)
+
+    def modules(self) -> list[nn.Module]:
+        """Those of the model, and of the loss."""
+        roots = (root for root in (self.model, self.loss) if isinstance(root, nn.Module))
+        return [module for root in roots for module in root.modules()]
 
     def layout(self) -> dict[str, torch.Tensor]:
         """The tensors of ``model.state_dict()`` themselves."""
@@ -80,18 +95,14 @@ class Subject:
         except TypeError:  # Then the model takes the tuple or dict whole.
             args, kwargs = (x,), {}
         output = self.model(*args, **kwargs)
-        found = tree_flatten_with_path(dict(output) if isinstance(output, Mapping) else output)[0]
+        found = tree_flatten_with_path(_plain(output))[0]
         outputs = {_label(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
         return self.loss(output, y), outputs
 
     @contextlib.contextmanager
     def borrowed(self, *, training: bool) -> Iterator[None]:
         """Run on the plain code paths, then put back modes, attributes and random state."""
-        modules = [
-            *self.model.modules(),
-            *(self.loss.modules() if isinstance(self.loss, nn.Module) else ()),
-        ]
-        tables = [t for m in modules for t in (vars(m), m._buffers, m._parameters)]
+        tables = [t for m in self.modules() for t in (vars(m), m._buffers, m._parameters)]
         saved = [dict(table) for table in tables]
         fast_path = torch.backends.mha.get_fastpath_enabled()
         with (
@@ -115,6 +126,15 @@ class Subject:
                     table.update(contents)
 
 
+def _plain(output: Any) -> Any:
+    """An output object as a dict."""
+    if isinstance(output, Mapping):
+        return dict(output)
+    if dataclasses.is_dataclass(output):
+        return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+    return output
+
+
 def _tuples(tree: Any) -> Any:
     """A ``DataLoader`` gives several inputs as a list."""
     is_group = isinstance(tree, list) and tree and isinstance(tree[0], torch.Tensor)
@@ -125,13 +145,13 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
     try:
         if not isinstance(value, torch.Tensor):
             array = np.array(value)
-            value = torch.from_numpy(array.astype("float32") if array.dtype == "float64" else array)
+            value = torch.from_numpy(array.astype(_USUAL.get(array.dtype.name, array.dtype)))
         tensor = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        finite = np.isfinite(tensor.numpy()).all()
+        sound = (tensor.numpy() < np.inf).all()
     except (TypeError, ValueError, RuntimeError) as error:
         raise ExportError(f"The example's {name} is not a plain tensor: {error}") from error
-    if not finite:
-        raise ExportError(f"The example's {name} is not finite. Give a mask as a bool tensor.")
+    if not sound:
+        raise ExportError(f"The example's {name} holds NaN or inf. Only a mask's -inf is allowed.")
     return tensor
 
 

@@ -1,14 +1,18 @@
 """What running the model eagerly tells before any tracing: its state, and what rules it out."""
 
+import random
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from fedet.compiler.batching import Batching, find_batching
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.trace import Problems
-from fedet.compiler.eager import SharedNoise, holding
+from fedet.compiler.eager import holding, seeded_loss
 from fedet.compiler.subject import Subject, dtype_name
 from fedet.errors import FedetWarning
 
@@ -17,8 +21,7 @@ from fedet.errors import FedetWarning
 class Survey:
     buffers: tuple[str, ...]
     """The tensors, other than trainable ones, that a training step changes."""
-    min_rows: int
-    """The smallest batch that PyTorch itself trains on."""
+    batching: Batching
     problems: tuple[str, ...]
 
 
@@ -38,9 +41,7 @@ def survey(subject: Subject) -> Survey:
         cause = f"{layers.current} fails on the example in PyTorch itself: {error!r}"
         raise Problems([*problems, cause]) from error
     _warn_if_all_eval(subject.model)
-    sizes = range(1, subject.batch_size)
-    fewest = next((rows for rows in sizes if _trains_on(subject, rows)), subject.batch_size)
-    return Survey(buffers, fewest, (*problems, *found))
+    return Survey(buffers, find_batching(subject), (*problems, *found))
 
 
 def _static_problems(subject: Subject) -> list[str]:
@@ -62,17 +63,12 @@ def _static_problems(subject: Subject) -> list[str]:
     return problems
 
 
-def _step(subject: Subject, rows: int) -> torch.Tensor:
-    torch.default_generator.manual_seed(0)
-    with SharedNoise(None):
-        return subject.call(subject.batch(rows))[0]
-
-
 def _probe(subject: Subject) -> tuple[tuple[str, ...], list[str]]:
     """Take a step twice from the same tensors, and see what changes."""
     with holding(subject, {}, training=True):
         before = {n: (t, t._version, t.detach().clone()) for n, t in subject.tensors().items()}
-        loss = _step(subject, subject.batch_size)
+        outside = _outside_state(subject)
+        loss = seeded_loss(subject, subject.batch(subject.batch_size))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
             raise Problems(
@@ -92,12 +88,8 @@ def _probe(subject: Subject) -> tuple[tuple[str, ...], list[str]]:
                 now.data = value.clone()
         if not loss.isfinite():
             problems.append(f"The loss is {loss.item()} on the example. Export with sound data.")
-        elif not torch.allclose(_step(subject, subject.batch_size), loss, rtol=1e-6, atol=0):
-            problems.append(
-                "The same step gives another loss the second time, so the model has state or "
-                "randomness outside its tensors. Keep state in a buffer (register_buffer), and "
-                "draw random numbers with torch."
-            )
+        else:
+            problems += _hidden_state(subject, loss, outside)
     return tuple(name for name in changed if name not in subject.parameters), problems
 
 
@@ -105,13 +97,40 @@ def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _trains_on(subject: Subject, rows: int) -> bool:
-    try:
-        with holding(subject, {}, training=True):
-            _step(subject, rows)
-    except Exception:
-        return False
-    return True
+def _outside_state(subject: Subject) -> dict[Any, Any]:
+    """What a step may change that is no tensor of the model: generators, and modules' numbers."""
+    state: dict[Any, Any] = {
+        "Python's random": random.getstate(),
+        "NumPy's random": str([np.asarray(part).tolist() for part in np.random.get_state()]),
+    }
+    for module in subject.modules():
+        state |= {(module, k): v for k, v in vars(module).items() if type(v) in (int, float)}
+    return state
+
+
+def _hidden_state(subject: Subject, loss: torch.Tensor, before: dict[Any, Any]) -> list[str]:
+    """Problems with state that a trace would freeze. ``before`` is from before the first step."""
+
+    def repeats() -> bool:
+        return torch.allclose(
+            seeded_loss(subject, subject.batch(subject.batch_size)), loss, 1e-6, 0
+        )
+
+    changed = {k: now for k, now in _outside_state(subject).items() if now != before.get(k, now)}
+    if generators := [key for key in changed if isinstance(key, str)]:
+        return [f"forward uses {generators[0]}, which export would freeze. Draw with torch.rand."]
+    if repeats():
+        for (module, name), now in changed.items():  # A counter may only matter much later.
+            if getattr(module, name) != now:
+                setattr(module, name, now + (now - before[module, name]) * 1_000_000)
+        if not changed or repeats():
+            return []
+    names = ", ".join(f"{type(module).__name__}.{name}" for module, name in changed)
+    return [
+        "The same step gives another loss later, so there is state or randomness outside the "
+        f"model's tensors{f' ({names})' if names else ''}. Keep state in a buffer of the model "
+        "(register_buffer), and draw random numbers with torch."
+    ]
 
 
 def _warn_if_all_eval(model: nn.Module) -> None:

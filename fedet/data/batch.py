@@ -15,7 +15,8 @@ class InputSpec:
     """One array of a batch.
 
     ``shape`` is that of a full batch. An input that the model uses as an index has a ``limit``:
-    its values lie in ``[0, limit)`` or equal ``ignore``.
+    its values lie in ``[0, limit)`` or equal ``ignore``. One that is not ``finite``, such as an
+    attention mask, may hold ``-inf``.
     """
 
     name: str
@@ -24,19 +25,21 @@ class InputSpec:
     batched: bool = True
     limit: int | None = None
     ignore: int | None = None
+    finite: bool = True
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape[1:]) if self.batched else self.shape
 
 
-def cast(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np.ndarray:
     """A contiguous, writable, finite ``array`` of ``dtype``, or an error if values would change."""
     result = array
     if array.dtype != dtype or not array.flags.carray:
         with np.errstate(all="ignore"):
             result = np.array(array, dtype=dtype, order="C")
     if result.dtype.kind == "f":
-        _require(np.isfinite(result), name, array, f"is not finite in {dtype}")
+        good = np.isfinite(result) if finite else result < np.inf
+        _require(good, name, array, f"is not finite in {dtype}")
     elif array.dtype != dtype:
         _require(result == array, name, array, f"is not a value of {dtype}")
     return result
@@ -56,7 +59,7 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
             rows = len(array)
         if array.shape != spec.shape_for(rows or 0):
             raise _misshapen(name, array.shape, spec, rows)
-        array = cast(name, array, spec.dtype)
+        array = cast(name, array, spec.dtype, finite=spec.finite)
         if spec.limit is not None and not 0 <= array.min() <= array.max() < spec.limit:
             good = (array >= 0) & (array < spec.limit)
             if spec.ignore is not None:

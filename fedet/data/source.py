@@ -22,7 +22,8 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item, f"{name}.{key}") for key, item in tree.items()}
     if isinstance(tree, tuple):
-        return tuple(map_leaves(function, item, f"{name}.{i}") for i, item in enumerate(tree))
+        items = (map_leaves(function, item, f"{name}.{i}") for i, item in enumerate(tree))
+        return getattr(tree, "_make", tuple)(items)  # A named tuple stays one.
     return None if tree is None else function(name, tree)
 
 

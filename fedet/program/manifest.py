@@ -60,17 +60,6 @@ class OutputSpec:
 
 
 @dataclass(frozen=True)
-class Accuracy:
-    """How to score the first batched output against ``y``.
-
-    ``targets`` is ``"classes"``, ``"probabilities"`` or ``"binary"``; ``axis`` holds the classes.
-    """
-
-    targets: str
-    axis: int
-
-
-@dataclass(frozen=True)
 class Manifest:
     """The tensors, inputs and limits of one training method.
 
@@ -85,13 +74,17 @@ class Manifest:
     state_dict: tuple[StateEntry, ...]
     min_rows: int = 1
     """The fewest rows that a training step accepts."""
+    min_eval_rows: int = 1
+    ordered: bool = False
+    """Whether other inputs refer to the rows by position, so that they cannot be shuffled."""
     unused: tuple[str, ...] = ()
     """Parameters that the loss does not reach. As in PyTorch, no optimiser moves them."""
     variances: tuple[str, ...] = ()
     noise: tuple[NoiseSpec, ...] = ()
     eval_noise: tuple[NoiseSpec, ...] = ()
     outputs: tuple[OutputSpec, ...] = ()
-    accuracy: Accuracy | None = None
+    accuracy: bool = False
+    """Whether evaluation also returns a classifier's hits and its number of targets."""
     flops: int = 0
     """Floating-point operations of a full step."""
     delegated_flops: int = 0
@@ -132,7 +125,6 @@ class Manifest:
                 )
             for key, kind in _RECORDS.items():
                 fields[key] = tuple(kind(**item) for item in fields[key])
-            fields["accuracy"] = fields["accuracy"] and Accuracy(**fields["accuracy"])
             return cls(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ProgramError(f"The manifest is unreadable ({error!r}). Export again.") from error

@@ -27,6 +27,7 @@ def describe(name: str, methods: dict[str, Method]) -> m.Manifest:
         state=state,
         state_dict=tuple(m.StateEntry(s.name, s.shape, s.dtype, s.name) for s in state),
         min_rows=1 if dynamic else batch_size,
+        min_eval_rows=1 if dynamic else batch_size,
     )
 
 

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,40 +11,41 @@ from fedet.data.batch import InputSpec, conform
 from fedet.data.source import Source, leaves, map_leaves
 from fedet.errors import ConfigError, DataError, FedetWarning, NonFiniteError, ProgramError
 from fedet.program.manifest import EVALUATE, PREDICT, Manifest
-from fedet.runtime.metrics import Metric, apply_metric, count_correct
+from fedet.runtime.metrics import Metric, apply_metric
 from fedet.runtime.results import EvalResult
 from fedet.runtime.session import Session, draw
 
 _BLOCK_BYTES = 1 << 20
-"""Small batches are read, checked and scored together, up to this size, which saves calls."""
+"""Small batches are read and checked together, up to this size, which saves calls."""
 
 
 def evaluate(
     session: Session, manifest: Manifest, source: Source, metrics: dict[str, Metric]
 ) -> EvalResult:
     usable = _usable(manifest, len(source))
-    index, axis = _choose(manifest, None) if metrics or manifest.accuracy else (0, 0)
-    total, correct, counted, kept = 0.0, 0, 0, []
+    index, axis = _choose(manifest, None) if metrics else (0, 0)
+    total, weight, correct, counted = 0.0, 0, 0, 0
+    kept: list[np.ndarray] = []
     targets: list[Any] = []
     rng = np.random.default_rng(0)
-    for batches, last, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
-        parts = []
+    for batches, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
         for arrays, rows in batches:
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
             else:
                 noise = draw(manifest.eval_noise, rows, rng)
                 loss, *outputs = session.infer(EVALUATE, arrays, noise)
-            total += loss.item() * rows
-            if metrics or manifest.accuracy:
-                parts.append(outputs[index].copy())
-        if manifest.accuracy:
-            ignore = manifest.inputs[-1].ignore
-            hits, count = count_correct(manifest.accuracy, _join(parts, axis), last, ignore)
+            hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
+            # Where every target is ignored, the mean loss is 0 / 0.
+            if count or not (manifest.accuracy and math.isnan(loss.item())):
+                total, weight = total + loss.item() * rows, weight + rows
+            if metrics:
+                kept.append(outputs[index].copy())
         if metrics:
-            kept += parts
             targets.append(y)
+    if not weight:
+        raise DataError("Every target is the loss's ignore_index, so there is nothing to score.")
     if not math.isfinite(total):
         raise NonFiniteError(f"The evaluation loss is {total}. Check the weights and the data.")
     scores = {"accuracy": correct / counted} if counted else {}
@@ -54,48 +54,59 @@ def evaluate(
         y = map_leaves(lambda name, _: np.concatenate([p[name] for p in named]), targets[0], "y")
         output = _join(kept, axis)
         scores |= {name: apply_metric(name, f, output, y) for name, f in metrics.items()}
-    return EvalResult(total / usable, usable, scores)
+    return EvalResult(total / weight, usable, scores)
 
 
 def predict(
     session: Session, manifest: Manifest, source: Source, output: str | int | None
 ) -> np.ndarray:
     index, axis = _choose(manifest, output)
+    if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
+        raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
     rng = np.random.default_rng(0)
     parts = [
         session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng))[index].copy()
-        for batches, _, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
+        for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
         for arrays, rows in batches
     ]
     return _join(parts, axis)
 
 
 def _usable(manifest: Manifest, count: int) -> int:
-    """How many examples can be evaluated. A static stock program only takes whole batches."""
-    left = count % manifest.min_rows if manifest.is_stock else 0
-    cause = f"this stock program takes exactly {manifest.batch_size} rows"
+    """How many examples can be evaluated. Some programs take no short batch."""
+    left = count % manifest.batch_size
+    if not 0 < left < manifest.min_eval_rows:
+        return count
     if left == count:
-        raise DataError(f"The data has {count} examples, but {cause}.")
-    if left:
-        warnings.warn(f"The short last batch was skipped: {cause}.", FedetWarning, stacklevel=4)
+        raise DataError(f"The data has {count} examples, but {_taken(manifest)}.")
+    message = f"The short last batch was skipped: {_taken(manifest)}."
+    warnings.warn(message, FedetWarning, stacklevel=4)
     return count - left
+
+
+def _taken(manifest: Manifest) -> str:
+    return f"this program takes {rows_span(manifest.min_eval_rows, manifest.batch_size)}"
+
+
+def rows_span(low: int, high: int) -> str:
+    return f"exactly {high} rows" if low == high else f"{low} to {high} rows"
 
 
 def _blocks(
     source: Source, count: int, size: int, specs: Sequence[InputSpec]
-) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], np.ndarray, Any]]:
-    """Runs of rows in order: their checked batches, their last input, and their ``y`` as given."""
+) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], Any]]:
+    """Runs of rows in order: their checked batches, and their ``y`` as given."""
     nbytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
     together = min(_BLOCK_BYTES // max(nbytes, 1), 32) if all(s.batched for s in specs) else 1
-    full = count - count % size  # A short batch stays alone: its outputs may have other shapes.
-    for start, end in pairwise(sorted({*range(0, full, size * max(together, 1)), full, count})):
-        x, y = source.take(np.arange(start, end))
+    step = size * max(together, 1)
+    for start in range(0, count, step):
+        x, y = source.take(np.arange(start, min(start + step, count)))
         arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), specs)
         batches = [
             ([a[i : i + size] for a in arrays] if rows > size else arrays, min(size, rows - i))
             for i in range(0, rows, size)
         ]
-        yield batches, arrays[-1], y
+        yield batches, y
 
 
 def _choose(manifest: Manifest, output: str | int | None) -> tuple[int, int]:

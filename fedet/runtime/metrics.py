@@ -1,4 +1,4 @@
-"""Scores of a model's outputs."""
+"""The user's own scores of a model's outputs."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,24 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedet.errors import ConfigError
-from fedet.program.manifest import Accuracy
 
 Metric = Callable[[np.ndarray, Any], float]
-
-
-def count_correct(
-    rule: Accuracy, output: np.ndarray, y: np.ndarray, ignore: int | None
-) -> tuple[int, int]:
-    """How many targets of a batch were predicted, and how many count."""
-    if rule.targets == "binary":
-        predicted, y = output > 0, y > 0.5
-    else:
-        predicted = output.argmax(rule.axis)
-        y = y.argmax(rule.axis) if rule.targets == "probabilities" else y
-    hits = predicted.reshape(y.shape) == y
-    if ignore is not None:
-        hits = hits[y != ignore]
-    return int(np.count_nonzero(hits)), hits.size
 
 
 def check_metrics(metrics: Any) -> dict[str, Metric]:

@@ -130,6 +130,11 @@ class Trainer:
         size = whole("batch_size", size, manifest.min_rows, manifest.batch_size)
         limit = None if max_steps is None else whole("max_steps", max_steps, 1)
         order, noise = random_streams(whole("seed", seed, 0))
+        if manifest.ordered and shuffle:
+            raise ConfigError(
+                "This model's loss changes with the order of the rows, as when a graph's edges "
+                "refer to them, so shuffling would corrupt the data. Set shuffle to false."
+            )
         source = self._source(data)
         batches = _batches(
             len(source), size, whole("epochs", epochs, 1),
@@ -203,13 +208,15 @@ class Trainer:
     ) -> list[np.ndarray]:
         outputs = self._session.forward_backward(arrays, draw(self._manifest.noise, rows, rng))
         if not math.isfinite(loss := outputs[0].item()):
-            raise NonFiniteError(f"The loss is {loss}. Lower lr, or check the data's scale.")
+            raise NonFiniteError(
+                f"The loss is {loss}. Lower lr, check the data's scale, or look for a batch "
+                "whose targets are all ignored."
+            )
         return outputs
 
     def _rows_taken(self) -> str:
-        low, high = self._manifest.min_rows, self._manifest.batch_size
-        span = f"exactly {high}" if low == high else f"{low} to {high}"
-        return f"a training step of this program takes {span} rows"
+        span = inference.rows_span(self._manifest.min_rows, self._manifest.batch_size)
+        return f"a training step of this program takes {span}"
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[dict[str, np.ndarray]]:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -107,6 +108,24 @@ class Counting(nn.Linear):
         return super().forward(x) * self.calls
 
 
+class WarmingUp(Counting):
+    start = 500
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return nn.Linear.forward(self, x) * (2 if self.calls > self.start else 1)
+
+
+def test_a_counter_that_nothing_reads_is_no_obstacle():
+    model = WarmingUp(3, 3)
+    model.start = -1
+    assert export(model).manifest.state and model.calls == 0
+
+
 REFUSED = {
     r"1 \(Lambda\): aten._local_scalar_dense .* torch.where": lambda: after_linear(
         lambda x: x if x.sum() > 0 else -x
@@ -122,7 +141,10 @@ REFUSED = {
     "No trainable parameter reaches": lambda: after_linear(torch.detach),
     r"the model \(Linear\) fails on the example": lambda: nn.Linear(4, 3),
     "state or randomness outside": lambda: Counting(3, 3),
-    "randomness outside its tensors": lambda: after_linear(lambda x: x * random.random()),
+    r"outside the model's tensors \(WarmingUp.calls\)": lambda: WarmingUp(3, 3),
+    "uses Python's random": lambda: after_linear(lambda x: x * (random.random() < 0.999)),
+    "uses NumPy's random": lambda: after_linear(lambda x: x * (np.random.rand() < 0.999)),
+    "holds TorchScript": lambda: torch.jit.script(nn.Linear(3, 3)),
     "lazy parameters": lambda: nn.LazyLinear(3),
 }
 

@@ -1,4 +1,4 @@
-"""Accuracy exists where outputs and targets line up, and equals PyTorch's."""
+"""Accuracy exists for classifiers alone, and equals PyTorch's."""
 
 import pytest
 import torch
@@ -21,13 +21,19 @@ def scores(shape, loss, y, arrange=lambda output: output):
     return fedet.Trainer(program).evaluate((x, y)).metrics, model.head(x)
 
 
+def time_major(out):
+    return out.transpose(0, 1).flatten(0, 1)
+
+
 @pytest.mark.parametrize(
     ("arrange", "loss"),
     [
-        (lambda out: out, lambda out, y: F.cross_entropy(out.transpose(1, 2), y)),
         (lambda out: out.transpose(1, 2), F.cross_entropy),
-        (lambda out: out.flatten(0, 1), lambda out, y: F.cross_entropy(out, y.flatten())),
+        (time_major, lambda out, y: F.cross_entropy(out, y.t().flatten())),
+        (lambda out: (-out, out), lambda out, y: F.cross_entropy(out[1].mT, y)),
+        (lambda out: -out, lambda out, y: F.nll_loss((-out).log_softmax(2).mT, y)),
     ],
+    ids=["plain", "time-major", "second output", "distances"],
 )
 def test_per_token_accuracy_leaves_out_ignored_targets(arrange, loss):
     metrics, output = scores((ROWS, BATCH), loss, MASKED, arrange)
@@ -44,17 +50,47 @@ def test_binary_and_soft_targets():
     assert metrics["accuracy"] == pytest.approx(hits.float().mean().item())
 
 
+def test_shifted_targets():
+    metrics, output = scores(
+        (ROWS, BATCH), lambda out, y: F.cross_entropy(out[:, :-1].mT, y[:, 1:]), TOKENS
+    )
+    hits = output[:, :-1].argmax(2) == TOKENS[:, 1:]
+    assert metrics["accuracy"] == pytest.approx(hits.float().mean().item())
+
+
 @pytest.mark.parametrize(
-    ("arrange", "loss"),
+    "pick",
     [
-        (lambda out: out.transpose(0, 1), lambda out, y: F.cross_entropy(out.permute(1, 2, 0), y)),
-        (
-            lambda out: out.transpose(0, 1).flatten(0, 1),
-            lambda out, y: F.cross_entropy(out, y.t().flatten()),
-        ),
-        (lambda out: out, lambda out, y: F.cross_entropy(out[:, :-1].transpose(1, 2), y[:, 1:])),
+        lambda out, y: out.gather(1, y[:, None]),
+        lambda out, y: out[torch.arange(y.shape[0]), y],
+        lambda out, y: out * F.one_hot(y, 3),
     ],
-    ids=["time-major", "flat time-major", "shifted"],
 )
-def test_no_accuracy_is_better_than_a_wrong_one(arrange, loss):
-    assert scores((ROWS, BATCH), loss, TOKENS, arrange)[0] == {}
+def test_a_loss_of_ones_own_that_picks_by_label(pick):
+    y = TOKENS[:, 0]
+    metrics, output = scores((ROWS,), lambda out, y: -pick(out.log_softmax(1), y).mean(), y)
+    assert metrics["accuracy"] == pytest.approx((output.argmax(1) == y).float().mean().item())
+
+
+@pytest.mark.parametrize(
+    ("loss", "y"),
+    [
+        (lambda out, y: (out[:, 0] - y).square().mean(), TOKENS[:, 0]),
+        (F.binary_cross_entropy_with_logits, torch.rand(ROWS, 3)),
+        (lambda out, _: F.cross_entropy(out, out.detach().argmin(1)), TOKENS[:, 0]),
+        (lambda out, y: F.cross_entropy(out, y[0]) + F.cross_entropy(-out, y[1]), None),
+    ],
+    ids=["counts", "pixels", "own targets", "two tasks"],
+)
+def test_what_is_not_one_classification_has_no_accuracy(loss, y):
+    x, y = torch.randn(BATCH, 5), (TOKENS[:BATCH, 0], TOKENS[:BATCH, 1]) if y is None else y[:BATCH]
+    program = fedet.export(nn.Linear(5, 3), loss, (x, y), optimize=False)
+    assert fedet.Trainer(program).evaluate((x, y)).metrics == {}
+
+
+def test_a_batch_with_no_target_counts_for_nothing():
+    model, x, y = nn.Linear(5, 3), torch.randn(5, 5), torch.tensor([0, 1, 2, 0, -100])
+    trainer = fedet.Trainer(fedet.export(model, F.cross_entropy, (x[:4], y[:4])))
+    assert trainer.evaluate((x, y)).loss == pytest.approx(F.cross_entropy(model(x), y).item())
+    with pytest.raises(fedet.DataError, match="nothing to score"):
+        trainer.evaluate((x[4:], y[4:]))

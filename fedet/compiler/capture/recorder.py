@@ -46,7 +46,6 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.graph = Graph(batch.sizes)
         self.problems: list[str] = []
-        self.seen: set[Any] = set()
         self.overwritten: list[torch.Tensor] = []
         """Real tensors, such as buffers, that the model wrote to."""
         self._batch, self._layers = batch, layers
@@ -80,11 +79,10 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_")):
+        if func.namespace in ("prim", "profiler") or func.__name__.startswith(("sym_", "is_")):
             return func(*args, **kwargs)
         self._batch.confirm()
         self.graph.origin = self._layers.current
-        self.seen.add(func.overloadpacket)
         fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
         self._stack.append(func)
         try:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
+from fedet.compiler.capture.accuracy import Accuracy
 from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.recorder import Recorder, Refusal
 from fedet.compiler.capture.replacing import Replacing
-from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher
+from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher, masks_taken_as_given
 from fedet.compiler.ir.graph import INPUT, UNSUPPORTED, Graph, Node, needed
 from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
@@ -25,7 +26,7 @@ _log = logging.getLogger("fedet.compiler")
 
 @dataclass(frozen=True)
 class Trace:
-    """A graph and its results. In eval mode there are no buffers and no gradients."""
+    """A graph and its results. Buffers and gradients belong to training, ``counts`` to eval."""
 
     graph: Graph
     loss: Node
@@ -33,7 +34,8 @@ class Trace:
     buffers: dict[str, Node]
     gradients: dict[str, Node]
     unused: tuple[str, ...]
-    operators: frozenset[object]
+    counts: Node | None
+    """A classifier's hits, and the number of its targets."""
 
     @property
     def results(self) -> list[Node]:
@@ -79,6 +81,7 @@ def _trace(
         stack.enter_context(subject.borrowed(training=training))
         stack.enter_context(layers.watching())
         stack.enter_context(traceable_averages(subject.model))
+        stack.enter_context(masks_taken_as_given())
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(FakeTensorMode(shape_env=batch.env, allow_non_fake_inputs=True))
         stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
@@ -129,16 +132,22 @@ def _run(
     inputs = []
     for spec, example in zip(subject.inputs, subject.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
-        recorder.bind(inputs[-1], given(spec.name, inputs[-1].shape, example.dtype))
+        value = given(spec.name, inputs[-1].shape, example.dtype)
+        value.node.wild = not spec.finite
+        recorder.bind(inputs[-1], value)
 
     found: dict[str, torch.Tensor | None] = {}
+    accuracy, counts = Accuracy(recorder.read, subject.example), None
     with recorder:
-        with Replacing():
+        with Replacing(None if training else accuracy.observe):
             loss, outputs = subject.call(inputs)
         if training:
             layers.follow_backward(loss)
             results = torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
             found = dict(zip(subject.parameters, results, strict=True))
+        else:
+            classes = graph.extents.get("y")
+            counts = accuracy.counts(outputs.values(), subject.pair(inputs)[1], classes)
 
     if training:
         written = {id(tensor) for tensor in recorder.overwritten}
@@ -165,7 +174,7 @@ def _run(
         },
         gradients={name: gradient.dense() for name, gradient in gradients.items()},
         unused=tuple(name for name, gradient in found.items() if gradient is None),
-        operators=frozenset(recorder.seen),
+        counts=None if counts is None else recorder.read(counts).dense(),
     )
 
 

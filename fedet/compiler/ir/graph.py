@@ -89,6 +89,8 @@ class Graph:
         self.origin = ""
         self.limits: dict[Any, tuple[int, int | None]] = {}
         """For inputs that serve as indices: their exclusive limit, and a value that is exempt."""
+        self.extents: dict[Any, int] = {}
+        """For the same inputs, and those that may also count from the end: the axis's length."""
         self.noise: list[tuple[str, Any]] = []
         """The distribution and the count of each random input."""
         self.products: Counter[Node] = Counter()

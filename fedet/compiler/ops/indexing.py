@@ -69,15 +69,23 @@ def spread(x: Value, axis: int, index: np.ndarray, size: int) -> Value:
 
 def note_limit(index: Value, limit: Any, ignore: int | None = None) -> None:
     """If ``index`` is a whole input, have the trainer check its range before each step."""
+    if name := _note_extent(index, limit):
+        earlier, _ = index.graph.limits.get(name, (limit, ignore))
+        if limit <= earlier:
+            index.graph.limits[name] = limit, ignore
+
+
+def _note_extent(index: Value, length: Any) -> str | None:
+    """The name of the input that ``index`` holds, if it does, and ``length`` is fixed."""
     node = index.node.base
     while node.op in (aten.permute_copy.default, aten._to_copy.default):
         if node.args[0].dtype.is_floating_point:
-            return
+            return None
         node = node.args[0].base
-    if node.op is INPUT and is_static((limit,)):
-        earlier, _ = node.graph.limits.get(node.args[0], (limit, ignore))
-        if limit <= earlier:
-            node.graph.limits[node.args[0]] = limit, ignore
+    if node.op is not INPUT or not is_static((length,)):
+        return None
+    node.graph.extents[node.args[0]] = length
+    return node.args[0]
 
 
 def _flat(index: Value) -> Value:
@@ -86,7 +94,25 @@ def _flat(index: Value) -> Value:
 
 @rule(aten.index_select.default)
 def _index_select(out: Result, x: Value, axis: int, index: Value) -> Value:
-    return take(x, axis % x.ndim, _flat(index)) if x.ndim else NotImplemented
+    if not x.ndim:
+        return NotImplemented
+    note_limit(index, x.shape[axis])
+    return take(x, axis % x.ndim, _flat(index))
+
+
+@rule(aten.gather.default, aten.scatter.value, aten.scatter.src)
+def _along_axis(_: Result, x: Value, axis: int, index: Value, *__: Any, **___: Any) -> Any:
+    if x.ndim:
+        note_limit(index, x.shape[axis])
+    return NotImplemented
+
+
+@rule(aten.index.Tensor)
+def _index(_: Result, x: Value, indices: list[Value | None]) -> Any:
+    for length, index in zip(x.shape, indices, strict=False):
+        if index is not None:
+            _note_extent(index, length)
+    return NotImplemented
 
 
 @rule(aten.index_add.default)
@@ -138,6 +164,14 @@ def _diagonal_backward(grad: torch.Tensor, shape: Any, offset: int, a: int, b: i
     if offset or shape[a] != shape[b]:
         return NotImplemented
     return torch.diag_embed(grad, 0, a, b)
+
+
+@replaces(functional.one_hot)
+def _checked_one_hot(original: Any, input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """A trace of the original has no range check. A look-up has one."""
+    if num_classes >= 0:
+        input = torch.arange(num_classes).index_select(0, input.flatten()).view(input.shape)
+    return original(input, num_classes)
 
 
 @replaces(functional.embedding)

@@ -1,16 +1,36 @@
 """The negative log-likelihood, which cross-entropy ends in. PyTorch decomposes the other losses."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.indexing import note_limit, one_hot, take
 from fedet.compiler.ops.masks import indicator, where
 from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast
 
 _NONE, _MEAN = 0, 1
+
+
+@replaces(functional.cross_entropy, functional.nll_loss)
+def _squeezed_row(original: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Eager takes the scores of one row with no batch axis beside its label with one."""
+    if input.dim() == target.dim() == 1 and not target.is_floating_point():
+        target = target.squeeze(0)
+    return original(input, target, **options)
+
+
+@replaces(functional.binary_cross_entropy)
+def _checked_probabilities(original: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor:
+    """Eager refuses values outside [0, 1]. So does a look-up past the end of a table."""
+    outside = ((input < 0) | (input > 1) | (target < 0) | (target > 1)).any()
+    ones = input.new_ones(1).index_select(0, outside.long().view(1))
+    return original(input, target, **options) * ones.view(())
 
 
 def _rows(x: Value) -> Value:

@@ -55,6 +55,25 @@ def _standard(distribution: str) -> Callable[..., torch.Tensor]:
     return sample
 
 
+def _normal(draw: Draw, mean: Any = 0, std: Any = 1, size: Any = None, **_: Any) -> torch.Tensor:
+    shapes = (getattr(operand, "shape", ()) for operand in (mean, std))
+    noise = draw("normal", torch.broadcast_shapes(*shapes) if size is None else size)
+    return (noise * std + mean).detach()  # As in PyTorch, no gradient passes through.
+
+
+def _integers(draw: Draw, *args: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    low, high, size = (0, *args)[-3:]
+    steps = (draw("uniform", size) * (high - low)).floor().clamp(max=high - low - 1)
+    return (steps.long() + low).to(dtype or torch.int64)
+
+
+def _permutation(draw: Draw, count: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    """The rank of each of ``count`` draws, with ties broken by position."""
+    keys, places = draw("uniform", (count,)), torch.arange(count)
+    earlier = (keys < keys[:, None]) | ((keys == keys[:, None]) & (places < places[:, None]))
+    return earlier.sum(1).to(dtype or torch.int64)
+
+
 FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.native_dropout.default: _dropout,
     aten.rrelu_with_noise.default: _rrelu,
@@ -62,6 +81,16 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     aten.rand_like.default: _standard("uniform"),
     aten.randn.default: _standard("normal"),
     aten.randn_like.default: _standard("normal"),
+    aten.normal.float_float: _normal,
+    aten.normal.float_Tensor: _normal,
+    aten.normal.Tensor_float: _normal,
+    aten.normal.Tensor_Tensor: _normal,
+    aten.randint.default: _integers,
+    aten.randint.low: _integers,
+    aten.randperm.default: _permutation,
+    aten.exponential_.default: lambda draw, x, lambd=1, **_: x.copy_(
+        -torch.log1p(-draw("uniform", x.shape).clamp(min=2.0**-25)) / lambd
+    ),
     aten.bernoulli.default: lambda draw, x, **_: _coin(draw, x.shape, x).to(x.dtype),
     aten.bernoulli.p: lambda draw, x, p, **_: _coin(draw, x.shape, p).to(x.dtype),
     aten.bernoulli_.float: lambda draw, x, p=0.5, **_: x.copy_(_coin(draw, x.shape, p)),

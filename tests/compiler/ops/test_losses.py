@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+import fedet
 from fedet.compiler import check_parity
 from tests.compiler.support import ROWS, Lambda, few
 
@@ -67,3 +68,18 @@ def test_a_loss_that_reads_the_models_weights():
         return F.mse_loss(output, y) + sum(weight.square().sum() for weight in weights)
 
     check_parity(model, loss, (torch.randn(ROWS, 4), torch.rand(ROWS, 3)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "good", "bad"),
+    [
+        (lambda out, y: (out * F.one_hot(y, 3)).mean(), [0, 2], [0, 3]),
+        (lambda out, y: (out * F.one_hot(y - 1, 3)).mean(), [1, 3], [0, 3]),
+        (lambda out, y: F.binary_cross_entropy(out[:, 0].sigmoid(), y), [0.0, 1.0], [-1.0, 1.0]),
+    ],
+)
+def test_labels_that_pytorch_refuses_are_refused(loss, good, bad):
+    x = torch.randn(2, 4)
+    trainer = fedet.Trainer(check_parity(nn.Linear(4, 3), loss, (x, torch.tensor(good))))
+    with pytest.raises(fedet.DataError, match="range"):
+        trainer.fit((x, bad))

@@ -1,11 +1,12 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import fedet
-from tests.compiler.support import check_function, check_layer, few
+from tests.compiler.support import Lambda, check_function, check_layer, few
 
 KINDS = [nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, nn.FeatureAlphaDropout]
 
@@ -23,6 +24,25 @@ def test_noise_that_the_model_draws_itself():
         return x * keep + torch.randn_like(x) * x.exp() + torch.rand(3)
 
     check_function(function, (3,))
+
+
+SAMPLERS = {
+    "normal": (lambda x: torch.normal(x * 0 + 1, 2.0), 1, 2),
+    "normal of a size": (lambda x: torch.normal(1.0, 2.0, x.shape), 1, 2),
+    "exponential": (lambda x: torch.empty_like(x).exponential_(2), 0.5, 0.5),
+    "randint": (lambda x: torch.randint(2, 5, x.shape), 3, (2 / 3) ** 0.5),
+    "randperm": (lambda x: torch.randperm(x.shape[0])[:, None].expand_as(x), 1.5, 1.25**0.5),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_samplers_have_pytorchs_distributions(name):
+    """The check against eager shares these formulas, so it cannot vouch for them."""
+    sample, mean, deviation = SAMPLERS[name]
+    model = Lambda(lambda m, x: sample(x) * m.one, one=nn.Parameter(torch.ones(())))
+    x = torch.zeros(4, 4000)
+    drawn = fedet.Trainer(fedet.export(model, nn.MSELoss(), (x, x))).predict(x)
+    assert (drawn.mean(), drawn.std()) == pytest.approx((mean, deviation), rel=0.04)
 
 
 def test_dropout_is_scaled_fresh_seeded_and_off_in_eval():

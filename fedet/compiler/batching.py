@@ -1,0 +1,65 @@
+"""How a model treats the rows of a batch, found by running it on fewer and on reordered ones."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fedet.compiler.capture.trace import Problems
+from fedet.compiler.eager import holding, seeded_loss
+from fedet.compiler.subject import Subject
+
+
+@dataclass(frozen=True)
+class Batching:
+    min_rows: int
+    """The smallest batch that PyTorch itself trains on."""
+    min_eval_rows: int
+    ordered: bool
+    """Whether something else refers to the rows by position, so that they cannot be shuffled."""
+
+
+def find_batching(subject: Subject) -> Batching:
+    """Also corrects ``subject.inputs`` where a shared mask is by chance as long as the batch."""
+    targets = [spec for spec in subject.inputs if spec.name.startswith("y") and spec.shape]
+    if targets and not any(spec.batched for spec in targets):
+        raise Problems(
+            [
+                f"x has {subject.batch_size} rows, but {targets[0].name} has shape "
+                f"{targets[0].shape}. The first axis of both must be the batch. Transpose a "
+                "time-major input inside forward, and flatten targets inside the loss."
+            ]
+        )
+    size, fewest = subject.batch_size, _fewest_rows(subject, training=True)
+    given = subject.inputs
+    if fewest == size and any(spec.shape == (size, size) for spec in given[1:]):
+        rest = [replace(s, batched=False) if s.shape == (size, size) else s for s in given[1:]]
+        subject.inputs = [given[0], *rest]
+        if (fewest := _fewest_rows(subject, training=True)) == size:
+            subject.inputs = given
+    # A trace of two or more rows serves one row too, even where PyTorch has no answer for it.
+    fewest_in_eval = 1 if fewest <= 2 else _fewest_rows(subject, training=False)
+    is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in subject.inputs)
+    return Batching(fewest, fewest_in_eval, is_suspect and _order_matters(subject))
+
+
+def _fewest_rows(subject: Subject, *, training: bool) -> int:
+    for rows in range(1, subject.batch_size):
+        try:
+            with holding(subject, {}, training=training):
+                loss = seeded_loss(subject, subject.batch(rows))
+                if training:
+                    torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
+        except Exception:
+            continue
+        return rows
+    return subject.batch_size
+
+
+def _order_matters(subject: Subject) -> bool:
+    batch = subject.batch(subject.batch_size)
+    moved = [t.roll(1, 0) if s.batched else t for s, t in zip(subject.inputs, batch, strict=True)]
+    try:
+        with holding(subject, {}, training=False):
+            return not torch.allclose(*(seeded_loss(subject, b) for b in (moved, batch)), rtol=1e-5)
+    except Exception:
+        return False  # The trace of eval mode reports it.
