@@ -4,6 +4,7 @@ python -m benchmarks.device [--env FOLDER]
 """
 
 import argparse
+import importlib.metadata
 import os
 import statistics
 import subprocess
@@ -12,6 +13,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+# Each process runs as it would for someone who has set nothing.
+TUNING = ("FEDET_RUNTIME", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONPATH")
 
 STEP = """
 import fedet
@@ -20,9 +23,12 @@ from fedet.data import load_arrays
 fedet.Trainer(fedet.load("lenet.pte"), threads=1).fit(load_arrays("data"), momentum=0.9)
 """
 MESSAGE = """
+from importlib.metadata import entry_points
 from pathlib import Path
 
-import flwr.supernode.runtime.run_clientapp  # All that a SuperNode's app process imports.
+# All that the process which a SuperNode starts for a message imports.
+entry_points(group="console_scripts")["flwr-clientapp"].load()
+
 from flwr.app import Context, RecordDict
 
 import fedet
@@ -71,7 +77,8 @@ for name, tensor in zip("xy", batch):
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
 config = ConfigRecord({"momentum": 0.9, **Courier(program).offer})
 content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
-Path("request").write_bytes(serde.message_to_proto(Message(content, 1, "train")).SerializeToString())
+request = serde.message_to_proto(Message(content, 1, "train"))
+Path("request").write_bytes(request.SerializeToString())
 """
 
 
@@ -80,7 +87,8 @@ def run(python, script, folder):
 
     Linux starts a child's peak at its parent's, so this process must import nothing large.
     """
-    environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "0"}
+    environment = {name: value for name, value in os.environ.items() if name not in TUNING}
+    environment["FLWR_TELEMETRY_ENABLED"] = "0"
     if python == sys.executable:
         environment["PYTHONPATH"] = str(ROOT)
     process = subprocess.Popen([python, "-c", script], cwd=folder, env=environment)
@@ -105,11 +113,14 @@ def main():
         env = args.env.resolve() if args.env else Path(folder) / "env"
         if not args.env:
             install = [ROOT / "deploy" / "install.sh", env]
-            subprocess.run(install, env=os.environ | {"PYTHON": sys.executable}, check=True)
+            subprocess.run(
+                install, env=os.environ | {"PYTHON": sys.executable}, stdout=sys.stderr, check=True
+            )
         run(sys.executable, PREPARE, folder)
         cases = {
-            "fedet: import, load `lenet`, one step": (env / "bin" / "python", STEP),
-            "fedet: the same with Flower, for a whole message": (env / "bin" / "python", MESSAGE),
+            "Lean fedet: import, load `lenet`, one step": (env / "bin" / "python", STEP),
+            "Lean fedet with Flower: a whole message": (env / "bin" / "python", MESSAGE),
+            "fedet on torch: import, load `lenet`, one step": (sys.executable, STEP),
             "Eager PyTorch: import, build `lenet`, one step": (sys.executable, EAGER),
         }
         # In turns, so that a change in the machine's load meets all cases alike.
@@ -121,8 +132,14 @@ def main():
         print("| Fresh process | Peak memory | CPU time | Of eager's time |\n|---|---|---|---|")
         for name, (peak, seconds) in zip(cases, results, strict=True):
             print(f"| {name} | {peak:.0f} MB | {seconds:.2f} s | {seconds / results[-1][1]:.2f} |")
-        print(f"\nThe device's environment takes {megabytes(env):,.0f} MB.")
-        print(f"This one, with PyTorch, takes {megabytes(sys.prefix):,.0f} MB.")
+        torch = importlib.metadata.distribution("torch")
+        build = "CUDA" if any("nvidia" in name for name in torch.requires) else "CPU"
+        print(
+            f"\nThe highest peak and the median time of {args.repeats} runs, at batch 32 on one "
+            f"thread, with torch {torch.version} ({build} build). The device's environment takes "
+            f"{megabytes(env):,.0f} MB on disk, with Flower and compiled bytecode. The development "
+            f"one, with PyTorch, takes {megabytes(sys.prefix):,.0f} MB."
+        )
 
 
 if __name__ == "__main__":

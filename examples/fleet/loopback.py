@@ -34,7 +34,8 @@ class Fleet:
         self._port = _free_port()
         write_certificates(self.folder)
         self._home("flwr").joinpath("config.toml").write_text(
-            f'[superlink]\ndefault = "fleet"\n\n[superlink.fleet]\naddress = "{HOST}:{self._port}"\n'
+            '[superlink]\ndefault = "fleet"\n\n[superlink.fleet]\n'
+            f'address = "{HOST}:{self._port}"\n'
             f"root-certificates = {_toml(self.folder / 'ca.crt')}\n",
             encoding="utf-8",
         )
@@ -150,6 +151,8 @@ class Fleet:
         return os.environ | {
             # Flower finds its own commands on PATH.
             "PATH": f"{scripts}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            # Each message gets a new process, which would spend seconds importing PyTorch.
+            "FEDET_RUNTIME": os.environ.get("FEDET_RUNTIME", "lean"),
             "FLWR_HOME": str(self._home(name)),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",

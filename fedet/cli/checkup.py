@@ -19,7 +19,7 @@ import psutil
 from rich.filesize import decimal
 
 from fedet.data import load_arrays
-from fedet.data.source import Source
+from fedet.data.source import Source, Subset
 from fedet.device import Device, Limits, fitness, programs
 from fedet.device.limits import admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
@@ -182,6 +182,7 @@ class Checkup:
         started = time.perf_counter()
         result = trainer.fit(source, lr=0.0, max_steps=_TRIAL_STEPS)
         epoch = (time.perf_counter() - started) / result.num_examples * len(source)
+        trainer.evaluate(Subset(source, range(min(len(source), trainer.manifest.batch_size))))
         if epoch > (self._limits.max_seconds or math.inf):
             _note(
                 f"max-seconds is {self._limits.max_seconds:g}, so rounds will use part of the data."

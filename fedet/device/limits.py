@@ -121,7 +121,10 @@ def _table(data: bytes) -> dict[str, Any]:
     """TOML as editors save it. Bytes of an unknown encoding may stand in comments only."""
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
-    table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+    text = re.sub(r"\r\n?", "\n", text)
+    # Text pasted from a web page has no-break spaces. One inside a string is meant.
+    text = re.sub(r"(?m)^[^\"'\n]+", lambda start: start[0].replace("\xa0", " "), text)
+    table = tomllib.loads(text)
     if wrong := [key for key, value in table.items() if "\ufffd" in str(value)]:
         raise ValueError(f"the value of {wrong[0]} is in another encoding")
     return table

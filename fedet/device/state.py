@@ -1,4 +1,4 @@
-"""The tensors that a device keeps for each program. docs/device.md gives the layout."""
+"""The tensors that a device keeps for each program. docs/formats.md gives the layout."""
 
 import contextlib
 from pathlib import Path

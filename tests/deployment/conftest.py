@@ -1,5 +1,6 @@
 """Real SuperLinks and SuperNodes on loopback, started by the example's own harness."""
 
+import functools
 import importlib
 from pathlib import Path
 
@@ -14,13 +15,7 @@ def new_fleet(tmp_path, monkeypatch):
     """Builds a `Fleet` on the example's model and data, and sees that none of it is left."""
     monkeypatch.syspath_prepend(EXAMPLE)
     importlib.import_module("prepare").prepare(tmp_path)
-
-    def build(device_env=None):
-        if device_env is None:
-            monkeypatch.setenv("FEDET_RUNTIME", "lean")  # Saves seconds on each message.
-        return importlib.import_module("loopback").Fleet(tmp_path, device_env)
-
-    return build
+    return functools.partial(importlib.import_module("loopback").Fleet, tmp_path)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """The example app under `flwr run`."""
 
-import os
 import re
 import subprocess
 import sys
@@ -26,7 +25,7 @@ def test_two_lean_nodes_train_over_tls_and_a_stranger_is_refused(new_fleet, tmp_
         fleet.wait_for_run()
         fleet.wait_until(lambda: fleet.processes["stranger"].poll() is not None, needs="link")
         assert fleet.processes["stranger"].returncode != 0
-        assert "activat" in fleet.log("stranger").lower()
+        assert "Failed to activate" in fleet.log("stranger")
 
     first, second = fleet.rounds()
     assert (first["participants"], second["participants"]) == (ids, ids)
@@ -62,9 +61,17 @@ def test_the_same_app_in_simulation(new_fleet):
 @pytest.mark.slow
 def test_the_one_command(tmp_path):
     command = [sys.executable, EXAMPLE / "run.py", "--nodes=1", "--rounds=1", "--folder=fleet"]
-    environment = os.environ | {"FEDET_RUNTIME": "lean"}
-    done = subprocess.run(
-        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=1500
-    )
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=1500)
     assert done.returncode == 0, done.stdout + done.stderr
     assert float(re.search(r"node0 predicts (\S+)%", done.stdout)[1]) > 90
+
+
+@pytest.mark.slow
+def test_the_one_command_stops_its_fleet_when_it_is_stopped(tmp_path):
+    """`nothing_is_left_running` makes the last check."""
+    command = [sys.executable, EXAMPLE / "run.py", "--folder=fleet"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        assert any(line.startswith("Starting node1") for line in process.stdout)
+        process.terminate()
+        assert "Stopped." in process.stdout.read()

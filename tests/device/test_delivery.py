@@ -5,10 +5,12 @@ import os
 import numpy as np
 import pytest
 import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge
 from flwr.app import ConfigRecord, RecordDict
 from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 from torch import nn
+from torch.export.experimental import _export_forward_backward
 
 import fedet
 from fedet.simulation.grid import LocalGrid
@@ -88,6 +90,27 @@ def test_a_node_with_no_folder_keeps_the_program_for_the_run():
     app, seen = deliveries(fedet.client_app(lambda _: fedet.ExecuTorchClient(train=PARTS[0])))
     assert_close(run(app, rounds=3, count=1).state_dict, fleet.fedavg(mlp, PARTS[:1], 3)[0])
     assert seen == [0]
+
+
+def test_a_stock_program_comes_with_its_ptd_file(tmp_path):
+    class WithLoss(nn.Sequential):
+        def forward(self, x, y):
+            return nn.functional.cross_entropy(super().forward(x), y)
+
+    rows = {0: torch.export.Dim("rows", min=1, max=8)}
+    example = tuple(map(torch.tensor, fleet.examples(8)))
+    graph = torch.export.export(WithLoss(*mlp()), example, dynamic_shapes=(rows, rows))
+    config = ExecutorchBackendConfig(external_mutable_weights=True)
+    manager = to_edge(_export_forward_backward(graph)).to_executorch(config)
+    manager.write_tensor_data_to_file(str(tmp_path))
+    program = fedet.load(manager.buffer, data=next(tmp_path.glob("*.ptd")))
+
+    app, seen = deliveries(nodes(tmp_path))
+    server = fedet.server_app(program, rounds=2, config=IN_ORDER)
+    server.finish(server.start(LocalGrid.serving(app, 2)))
+    expected = fleet.fedavg(lambda: nn.Sequential(*mlp()), PARTS, 2)[0]
+    assert_close(server.result.state_dict, expected)
+    assert seen == [0, 1]
 
 
 def test_a_late_joiner(tmp_path):

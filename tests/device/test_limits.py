@@ -33,8 +33,9 @@ def client_of(folder, text="", **options):
         SAMPLE.replace('"200 MB"', "200_000_000").replace('"1 GB"', '"1000mb"').encode(),
         ("# Gerät im Flur\n" + SAMPLE).encode("cp1252"),
         SAMPLE.replace("\n", "\r").encode(),
+        SAMPLE.replace("= ", "=\xa0").encode(),
     ],
-    ids=["plain", "Notepad", "UTF-16", "key spelling", "size spelling", "Windows-1252", "CR"],
+    ids=["plain", "Notepad", "UTF-16", "keys", "sizes", "Windows-1252", "CR", "no-break spaces"],
 )
 def test_the_sample_file(tmp_path, data):
     (tmp_path / "device.toml").write_bytes(data)
