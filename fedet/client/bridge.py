@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import GetParametersIns, GetPropertiesIns
 
@@ -38,6 +39,8 @@ class Bridge:
     def answer(self, message: Message, _: Context) -> Message:
         client, kind = self._client(), message.metadata.message_type
         self.details[PROGRAM_KEY] = client._program.digest
+        if client._layout.personal:
+            self.details[messages.PERSONAL] = sorted(client._layout.personal)
         config = messages.read_config(message.content)
         if kind == MessageTypeLegacy.GET_PARAMETERS:
             parameters = client.to_client().get_parameters(GetParametersIns(config))
@@ -71,6 +74,22 @@ class Bridge:
         messages.write_arrays(
             reply.content, {k: v.reshape(before[k].shape) for k, v in after.items()}
         )
+        return reply
+
+    def blank(self, message: Message, context: Context, call_next: Handler) -> Message:
+        """Send 0 for the entries that would outgrow SecAgg+'s range, and that need no sum.
+
+        Those are the counters. fedet's server also puts back the frozen and tied entries.
+        """
+        layout, before = self._client()._layout, self._request(message.content)
+        blanks = set(layout.counters)
+        if PROGRAM_KEY in messages.read_config(message.content):
+            blanks = before.keys() - set(layout.floats)
+        reply = call_next(message, context)
+        if reply.has_content() and not blanks.isdisjoint(before):
+            after = self._update(before, reply)
+            after |= {name: np.zeros_like(after[name]) for name in after if name in blanks}
+            messages.write_arrays(reply.content, after)
         return reply
 
     def compress(self, message: Message, context: Context, call_next: Handler) -> Message:

@@ -15,7 +15,7 @@ from flwr.common import NDArrays, Scalar
 from fedet._version import __version__
 from fedet.client.declining import DecliningClient, Interruptible
 from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
-from fedet.client.store import Store, personal_key
+from fedet.client.store import ContextStore, Store, personal_key, serving_context
 from fedet.client.visit import Visit
 from fedet.data.files import load_arrays
 from fedet.data.source import Source, as_source
@@ -24,10 +24,12 @@ from fedet.device.fitness import Watch, cap_threads, require_fit
 from fedet.errors import ConfigError, DataError, ProgramError
 from fedet.program import Program
 from fedet.runtime import Trainer
+from fedet.runtime.metrics import check_metrics
 from fedet.runtime.options import whole
 from fedet.wire import Config, RoundConfig, Tensors
 from fedet.wire.arrays import as_float
 from fedet.wire.config import PROGRAM_KEY, derive_seed
+from fedet.wire.layout import patterns_of
 from fedet.wire.messages import TRAIN_LOSS
 
 Metrics = Mapping[str, Callable[[Any, Any], float]]
@@ -77,19 +79,23 @@ class ExecuTorchClient(NumPyClient):
     ) -> None:
         if device is not None and not isinstance(device, Device):
             raise ConfigError(f"device is {device!r:.80}, but must be a fedet.Device(folder).")
+        if store is not None and not isinstance(store, Store):
+            raise ConfigError(f"store is {store!r:.80}, but must have a dict's get and [key] =.")
         visit = Visit.current()
         self._device = device if visit is None else visit.choose_device(device)
         self._brings_program = program is not None
-        source = self._wanted_program(visit) if program is None else as_program(program)
+        source = (
+            self._wanted_program(visit) if program is None else as_program(program, self._device)
+        )
         self._program = self._load(source, method, threads)
-        self._layout = self._program.layout(personal)
+        self._layout = self._program.layout(patterns_of(personal))
         train, test = (
             load_arrays(data) if isinstance(data, str | os.PathLike) else data
             for data in (train, test)
         )
         self._train, self._test = train, test
         self._sizes = {"train-examples": self._count(train), "test-examples": self._count(test)}
-        self._metrics = metrics
+        self._metrics = check_metrics(metrics)
         self._id = client_id
         self._node: int | str = 0
         self._own_store = store
@@ -217,8 +223,10 @@ class ExecuTorchClient(NumPyClient):
     @contextlib.contextmanager
     def _holding(self, request: Tensors) -> Iterator[Trainer]:
         """The trainer with a request's model in it. The device keeps one that the trainer takes."""
-        shared, device = self._layout.to_state(request), self._device
-        with self._program.holding(shared | self._personal()) as trainer:
+        sent, device = self._layout.to_state(request), self._device
+        shared = {name: array for name, array in sent.items() if name not in self._layout.personal}
+        # A request's personal entries are only where a client starts from.
+        with self._program.holding(sent | self._personal()) as trainer:
             if device is not None:
                 if self._brings_program and device._find(self._program.digest) is None:
                     device._cache_program(self._program.source)
@@ -233,8 +241,11 @@ class ExecuTorchClient(NumPyClient):
         return 0 if data is None else len(self._source(data))
 
     def _read(self, parameters: Sequence[Any], config: Config) -> tuple[Tensors, RoundConfig]:
+        settings = RoundConfig.parse(config)
         self._check_program(config)
-        return self._layout.named(parameters), RoundConfig.parse(config)
+        if self._layout.personal and (context := serving_context()) is not None:
+            self._node_store = ContextStore(context)
+        return self._layout.named(parameters), settings
 
     def _check_program(self, config: Config) -> None:
         wanted = config.get(PROGRAM_KEY, self._program.digest)

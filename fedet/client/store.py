@@ -1,12 +1,15 @@
 """Where a client keeps tensors between rounds."""
 
-from typing import Protocol
+import inspect
+from typing import Protocol, runtime_checkable
 
 from flwr.app import Context
+from flwr.clientapp import ClientApp
 
 from fedet.wire.arrays import Tensors, from_record, to_record
 
 
+@runtime_checkable
 class Store(Protocol):
     """One client's named sets of tensors. A dict is a store that lasts as long as the process.
 
@@ -32,6 +35,18 @@ class ContextStore:
 
     def __setitem__(self, key: str, tensors: Tensors, /) -> None:
         self._state[self.PREFIX + key] = to_record(tensors)
+
+
+def serving_context() -> Context | None:
+    """The context of the `ClientApp` that is answering a message in this thread, if one is.
+
+    A stock app builds a new client for each message and hands it no context, so the call stack
+    is the only way from a client to its node's state.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not ClientApp.__call__.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["context"]
 
 
 def personal_key(digest: str) -> str:

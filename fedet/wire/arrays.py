@@ -18,6 +18,22 @@ _NUMPY = "numpy.ndarray"
 _SHOWN = 6
 
 
+class QuickArray(Array):
+    """An `Array` that is several times as quick to read. Flower cannot send a subclass."""
+
+    def numpy(self) -> np.ndarray:
+        return from_npy(self.data).copy()
+
+
+def make_array(
+    dtype: str, shape: Shape, stype: str, data: bytes, kind: type[Array] = Array
+) -> Array:
+    """`Array(dtype, shape, stype, data)`, without the time that it takes to sort its arguments."""
+    array = object.__new__(kind)
+    vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
+    return array
+
+
 def from_npy(data: bytes) -> np.ndarray:
     """View .npy bytes as a read-only array.
 
@@ -40,12 +56,12 @@ def from_record(record: ArrayRecord) -> Tensors:
     return {name: from_npy(array.data) for name, array in record.items() if name != "_empty"}
 
 
-def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
+def to_record(tensors: Mapping[str, np.ndarray], kind: type[Array] = Array) -> ArrayRecord:
     """The record that `Array(ndarray)` would build, with the headers cached for speed."""
     record = ArrayRecord()
     for name, array in tensors.items():
         dtype, header = _header(array.dtype, array.shape)
-        record[name] = Array(dtype, array.shape, _NUMPY, header + array.tobytes())
+        record[name] = make_array(dtype, array.shape, _NUMPY, header + array.tobytes(), kind)
     return record
 
 

@@ -31,7 +31,7 @@ class Compression:
     def parse(cls, spec: object) -> "Compression":
         """Read "int8", "topk" or "topk:FRACTION"."""
         kind, _, argument = str(spec).partition(":")
-        if spec == "int8":
+        if str(spec) == "int8":
             return cls(1.0)
         try:
             fraction = float(argument or _DEFAULT_FRACTION)
@@ -39,7 +39,7 @@ class Compression:
             fraction = math.nan
         if kind != "topk" or not 0 < fraction <= 1:
             raise ConfigError(
-                f"compression is {spec!r}. Use 'int8', 'topk', or 'topk:0.01' with a fraction "
+                f"compression is {spec!r:.80}. Use 'int8', 'topk', or 'topk:0.01' with a fraction "
                 "above 0 and at most 1."
             )
         return cls(fraction)

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from fedet.errors import ConfigError, FedetWarning
+from fedet.program import Manifest
+from fedet.runtime.options import FitOptions, whole
 
 Config = Mapping[str, Any]
 
@@ -21,7 +23,9 @@ PROGRAM_KEY = "fedet-program"
 COMPRESSION_KEY = "fedet-compression"
 WEIGHT_KEY = "fedet-weight"
 
-_ALIASES = {"epochs": "local-epochs", "learning-rate": "lr"}
+_ALIASES = {"epochs": "local-epochs", "num-epochs": "local-epochs", "learning-rate": "lr"}
+# Short keys that probably mean one of ours, but that another algorithm may use for its own ends.
+_HINTS = {"mu": "proximal-mu", "wd": "weight-decay", "batch": "batch-size", "bs": "batch-size"}
 # Keys that are usual in Flower apps, and look like typos but are not.
 _FLOWER_KEYS = {"clipping-norm", "num-server-rounds", "server-learning-rate", "server-rounds"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -60,7 +64,7 @@ def _key(read: Callable[[Any], Any], default: Any = None) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RoundConfig:
-    """The keys of a round's config that fedet acts on. `Trainer.fit` checks their ranges."""
+    """The keys of a round's config that fedet acts on."""
 
     local_epochs: int = _key(_whole, 1)
     batch_size: int | None = _key(_whole)
@@ -82,6 +86,7 @@ class RoundConfig:
     @classmethod
     def parse(cls, config: Config) -> "RoundConfig":
         """Read `config`. Other keys are left alone, with a warning if one looks like a typo."""
+        _require_mapping(config)
         values: dict[str, Any] = {}
         typed: dict[str, str] = {}
         for key, value in config.items():
@@ -111,6 +116,17 @@ class RoundConfig:
             )
         return cls(**{name.replace("-", "_"): value for name, value in values.items()})
 
+    def check(self, manifest: Manifest) -> None:
+        """Raise what `Trainer.fit` would on each client, so that a server need not ask them."""
+        options = self.fit_options()
+        whole("local-epochs", options.pop("epochs"), 1)
+        if (size := options.pop("batch_size")) is not None:
+            whole("batch-size", size, manifest.min_rows, manifest.batch_size)
+        if (steps := options.pop("max_steps")) is not None:
+            whole("max-steps", steps, 1)
+        del options["shuffle"], options["drop_last"]
+        FitOptions(**options, betas=(0.0, 0.0), eps=0.0)  # No config key sets these two.
+
     def fit_options(self) -> dict[str, Any]:
         """The settings that go to `Trainer.fit` as they are."""
         options = dict(vars(self))
@@ -134,7 +150,7 @@ _WANTED = {
 
 def canonical(key: str) -> str:
     """The one spelling of a config key."""
-    name = key.strip().lower().replace("_", "-")
+    name = str(key).strip().lower().replace("_", "-")
     return _ALIASES.get(name, name)
 
 
@@ -143,8 +159,7 @@ def sendable(config: Config) -> dict[str, Any]:
 
     A key whose value is None is left out.
     """
-    if not isinstance(config, Mapping):
-        raise ConfigError(f"config is {config!r}, but must be a dict such as {{'lr': 0.01}}.")
+    _require_mapping(config)
     plain = {}
     for key, value in config.items():
         if value is None:
@@ -171,9 +186,14 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest[:4], "little")
 
 
+def _require_mapping(config: object) -> None:
+    if not isinstance(config, Mapping):
+        raise ConfigError(f"config is {config!r:.80}, but must be a dict such as {{'lr': 0.01}}.")
+
+
 @functools.lru_cache(maxsize=256)
 def _near_miss(name: str) -> str | None:
     if name in _FLOWER_KEYS:
         return None
     close = difflib.get_close_matches(name, [*_READERS, *_ALIASES], n=1, cutoff=0.8)
-    return close[0] if close else None
+    return close[0] if close else _HINTS.get(name)

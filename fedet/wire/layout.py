@@ -13,6 +13,17 @@ if TYPE_CHECKING:
     from fedet.program import Manifest
 
 
+def patterns_of(personal: object) -> tuple[str, ...]:
+    """The patterns in a `personal` argument: one, several or None."""
+    given = () if personal is None else [personal] if isinstance(personal, str) else personal
+    patterns = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(
+            f"personal is {personal!r:.80}, but must be a pattern such as 'head.*', or a list."
+        )
+    return patterns
+
+
 class Layout:
     """Maps between a program's state and the arrays of a request.
 
@@ -21,9 +32,11 @@ class Layout:
     the whole state, counters included; or the whole `model.state_dict()`.
 
     Attributes:
-        shared: Names of the float tensors that travel.
+        floats: Names of the state's float tensors.
+        shared: Those of them that travel.
         personal: Names of the state tensors that stay on the client.
         counters: Names of the state's integer tensors.
+        buffers: Names of the state tensors that are measured, not trained, counters included.
         trainable: Names of the tensors that gradients move, with their tied names.
     """
 
@@ -40,8 +53,9 @@ class Layout:
         state = tuple(name for name in self._sources if name in self._specs)
         self.counters = tuple(name for name in state if "float" not in self._specs[name].dtype)
         self.personal = self._match(personal)
-        floats = tuple(name for name in state if name not in self.counters)
-        self.shared = tuple(name for name in floats if name not in self.personal)
+        self.buffers = tuple(name for name in state if not self._specs[name].trainable)
+        self.floats = tuple(name for name in state if name not in self.counters)
+        self.shared = tuple(name for name in self.floats if name not in self.personal)
         if not self.shared:
             raise ConfigError(
                 f"personal={list(personal)} matches every tensor, which leaves nothing to "
@@ -52,7 +66,7 @@ class Layout:
             for name, source in self._sources.items()
             if source is not None and self._specs[source].trainable
         )
-        self._forms = [form for form in dict.fromkeys([self.shared, floats, state, whole]) if form]
+        self._forms = list(filter(None, dict.fromkeys([self.shared, self.floats, state, whole])))
 
     def ordered(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
         """Named arrays, in whatever order they came, in the program's order."""
@@ -67,7 +81,8 @@ class Layout:
             counts = " or ".join(dict.fromkeys(str(len(form)) for form in self._forms))
             raise StateError(
                 f"Got {len(arrays)} arrays, but this program takes {counts}. Send one for each of "
-                f"parameter_names ({listing(self.shared)}), or a whole model.state_dict()."
+                f"parameter_names ({listing(self.shared)}), or a whole model.state_dict(). "
+                "Server and clients need the same personal patterns."
             )
         arrays = [as_float(a) if hasattr(a, "detach") else np.asarray(a) for a in arrays]
         named = {form: dict(zip(form, arrays, strict=True)) for form in forms}
@@ -75,10 +90,10 @@ class Layout:
         return named[self._closest(problems)]
 
     def to_state(self, tensors: Tensors) -> Tensors:
-        """The part of the state that `tensors` sets: no frozen, tied or personal entry."""
+        """The part of the state that `tensors` sets: no frozen or tied entry."""
         state = {}
         for name, array in self.floored(tensors).items():
-            if name in self._specs and name not in self.personal:
+            if name in self._specs:
                 spec = self._specs[name]
                 with np.errstate(over="ignore", invalid="ignore"):
                     # An aggregator returns a counter as a float, perhaps a noisy one.
@@ -119,7 +134,8 @@ class Layout:
         if problems[form]:
             raise StateError(
                 f"The arrays do not fit the program: {listing(problems[form])}. Start the run "
-                "from fedet.initial_arrays(program), or from the exported model's state_dict()."
+                "from fedet.initial_arrays(program), or from the exported model's state_dict(). "
+                "Server and clients need the same personal patterns."
             )
         return form
 
@@ -127,7 +143,7 @@ class Layout:
         sources = {name: source for name, source in self._sources.items() if source is not None}
         matched: set[str] = set()
         for pattern in patterns:
-            found = {source for name, source in sources.items() if fnmatchcase(name, str(pattern))}
+            found = {source for name, source in sources.items() if fnmatchcase(name, pattern)}
             if not found:
                 raise ConfigError(
                     f"The personal pattern {pattern!r} matches no tensor that training changes. "

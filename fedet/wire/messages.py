@@ -7,12 +7,18 @@ A legacy message holds its arrays by position, in records with fixed names such 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
 from fedet.errors import FedetError, StateError
 from fedet.wire.arrays import Tensors, from_record, to_record
-from fedet.wire.flower import ErrorCode, recorddict_compat, secaggplus_constants, serde
+from fedet.wire.flower import (
+    ErrorCode,
+    RecordDictProto,
+    recorddict_compat,
+    secaggplus_constants,
+    serde,
+)
 
 COUNT = "num-examples"
 TRAIN_LOSS = "train_loss"
@@ -20,6 +26,7 @@ EVAL_LOSS = "eval_loss"
 # A reply's record for what is not a metric. Stock strategies never look at it.
 DETAILS = "fedet"
 STOP_REASON = "stop_reason"
+PERSONAL = "personal"
 
 _LEGACY_RECORDS = (
     "fitins.parameters",
@@ -71,7 +78,11 @@ def write_config(content: RecordDict, config: Mapping[str, Any]) -> None:
 
 
 def make_reply(
-    request: RecordDict, tensors: Tensors | None, count: int, metrics: Mapping[str, Any]
+    request: RecordDict,
+    tensors: Tensors | None,
+    count: int,
+    metrics: Mapping[str, Any],
+    kind: type[Array] = Array,
 ) -> RecordDict:
     """The content that answers `request` in its own API. A score has no `tensors`."""
     if not is_legacy(request):
@@ -82,7 +93,7 @@ def make_reply(
         }
         content = RecordDict({"metrics": MetricRecord({**numeric, COUNT: count})})
         if tensors is not None:
-            content[array_key(request)] = to_record(tensors)
+            content[array_key(request)] = to_record(tensors, kind)
         return content
     if tensors is None:
         others = {key: value for key, value in metrics.items() if key != EVAL_LOSS}
@@ -136,7 +147,23 @@ def error_reply(request: Message, reason: str) -> Message:
 
 def size(content: RecordDict) -> int:
     """The bytes of a message's serialised content."""
-    return int(serde.recorddict_to_proto(content).ByteSize())
+    proto = RecordDictProto()
+    fill_proto(proto, content)
+    return int(proto.ByteSize())
+
+
+def fill_proto(proto: RecordDictProto, content: RecordDict) -> None:
+    """Serialise `content` in place. Flower copies the arrays once for each level of the proto."""
+    for key, record in content.items():
+        if not isinstance(record, ArrayRecord):
+            proto.MergeFrom(serde.recorddict_to_proto(RecordDict({key: record})))
+            continue
+        target = proto.items.add(key=key).array_record
+        target.SetInParent()
+        for name, array in record.items():
+            value = target.items.add(key=name).value
+            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
+            value.shape.extend(array.shape)
 
 
 def _config_keys(content: RecordDict) -> list[str]:

@@ -112,9 +112,10 @@ def test_personal_tensors_stay_on_their_client_and_are_echoed():
     store = {}
     client, other = client_for(personal="head.*", store=store), client_for(personal="head.*")
     assert client.parameter_names == ["body.weight", "body.bias"]
-    initial, expected = fleet.state_of(mlp()), fleet.train(mlp(), DATA)
+    initial = fleet.state_of(mlp())
     request = initial | {"head.bias": np.full(3, 9, np.float32)}
     reply = dict(zip(request, client.fit(list(request.values()), IN_ORDER)[0], strict=True))
+    expected = fleet.train(fleet.loaded(mlp, request), DATA)
     assert_close(reply, expected | {name: request[name] for name in ("head.weight", "head.bias")})
     assert_close(client.state_dict(), expected)
     assert_same(other.state_dict(), initial)
@@ -126,6 +127,17 @@ def test_personal_tensors_stay_on_their_client_and_are_echoed():
 def test_a_useless_pattern_is_refused(pattern, message):
     with pytest.raises(fedet.ConfigError, match=message):
         client_for(personal=[pattern])
+
+
+@pytest.mark.parametrize("options", [{"personal": 3}, {"metrics": [len]}, {"store": "folder"}])
+def test_an_option_of_the_wrong_type_is_refused(options):
+    with pytest.raises(fedet.ConfigError, match=next(iter(options))):
+        client_for(**options)
+
+
+def test_a_config_of_the_wrong_type_is_refused():
+    with pytest.raises(fedet.ConfigError, match="config is None"):
+        fit(client_for(personal=None), None)
 
 
 def test_a_client_without_data_says_so():

@@ -2,10 +2,12 @@ import io
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord
+from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 from fedet import StateError
-from fedet.wire.arrays import from_npy, from_record, to_record
+from fedet.wire import messages
+from fedet.wire.arrays import QuickArray, from_npy, from_record, to_record
+from fedet.wire.flower import serde
 
 ARRAYS = {
     "scalar": np.array(3),
@@ -21,6 +23,17 @@ def test_flower_reads_ours_and_we_read_flowers():
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(theirs[name], array, strict=True)
         np.testing.assert_array_equal(ours[name].numpy(), array, strict=True)
+
+
+def test_the_quick_ways_give_what_flowers_do():
+    arrays = {name: array.copy(order="C") for name, array in ARRAYS.items()}
+    theirs = ArrayRecord({name: Array(array) for name, array in arrays.items()})
+    assert to_record(arrays).object_id == theirs.object_id
+    for name, quick in to_record(arrays, QuickArray).items():
+        np.testing.assert_array_equal(quick.numpy(), arrays[name], strict=True)
+        assert quick.numpy().flags.writeable
+    content = RecordDict({"arrays": theirs, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
+    assert messages.size(content) == len(serde.recorddict_to_proto(content).SerializeToString())
 
 
 def header(shape, descr="<f4"):

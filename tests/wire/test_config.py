@@ -49,6 +49,11 @@ def test_a_near_miss_is_suggested():
         assert RoundConfig.parse({"momentun": 0.9}).momentum == 0
 
 
+def test_usual_short_forms_are_read_or_suggested():
+    with pytest.warns(FedetWarning, match="'mu'.*Did you mean 'proximal-mu'"):
+        assert RoundConfig.parse({"num_epochs": 3, "mu": 0.1}) == RoundConfig(local_epochs=3)
+
+
 @pytest.mark.filterwarnings("error")
 def test_other_keys_are_left_alone():
     others = {"clipping_norm": 1.0, "current_round": 2, "num-server-rounds": 3, "dataset": "x"}
