@@ -18,6 +18,7 @@ from flwr.serverapp.strategy import (
 )
 
 from fedet.errors import ConfigError
+from fedet.runtime.options import flag, whole
 from fedet.wire.arrays import Tensors, as_float
 from fedet.wire.flower import differential_privacy
 
@@ -74,8 +75,11 @@ def central_dp(
         clip_on_clients: Clip on the clients, as SecAgg+ needs, and not on the server.
     """
     sampled = clients if clients_per_round is None else clients_per_round
-    require_positive("clients", clients)
-    require_positive("clients_per_round", sampled, below=clients + 1)
+    clients = whole("clients", clients, 1)
+    sampled = whole("clients_per_round", sampled, 1, clients)
+    require_positive("delta", delta, below=1)
+    if max_epsilon is not None:
+        require_positive("max_epsilon", max_epsilon)
     require_positive("noise_multiplier", noise_multiplier)
     require_positive("clipping_norm", clipping_norm)
     try:
@@ -100,7 +104,7 @@ def central_dp(
     )
     wrapper = (
         DifferentialPrivacyClientSideFixedClipping
-        if clip_on_clients
+        if flag("clip_on_clients", clip_on_clients)
         else DifferentialPrivacyServerSideFixedClipping
     )
     return wrapper(inner, noise_multiplier, clipping_norm, sampled, accountant=accountant)
@@ -110,17 +114,17 @@ def clip(before: Tensors, after: Tensors, norm: float) -> tuple[Tensors, bool]:
     """`after`, moved to within `norm` of `before`, and whether it had to move."""
     require_positive("clipping_norm", norm)
     start = {name: as_float(array) for name, array in before.items()}
-    deltas = [
-        np.subtract(
-            after[name], array, out=np.zeros(array.shape), where=np.isfinite(array), dtype=float
-        )
-        for name, array in start.items()
-    ]
+    deltas = _deltas(start, after)
     clipped = differential_privacy.get_norm(deltas) > norm
     if clipped:
         differential_privacy.clip_inputs_inplace(deltas, norm)
     moved = zip(start.items(), deltas, strict=True)
     return {name: as_float(array + delta) for (name, array), delta in moved}, clipped
+
+
+def distance(before: Tensors, after: Tensors) -> float:
+    """The L2 norm of an update."""
+    return float(differential_privacy.get_norm(_deltas(before, after)))
 
 
 def nonzero(before: Tensors, after: Tensors) -> Tensors:
@@ -158,6 +162,16 @@ def require_positive(name: str, value: object, *, below: float = math.inf) -> No
     ):
         limit = "" if below == math.inf else f" and below {below}"
         raise ConfigError(f"{name} is {value!r}, but must be a number above 0{limit}.")
+
+
+def _deltas(before: Tensors, after: Tensors) -> list[np.ndarray]:
+    """`after` minus `before` in float64. A frozen infinity has not moved."""
+    return [
+        np.subtract(
+            after[name], array, out=np.zeros(array.shape), where=np.isfinite(array), dtype=float
+        )
+        for name, array in before.items()
+    ]
 
 
 @functools.cache

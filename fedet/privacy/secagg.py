@@ -1,5 +1,7 @@
 """The server's side of SecAgg+: Flower's workflow, as a way to deliver any strategy's requests."""
 
+import itertools
+import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 
 from fedet.errors import ConfigError, StateError
 from fedet.privacy.dp import require_positive
+from fedet.runtime.options import whole
 from fedet.wire import messages
 from fedet.wire.arrays import Tensors, from_npy
 from fedet.wire.flower import recorddict_compat, secaggplus_constants, workflow_constants
@@ -42,9 +45,33 @@ class SecAgg:
     max_value: float = 8.0
 
     def __post_init__(self) -> None:
-        require_positive("max_examples", self.max_examples)
+        whole("max_examples", self.max_examples, 1, _LEVELS)
         require_positive("max_value", self.max_value)
+        for name, least in (("shares", 3), ("threshold", 2)):
+            value = getattr(self, name)
+            # Flower would read the number 1 as the fraction 1.0, and 3.0 as three times all.
+            is_count = isinstance(value, numbers.Integral) and int(value) >= least
+            if not is_count and not (isinstance(value, float) and 0 < value <= 1):
+                raise ConfigError(
+                    f"{name} is {value!r}, but must be an int of at least {least}, or a float "
+                    "above 0 and at most 1."
+                )
+            object.__setattr__(self, name, int(value) if is_count else float(value))
         self._workflow()
+
+    @property
+    def min_clients(self) -> int:
+        """The fewest clients with which a round can succeed."""
+        return next(count for count in itertools.count(2) if self._suffice(count))
+
+    def check(self, clients: int) -> None:
+        """Refuse a round of `clients` that would fail even if none dropped out."""
+        if not self._suffice(clients):
+            raise ConfigError(
+                f"SecAgg(shares={self.shares!r}, threshold={self.threshold:.3g}) cannot work in a "
+                f"round of {clients} client(s). It needs at least 2, and as many holders of shares "
+                "as its threshold. Sample more clients, or lower the threshold."
+            )
 
     def error_bound(self, mean_examples: float) -> float:
         """How far rounding can move a value of the mean, given the mean size of the clients."""
@@ -55,19 +82,29 @@ class SecAgg:
         # A power of two, so that no client's weight is rounded.
         return float(2 ** (int(self.max_examples) - 1).bit_length())
 
+    def _suffice(self, clients: int) -> bool:
+        """The arithmetic of the workflow's setup stage."""
+        workflow = self._workflow()
+        shares, threshold = workflow.num_shares, workflow.reconstruction_threshold
+        if isinstance(shares, float):
+            shares = min(round(shares * clients) | 1, clients)
+            shares = clients if shares <= 2 else shares
+        if isinstance(threshold, float):
+            threshold = round(threshold * shares)
+        return max(threshold, 2) <= min(shares, clients)
+
     def _workflow(self) -> SecAggPlusWorkflow:
         # Flower gives each client an odd number of neighbours, and needs a share for each.
-        is_count = isinstance(self.shares, int) and self.shares > 2
         try:
             return _Workflow(
-                int(self.shares) | 1 if is_count else self.shares,
+                self.shares | 1 if isinstance(self.shares, int) else self.shares,
                 self.threshold,
                 max_weight=self._max_weight,
                 clipping_range=float(self.max_value),
                 quantization_range=_LEVELS,
                 modulus_range=_MODULUS,
             )
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             raise ConfigError(
                 f"SecAgg(shares={self.shares!r}, threshold={self.threshold!r}) cannot work: {error}"
             ) from error

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,12 @@ from fedet.client.client import Metrics
 from fedet.client.loaded import LoadedProgram, ProgramLike
 from fedet.errors import FedetError, FedetWarning
 from fedet.privacy import SecAgg
+from fedet.server import cautions
 from fedet.server.coordinator import Coordinator
 from fedet.server.history import RoundRecord, RunResult
-from fedet.server.plan import ConfigLike, Plan
+from fedet.server.plan import ConfigLike, OnRound, Plan
 from fedet.server.strategies import Strategy, default_strategy
-
-OnRound = Callable[[RoundRecord], object]
+from fedet.wire.layout import patterns_of
 
 _log = logging.getLogger("flwr")  # Flower streams this logger to whoever started the run.
 
@@ -57,7 +57,8 @@ def server_app(
         config: The round config, or a function from the round's number to it. The strategy's
             own keys win.
         initial: The weights to start from, in place of the program's. A whole
-            `model.state_dict()` travels whole, as ordinary PyTorch clients need.
+            `model.state_dict()` travels whole, as ordinary PyTorch clients need. Clients start
+            their personal tensors from it too.
         personal: The clients' patterns for personal tensors, which are then not sent.
         test: Examples on which the server scores the model after each round.
         metrics: Extra scores for `test`, as `{name: fn(outputs, targets)}`.
@@ -75,7 +76,7 @@ def server_app(
     loaded = LoadedProgram.of(program, method=method)
     plan = Plan(
         program=loaded,
-        layout=loaded.layout(personal),
+        layout=loaded.layout(patterns_of(personal)),
         rounds=rounds,
         strategy=default_strategy() if strategy is None else strategy,
         config=config,
@@ -90,22 +91,19 @@ def server_app(
         resume=resume,
         min_clients=min_clients,
         timeout=timeout,
+        on_round=on_round,
     )
-    if test is not None and plan.layout.personal:
-        message = (
-            "test= is scored with the personal tensors untrained, since the server never sees "
-            "them. Evaluate on the clients to score the personalised models."
-        )
-        warnings.warn(message, FedetWarning, stacklevel=2)
-    return FedetServerApp(plan, on_round)
+    for text in cautions.about_plan(plan):
+        warnings.warn(text, FedetWarning, stacklevel=2)
+    return FedetServerApp(plan)
 
 
 class FedetServerApp(ServerApp):
     """The app that `server_app` builds."""
 
-    def __init__(self, plan: Plan, on_round: OnRound | None) -> None:
+    def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self._plan, self._on_round = plan, on_round
+        self._plan = plan
         self._result: RunResult | None = None
         self.main()(self._run)
 
@@ -130,8 +128,12 @@ class FedetServerApp(ServerApp):
                 _log.warning("The privacy budget is spent after round %d.", len(run.history))
                 break
             _log.info("%s", record)
-            answer = None if self._on_round is None else self._on_round(record)
-            # Only True stops the run, since a tracker's `log` may return anything.
-            if answer is True or answer is np.True_:
+            if self.report(record):
                 break
         self._result = run.result()
+
+    def report(self, record: RoundRecord) -> bool:
+        """Show `record` to `on_round`. Returns whether that ends the run."""
+        answer = None if self._plan.on_round is None else self._plan.on_round(record)
+        # Only True does, since a tracker's `log` may return anything.
+        return answer is True or answer is np.True_

@@ -1,6 +1,7 @@
 """A run's whole state as one safetensors file. docs/formats.md gives the layout."""
 
 import os
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,17 @@ class Checkpoint:
     def __init__(self, folder: str | os.PathLike[str], identity: Mapping[str, Any]) -> None:
         self.path = Path(folder) / "checkpoint.safetensors"
         self._identity = dict(identity)
+
+    def check_writable(self) -> None:
+        """Find out now, and not after the first round, that the folder cannot be written."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write in the run_dir {self.path.parent}: {error.strerror}. Name a "
+                "writable folder."
+            ) from error
 
     def save(self, model: Tensors, state: Mapping[str, Any]) -> None:
         tensors = {f"model/{name}": array for name, array in model.items()}

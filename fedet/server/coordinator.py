@@ -3,7 +3,8 @@
 import contextlib
 import random
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 from flwr.serverapp import Grid
 from flwr.serverapp.exception import AggregationError, PrivacyBudgetExhausted
 
-from fedet.errors import ConfigError, FedetError, NonFiniteError
-from fedet.privacy.dp import nonzero, secret_noise
-from fedet.server import strategies, strategy_state
+from fedet.errors import ConfigError, FedetError, FedetWarning, NonFiniteError
+from fedet.privacy.dp import secret_noise
+from fedet.runtime.results import EvalResult
+from fedet.server import buffers, cautions, strategies, strategy_state
 from fedet.server.checkpoint import Checkpoint
+from fedet.server.clipping import bound_updates
 from fedet.server.drivers import driver_for, wait_for_nodes
 from fedet.server.exchange import Exchange
 from fedet.server.history import RoundRecord, RunResult, Stage, numbers, summarize, weighted_means
@@ -48,11 +51,14 @@ class Coordinator:
         self._accountant = strategies.setting(plan.strategy, "accountant")
         self.history: list[RoundRecord] = []
         self.received: dict[int, Tensors] = {}
+        self._warned: set[str] = set()
         patience = plan.timeout if self._population is None else 0
         if self._population is not None:
             strategies.check_population(
                 plan.strategy, self._population, evaluates=plan.evaluate_clients
             )
+            if plan.secagg:
+                plan.secagg.check(self._population)
         self._checkpoint = self._find_checkpoint()
         resuming = self._checkpoint is not None and self._checkpoint.path.exists()
         if not resuming:
@@ -64,8 +70,12 @@ class Coordinator:
         initial = plan.initial if theirs is None else theirs
         self.model = GlobalModel(plan.program, plan.layout, initial)
         strategies.check_arrays(plan.strategy, self.model.arrays)
+        if plan.test is not None:
+            with contextlib.suppress(NonFiniteError):
+                self._score()  # A fault in the test data or a metric must not cost a round.
+        least = plan.secagg.min_clients if plan.secagg else 1
+        wait_for_nodes(grid, max(plan.min_clients, least), patience)
         self._driver.start(self.model.arrays)
-        wait_for_nodes(grid, max(plan.min_clients, 2 if plan.secagg else 1), patience)
         if resuming:
             self._resume()
 
@@ -100,17 +110,13 @@ class Coordinator:
         exchange = self._prepare("train", number)
         clock = getattr(self._grid, "clock", None)
         if plan.secagg:
+            if number == 1:  # Later, too few clients may be a passing state of the fleet.
+                plan.secagg.check(exchange.size)
             exchange.run_securely(plan.secagg, number)
         else:
             exchange.run()
             self.received = {node: r.arrays or {} for node, r in exchange.reports.items()}
-        if strategies.find(plan.strategy, *strategies.CLIPS_ON_SERVER):
-            for node, update in self.received.items():
-                sent = exchange.sent(node)
-                exchange.reports[node].arrays = nonzero(
-                    sent, plan.layout.without_counts(sent, update)
-                )
-
+        bound_updates(plan, exchange)
         metrics, problem = self._aggregate(exchange, number)
         unchanged = [f"The model is unchanged: {problem}"] if problem else []
         reports = [report.metrics for report in exchange.reports.values()]
@@ -131,18 +137,25 @@ class Coordinator:
 
     def _aggregate(self, exchange: Exchange, number: int) -> tuple[dict[str, Any], str | None]:
         """Update the model. Returns the strategy's metrics, and why there is no update if so."""
-        strategy = self._plan.strategy
+        plan, strategy = self._plan, self._plan.strategy
         if not exchange.reports:
             return {}, "no client gave a usable update."
         before = strategy_state.snapshot(strategy)
-        noisy = strategies.find(strategy, *strategies.CLIPS_ON_SERVER, *strategies.CLIPS_ON_CLIENTS)
-        replies = exchange.replies(equal_weights=self._accountant is not None)
+        strategy_state.mark_used(strategy)
+        equal_weights = self._accountant is not None
+        self._warn(cautions.about_updates(plan, exchange, equal_weights=equal_weights))
+        stock = strategies.all_stock(strategy)
+        replies = exchange.replies(equal_weights=equal_weights, stock=stock)
         try:
-            with secret_noise() if noisy else contextlib.nullcontext(), np.errstate(all="ignore"):
+            with (
+                secret_noise(),  # Any strategy may draw noise, however it is wrapped.
+                buffers.averaged(strategy, list(self.model.arrays), plan.layout.buffers),
+                np.errstate(all="ignore"),
+            ):
                 arrays, metrics = self._driver.aggregate("train", number, replies)
         except (AggregationError, ValueError) as error:
             # A stock strategy raises when too few replies are left, or one lacks its metric.
-            if not all(strategies.is_stock(type(layer)) for layer in strategies.layers(strategy)):
+            if not stock:
                 raise
             strategy_state.restore(strategy, before)
             return {}, f"{type(strategy).__name__} could not aggregate: {error}"
@@ -192,17 +205,26 @@ class Coordinator:
         )
 
     def _evaluate_centrally(self, record: RoundRecord) -> RoundRecord:
-        plan = self._plan
         if theirs := self._driver.evaluate(record.round, self.model.arrays):
             record = replace(record, loss=float(theirs[0]), metrics=numbers(theirs[1]))
-        if plan.test is None:
+        if self._plan.test is None:
             return record
         try:
-            with plan.program.holding(plan.layout.to_state(self.model.arrays)) as trainer:
-                score = trainer.evaluate(plan.test, metrics=plan.metrics)
+            score = self._score()
         except NonFiniteError as error:
             return replace(record, notes=(*record.notes, f"The model has no score: {error}"))
         return replace(record, loss=score.loss, metrics=numbers(score.metrics))
+
+    def _score(self) -> EvalResult:
+        plan = self._plan
+        with plan.program.holding(plan.layout.to_state(self.model.arrays)) as trainer:
+            return trainer.evaluate(plan.test, metrics=plan.metrics)
+
+    def _warn(self, found: Iterable[cautions.Caution]) -> None:
+        for topic, text in found:
+            if topic not in self._warned:
+                self._warned.add(topic)
+                warnings.warn(text, FedetWarning, stacklevel=2)
 
     def _prepare(self, stage: Stage, number: int) -> Exchange:
         """Ask the strategy for a stage's requests, and add the run's config to each."""
@@ -217,14 +239,18 @@ class Coordinator:
         if stage == "train" and plan.secagg and self._accountant is not None:
             ours[WEIGHT_KEY] = min(_EQUAL_WEIGHT, plan.secagg.max_examples)
         for content in {id(request.content): request.content for request in requests}.values():
-            messages.write_config(content, merged(defaults, messages.read_config(content)) | ours)
+            sent = merged(defaults, messages.read_config(content))
+            if stage == "train":
+                self._warn(cautions.about_config(plan, config, sent))
+            messages.write_config(content, sent | ours)
         return Exchange(
             self._grid,
             stage,
             requests,
             names=list(self.model.arrays),
             courier=self._courier,
-            count_key=strategies.setting(plan.strategy, "weighted_by_key") or COUNT,
+            layout=plan.layout,
+            weight_key=strategies.weight_key(plan.strategy),
             timeout=plan.timeout,
         )
 
@@ -237,10 +263,12 @@ class Coordinator:
             "strategy": strategy_state.describe(plan.strategy),
             "seed": plan.seed,
             "set of personal tensors": sorted(plan.layout.personal),
+            "secagg": "on" if plan.secagg else None,
             "number of simulated clients": self._population,
             **getattr(self._grid, "identity", {}),
         }
         checkpoint = Checkpoint(plan.run_dir, identity)
+        checkpoint.check_writable()
         if checkpoint.path.exists() and not plan.resume:
             raise ConfigError(
                 f"{checkpoint.path} holds an earlier run. Pass resume=True to carry it on, or "

@@ -107,12 +107,13 @@ class _LegacyDriver:
 
     def start(self, arrays: Tensors) -> None:
         self._names = list(arrays)
-        if optimizer := strategies.find(self._strategy, "FedOpt"):
+        optimizer = strategies.optimizer(self._strategy)
+        if strategies.is_a(optimizer, "FedOpt"):
             optimizer.current_weights = list(arrays.values())
-        if (momentum := strategies.find(self._strategy, "FedAvgM")) and momentum.server_opt:
-            momentum.initial_parameters = _parameters(arrays)
-            # It asserts that round 1 left a vector, which a round with no replies does not.
-            momentum.momentum_vector = [0 * array for array in arrays.values()]
+        elif optimizer is not None:
+            optimizer.initial_parameters = _parameters(arrays)
+            # FedAvgM asserts that round 1 left a vector, which a round with no replies does not.
+            optimizer.momentum_vector = [0 * array for array in arrays.values()]
 
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from flwr.app import Message, RecordDict
+from flwr.app import Array, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedet.errors import FedetError
+from fedet.errors import ConfigError, FedetError
 from fedet.privacy.secagg import SecAgg, check_step, secure_mean
 from fedet.server.history import Failure, Stage
 from fedet.server.screening import Report, odd_metrics, read_report, read_update
-from fedet.wire import Tensors, messages
+from fedet.wire import Layout, Tensors, messages
+from fedet.wire.arrays import QuickArray, listing
 from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY
 from fedet.wire.delivery import Courier, wants_program
 from fedet.wire.messages import COUNT
@@ -24,6 +25,7 @@ class Exchange:
     Everything is in order of node id, so no result depends on which reply came first.
 
     Attributes:
+        size: How many nodes are asked.
         reports: The usable replies, by node.
         failures: The nodes that gave none, and why.
     """
@@ -36,13 +38,16 @@ class Exchange:
         *,
         names: Sequence[str],
         courier: Courier,
-        count_key: str,
+        layout: Layout,
+        weight_key: str,
         timeout: float | None,
     ) -> None:
         self._grid, self._stage, self._timeout = grid, stage, timeout
-        self._names, self._courier, self._count_key = names, courier, count_key
+        self._names, self._courier = names, courier
+        self._layout, self._weight_key = layout, weight_key
         self._requests = {r.metadata.dst_node_id: r for r in sorted(requests, key=_node)}
         self._sent: dict[int, Tensors] = {}
+        self.size = len(self._requests)
         self.reports: dict[int, Report] = {}
         self.failures: list[Failure] = []
         self.notes: list[str] = []
@@ -89,19 +94,30 @@ class Exchange:
         except (KeyError, TypeError, ValueError) as error:
             mean, reason = None, f"a client's keys or shares were malformed ({error!r})"
         if mean is None:
-            self.notes.append(f"SecAgg+ gave no sum: {reason}.")
-            self.reports.clear()
+            self.discard(f"SecAgg+ gave no sum: {reason}.")
             return
         for node, report in self.reports.items():
-            report.arrays = dict(zip(self.sent(node), mean.values(), strict=True))
+            sent = self.sent(node)
+            summed = dict(zip(sent, mean.values(), strict=True))
+            # Counters and frozen entries need not fit SecAgg+'s range, so their sums mean nothing.
+            report.arrays = sent | {n: summed[n] for n in self._layout.floats if n in summed}
+
+    def discard(self, reason: str) -> None:
+        """Give up on all the replies."""
+        self.notes.append(reason)
+        self.reports.clear()
 
     def stop_notes(self) -> list[str]:
         """A line for each of the commonest reasons for which clients cut their training short."""
         reasons = Counter(r.stop_reason for r in self.reports.values() if r.stop_reason)
         return [f"{n} client(s) stopped early: {reason}." for reason, n in reasons.most_common(3)]
 
-    def replies(self, *, equal_weights: bool = False) -> list[Message]:
-        """A reply to each request for the strategy: a clean one, or an error."""
+    def replies(self, *, equal_weights: bool = False, stock: bool = False) -> list[Message]:
+        """A reply to each request for the strategy: a clean one, or an error.
+
+        A `stock` strategy never sends a reply's arrays on, so they need not be Flower's own class.
+        """
+        kind = QuickArray if stock else Array
         legacy = any(messages.is_legacy(r.content) for r in self._requests.values())
         odd = odd_metrics([report.metrics for report in self.reports.values()], legacy=legacy)
         if odd:
@@ -117,16 +133,21 @@ class Exchange:
                 continue
             metrics = {key: value for key, value in report.metrics.items() if key not in odd}
             count = 1 if equal_weights else metrics[COUNT]
+            metrics[self._weight_key] = 1 if equal_weights else report.weight or count
             del metrics[COUNT]
-            if self._count_key != COUNT:
-                metrics[self._count_key] = count
-            content = messages.make_reply(request.content, report.arrays, count, metrics)
+            content = messages.make_reply(request.content, report.arrays, count, metrics, kind)
             replies.append(Message(content, reply_to=request))
         return replies
 
     def _read(self, request: Message, reply: RecordDict) -> Report:
         digest = self._courier.digest
-        return read_report(request.content, reply, digest=digest, count_key=self._count_key)
+        report = read_report(request.content, reply, digest=digest, weight_key=self._weight_key)
+        if report.personal is not None and (lost := self._layout.personal - set(report.personal)):
+            raise ConfigError(
+                f"The server takes {listing(sorted(lost))} to be personal, but the client does not "
+                "keep them. Give both the same personal= patterns."
+            )
+        return report
 
     def _transmit(self, requests: list[Message]) -> dict[int, Message]:
         if not requests:

@@ -9,6 +9,7 @@ from fedet.client.loaded import LoadedProgram, ProgramLike
 from fedet.errors import StateError
 from fedet.wire import Layout, Tensors
 from fedet.wire.arrays import as_float, checked_update, from_record, to_record
+from fedet.wire.layout import patterns_of
 
 
 def initial_arrays(
@@ -20,7 +21,7 @@ def initial_arrays(
     `ndarrays_to_parameters(arrays.to_numpy_ndarrays())`.
     """
     loaded = LoadedProgram.of(program, method=method)
-    return to_record(GlobalModel(loaded, loaded.layout(personal)).arrays)
+    return to_record(GlobalModel(loaded, loaded.layout(patterns_of(personal))).arrays)
 
 
 class GlobalModel:
@@ -60,7 +61,7 @@ class GlobalModel:
         Frozen and personal entries keep their values, and tied ones follow their source, whatever
         noise or rounding did to them.
         """
-        moving = self._layout.to_state(self.arrays)
+        moving = {*self._layout.shared, *self._layout.counters} - self._layout.personal
         kept = {name: array for name, array in self.arrays.items() if name not in moving}
         update = checked_update(self.arrays, aggregate | kept)
         mirrored = self._layout.mirror(self.arrays, self._layout.to_state(update))

@@ -10,13 +10,16 @@ from fedet.client.loaded import LoadedProgram
 from fedet.errors import ConfigError
 from fedet.privacy import SecAgg
 from fedet.privacy.dp import require_positive
-from fedet.runtime.options import whole
+from fedet.runtime.metrics import check_metrics
+from fedet.runtime.options import flag, whole
 from fedet.server import strategies, strategy_state
+from fedet.server.history import RoundRecord
 from fedet.wire import Config, Layout, RoundConfig
 from fedet.wire.compression import Compression
 from fedet.wire.config import sendable
 
 ConfigLike = Config | Callable[[int], Config] | None
+OnRound = Callable[[RoundRecord], object]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,7 @@ class Plan:
     resume: bool
     min_clients: int
     timeout: float
+    on_round: OnRound | None
 
     def __post_init__(self) -> None:
         for name, low in (("rounds", 1), ("min_clients", 1), ("seed", 0)):
@@ -46,10 +50,18 @@ class Plan:
         require_positive("timeout", self.timeout)
         if self.secagg is not None and not isinstance(self.secagg, SecAgg):
             raise ConfigError(f"secagg is {self.secagg!r}, but must be a fedet.SecAgg().")
-        if self.compression is not None:
-            Compression.parse(self.compression)
+        for name in ("evaluate_clients", "resume"):
+            flag(name, getattr(self, name))
+        check_metrics(self.metrics)
+        if self.on_round is not None and not callable(self.on_round):
+            raise ConfigError(
+                f"on_round is {self.on_round!r:.80}, but must be a function of a round's record."
+            )
+        if not isinstance(self.run_dir, str | os.PathLike | None) or self.run_dir == "":
+            raise ConfigError(f"run_dir is {self.run_dir!r:.80}, but must be a folder's path.")
+        compression = None if self.compression is None else Compression.parse(self.compression)
         strategies.check_combination(
-            self.strategy, secagg=bool(self.secagg), compression=bool(self.compression)
+            self.strategy, secagg=bool(self.secagg), compression=compression
         )
         if not callable(self.config):
             self.round_config(1)
@@ -64,5 +76,5 @@ class Plan:
     def round_config(self, number: int) -> dict[str, Any]:
         config = self.config(number) if callable(self.config) else self.config
         plain = sendable({} if config is None else config)
-        RoundConfig.parse(plain)
+        RoundConfig.parse(plain).check(self.program.manifest)
         return plain

@@ -19,14 +19,22 @@ _MAX_EXAMPLES = 10**9
 
 @dataclass
 class Report:
-    """A usable reply. `arrays` is None for a score, and for an update that is still masked."""
+    """A usable reply.
+
+    Attributes:
+        arrays: None for a score, and for an update that is still masked.
+        weight: The metric that the strategy weighs by, if the client reports it.
+        personal: The names that the client keeps to itself, if it is one of fedet's.
+    """
 
     metrics: dict[str, Any]
     arrays: Tensors | None = None
+    weight: float | None = None
+    personal: list[str] | None = None
     stop_reason: str = ""
 
 
-def read_report(request: RecordDict, reply: RecordDict, *, digest: str, count_key: str) -> Report:
+def read_report(request: RecordDict, reply: RecordDict, *, digest: str, weight_key: str) -> Report:
     """A reply's metrics, if it is from the right program and they are sane. Raises otherwise."""
     details: Any = reply.config_records.get(messages.DETAILS, {})
     if (theirs := details.get(PROGRAM_KEY, digest)) != digest:
@@ -36,19 +44,28 @@ def read_report(request: RecordDict, reply: RecordDict, *, digest: str, count_ke
     if messages.is_legacy(reply) != messages.is_legacy(request):
         raise FedetError("The reply is in the other of Flower's two APIs than the request.")
     metrics = messages.read_metrics(reply)
-    count = metrics.pop(count_key, metrics.get(COUNT))
-    is_number = isinstance(count, int | float) and not isinstance(count, bool)
-    if not (is_number and 1 <= count <= _MAX_EXAMPLES and count == int(count)):
+    weight = metrics.get(weight_key)
+    count: Any = metrics.get(COUNT, weight)
+    if not (_in_range(count) and count == int(count)):
         raise FedetError(
-            f"The reply's {count_key} is {count!r:.40}, not a whole number from 1 to "
-            f"{_MAX_EXAMPLES:,}."
+            f"The reply's {COUNT if COUNT in metrics else weight_key} is {count!r:.40}, not a "
+            f"whole number from 1 to {_MAX_EXAMPLES:,}."
+        )
+    if weight is not None and not _in_range(weight):
+        raise FedetError(
+            f"The reply's {weight_key} is {weight!r:.40}, but a weight must be above 0 and at "
+            f"most {_MAX_EXAMPLES:,}."
         )
     if odd := [f"{key!s:.40} is {value!r:.40}" for key, value in metrics.items() if _odd(value)]:
         raise FedetError(f"The reply has non-finite metrics: {listing(odd)}.")
     if not isinstance(metrics.get(messages.EVAL_LOSS, 0), int | float):
         raise FedetError("The reply's loss is not a number.")
+    personal = details.get(messages.PERSONAL, []) if PROGRAM_KEY in details else None
     return Report(
-        metrics | {COUNT: int(count)}, stop_reason=str(details.get(messages.STOP_REASON, ""))[:300]
+        metrics | {COUNT: int(count)},
+        weight=weight,
+        personal=list(map(str, personal)) if isinstance(personal, list) else None,
+        stop_reason=str(details.get(messages.STOP_REASON, ""))[:300],
     )
 
 
@@ -77,6 +94,11 @@ def odd_metrics(reports: Sequence[Mapping[str, Any]], *, legacy: bool) -> set[st
         for key, seen in forms.items()
         if len(set(seen)) > 1 or (len(seen) < len(reports) and not legacy)
     }
+
+
+def _in_range(value: Any) -> bool:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number and 0 < value <= _MAX_EXAMPLES
 
 
 def _odd(value: Any) -> bool:

@@ -12,6 +12,8 @@ import numpy as np
 
 from fedet.errors import ConfigError
 from fedet.wire import Tensors
+from fedet.wire.compression import Compression
+from fedet.wire.messages import COUNT
 
 LegacyStrategy = flwr.server.strategy.Strategy
 MessageStrategy = flwr.serverapp.strategy.Strategy
@@ -25,15 +27,8 @@ CLIPS_ON_CLIENTS = (
     "DifferentialPrivacyClientSideFixedClipping",
     "DifferentialPrivacyClientSideAdaptiveClipping",
 )
-_NEEDS_EACH_UPDATE = (
-    "Bulyan",
-    "FedMedian",
-    "FedTrimmedAvg",
-    "Krum",
-    "MultiKrum",
-    "QFedAvg",
-    *CLIPS_ON_SERVER,
-)
+_COORDINATE_WISE = ("Bulyan", "FedMedian", "FedTrimmedAvg")
+_NOT_A_MEAN = (*_COORDINATE_WISE, "Krum", "MultiKrum", "QFedAvg")
 _UNSUPPORTED = {
     "DPFedAvgFixed": "counts on a client wrapper that Flower has deprecated",
     "FedAvgAndroid": "has its own array format",
@@ -55,13 +50,22 @@ def default_strategy() -> Strategy:
 def layers(strategy: Strategy) -> Iterator[Any]:
     """A strategy, and each one that it wraps."""
     layer: Any = strategy
-    while isinstance(layer, Strategy):
+    seen: set[int] = set()
+    while isinstance(layer, Strategy) and id(layer) not in seen:
         yield layer
-        layer = getattr(layer, "strategy", None)
+        seen.add(id(layer))
+        # Flower's wrappers call the one inside `strategy`. A user's may call it anything.
+        held = [value for value in vars(layer).values() if isinstance(value, Strategy)]
+        layer = held[0] if len(held) == 1 else getattr(layer, "strategy", None)
 
 
-def is_stock(cls: type) -> bool:
-    return cls.__module__.startswith("flwr.")
+def is_stock(definition: Any) -> bool:
+    """Whether a class or function is Flower's own."""
+    return str(definition.__module__).startswith("flwr.")
+
+
+def all_stock(strategy: Strategy) -> bool:
+    return all(is_stock(type(layer)) for layer in layers(strategy))
 
 
 def is_a(layer: object, *names: str) -> bool:
@@ -79,7 +83,27 @@ def setting(strategy: Strategy, name: str) -> Any:
     return next((value for value in values if value is not None), None)
 
 
-def check_combination(strategy: object, *, secagg: bool, compression: bool) -> None:
+def dp_wrapper(strategy: Strategy) -> Any:
+    return find(strategy, *CLIPS_ON_SERVER, *CLIPS_ON_CLIENTS)
+
+
+def optimizer(strategy: Strategy) -> Any:
+    """The layer that takes an optimiser's step from the mean, or None."""
+    momentum = find(strategy, "FedAvgM")
+    return momentum if momentum and momentum.server_opt else find(strategy, "FedOpt")
+
+
+def beyond_the_mean(strategy: Strategy) -> Any:
+    """A stock layer whose result is not the weighted mean of the updates, or None."""
+    return optimizer(strategy) or find(strategy, *_NOT_A_MEAN)
+
+
+def weight_key(strategy: Strategy) -> str:
+    """The metric by which the strategy weighs replies."""
+    return str(setting(strategy, "weighted_by_key") or COUNT)
+
+
+def check_combination(strategy: object, *, secagg: bool, compression: Compression | None) -> None:
     """Refuse what would run but give something other than what was asked for."""
     if not isinstance(strategy, Strategy):
         raise ConfigError(
@@ -97,7 +121,7 @@ def check_combination(strategy: object, *, secagg: bool, compression: bool) -> N
             "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
             "secagg and compression."
         )
-    if secagg and (layer := find(strategy, *_NEEDS_EACH_UPDATE)):
+    if secagg and (layer := find(strategy, *_NOT_A_MEAN, *CLIPS_ON_SERVER)):
         raise ConfigError(
             f"{type(layer).__name__} needs each client's update, and under SecAgg+ the server "
             "sees only their mean. Use a strategy that averages, with clipping on the clients."
@@ -106,6 +130,11 @@ def check_combination(strategy: object, *, secagg: bool, compression: bool) -> N
         raise ConfigError(
             f"Compression can push an update past the norm that {type(layer).__name__} relies "
             "on. Clip on the server, or leave out compression."
+        )
+    if compression and compression.fraction < 1 and (layer := find(strategy, *_COORDINATE_WISE)):
+        raise ConfigError(
+            f"Under top-k most clients send 0 for any one value, so {type(layer).__name__} would "
+            "discard the others as outliers and hardly train. Use compression='int8'."
         )
 
 

@@ -7,11 +7,15 @@ from fedet.errors import ConfigError
 from fedet.server import strategies
 from fedet.server.strategies import Strategy
 
+_ADAPTIVE = (
+    "DifferentialPrivacyServerSideAdaptiveClipping",
+    "DifferentialPrivacyClientSideAdaptiveClipping",
+)
+_ADAPTED = "_fedet_adapted"
 _CARRIED = {
     "FedAvgM": ("momentum_vector", "current_arrays", "initial_parameters"),
     "FedOpt": ("m_t", "v_t", "current_weights"),
-    "DifferentialPrivacyServerSideAdaptiveClipping": ("clipping_norm",),
-    "DifferentialPrivacyClientSideAdaptiveClipping": ("clipping_norm",),
+    **dict.fromkeys(_ADAPTIVE, ("clipping_norm",)),
 }
 
 
@@ -31,16 +35,32 @@ def unsavable(strategy: Strategy) -> str | None:
 
 
 def check_fresh(strategy: Strategy) -> None:
-    """Refuse a server optimiser that would bring another run's momentum into this one."""
-    momentum = strategies.find(strategy, "FedAvgM")
-    carried = [strategies.setting(strategy, "m_t")]
-    if momentum and momentum.server_opt:
-        carried += [momentum.momentum_vector, getattr(momentum, "current_arrays", None)]
-    if any(value is not None for value in carried):
+    """Refuse a strategy that would bring another run's state into this one."""
+    optimizer, accountant = (
+        strategies.optimizer(strategy),
+        strategies.setting(strategy, "accountant"),
+    )
+    # FedAvgM's `current_arrays` are its own, where FedOpt takes them from each request.
+    is_fedopt = strategies.is_a(optimizer, "FedOpt")
+    momenta = ("m_t",) if is_fedopt else ("momentum_vector", "current_arrays")
+    held = None
+    if any(getattr(optimizer, name, None) is not None for name in momenta):
+        held = "momentum"
+    elif accountant is not None and accountant.get_privacy_spent().num_releases:
+        held = "spent ε"
+    elif strategies.setting(strategy, _ADAPTED):
+        held = "clipping norm"
+    if held:
         raise ConfigError(
-            f"This {describe(strategy)} has already run, and holds that run's momentum. "
-            "Build a new strategy for each run."
+            f"This {describe(strategy)} has already run, and holds that run's {held}. "
+            "Build a new strategy for each run, or carry that one on with resume=True."
         )
+
+
+def mark_used(strategy: Strategy) -> None:
+    """An adaptive wrapper overwrites its initial norm, and shows no sign of having done so."""
+    if adaptive := strategies.find(strategy, *_ADAPTIVE):
+        setattr(adaptive, _ADAPTED, True)
 
 
 def snapshot(strategy: Strategy) -> list[dict[str, Any]]:

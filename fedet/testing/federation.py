@@ -1,6 +1,7 @@
 """A user's ClientApp and strategy, run a round at a time."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,15 +13,8 @@ from fedet.client.loaded import ProgramLike
 from fedet.errors import ConfigError, FedetError
 from fedet.runtime.options import whole
 from fedet.server import RoundRecord, server_app
-from fedet.simulation.grid import (
-    App,
-    Job,
-    LocalGrid,
-    Outcome,
-    decode_message,
-    quiet_flower,
-    run_job,
-)
+from fedet.simulation.codec import decode_message
+from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
 from fedet.testing.faults import FAULTS, Spoiler
 from fedet.wire import Tensors
 
@@ -50,16 +44,21 @@ class Federation:
         app: Any Flower `ClientApp`. A node's `partition-id` is its number.
         program: The program that the server runs.
         clients: The number of nodes.
-        **options: Those of `fedet.server_app`, such as `strategy`, `config` and `secagg`.
+        **options: Those of `fedet.server_app`, such as `strategy`, `config` and `secagg`. There is
+            no limit on the rounds unless `rounds` sets one.
     """
 
     def __init__(self, app: App, program: ProgramLike, *, clients: int = 3, **options: Any) -> None:
+        if not callable(app):
+            raise ConfigError(f"app is {app!r:.80}, but must be a ClientApp. Use fedet.client_app.")
         self._app = app
+        self._last = options.get("rounds", math.inf)
         self._faults: dict[tuple[int, int | None], str] = {}
         self._number = 0
         self._grid = LocalGrid(whole("clients", clients, 1), self._execute)
         with quiet_flower():
-            self._run = server_app(program, **options).start(self._grid)
+            self._server = server_app(program, **options)
+            self._run = self._server.start(self._grid)
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:
@@ -97,6 +96,8 @@ class Federation:
         """Run the next round. One in which every client fails is not an error here."""
         before, sent = self.state_dict(), self._run.model.arrays
         self._number = len(self._run.history) + 1
+        if self._number > self._last:
+            raise FedetError(f"The run ended with round {self._last}, by rounds= or on_round=.")
         with quiet_flower():
             record = self._run.step()
         if record is None:
@@ -108,7 +109,10 @@ class Federation:
             }
             for client, arrays in self._run.received.items()
         }
-        return Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
+        result = Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
+        if self._server.report(result):
+            self._last = self._number
+        return result
 
     def _execute(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
         for job in jobs:

@@ -2,10 +2,12 @@ import flwr.clientapp.mod
 import numpy as np
 import pytest
 from flwr.app import RecordDict
+from flwr.common import ndarrays_to_parameters
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 
 import fedet
+from fedet.wire.arrays import from_record, to_record
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, normed
 
@@ -13,9 +15,33 @@ FAMILIES = pytest.mark.parametrize("family", [legacy, message], ids=["legacy", "
 SIDES = pytest.mark.parametrize("side", ["Server", "Client"])
 
 
-def wrap(family, side, noise, norm):
+EQUAL = fleet.partitions(10, 10, 10)
+
+
+def wrap(family, side, noise, norm, inner=None, sampled=3):
     wrapper = getattr(family, f"DifferentialPrivacy{side}SideFixedClipping")
-    return wrapper(family.FedAvg(), noise, norm, 3)
+    return wrapper(inner or family.FedAvg(), noise, norm, sampled)
+
+
+class Delegating(message.FedAvg):
+    """A user's wrapper, with its own name for the strategy inside."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def configure_train(self, *args):
+        return self.inner.configure_train(*args)
+
+    def aggregate_train(self, *args):
+        return self.inner.aggregate_train(*args)
+
+
+class Noising(message.FedAvg):
+    def aggregate_train(self, *args):
+        record, metrics = super().aggregate_train(*args)
+        noised = {n: a + np.random.normal(size=a.shape) for n, a in from_record(record).items()}
+        return to_record(noised), metrics
 
 
 def norm(tensors):
@@ -47,14 +73,77 @@ def test_every_tensor_is_clipped(federation, family, side):
 def test_a_zero_update_of_a_whole_state_dict_is_noised(federation, family, side):
     model = normed()
     fed = federation(
-        fleet.app(build=normed, personal="bn.*"),
+        fleet.app(EQUAL, normed, personal="bn.*"),
         fleet.program(normed),
         strategy=wrap(family, side, 1.0, 1.0),
         initial=model.state_dict(),
+        personal="bn.*",
         config={"lr": 0.0},
     )
     changes = moved(fed.run_round())
-    assert all(changes[name].all() for name in ("first.weight", "head.bias", "bn.running_mean"))
+    assert all(changes[name].all() for name in ("first.weight", "head.bias"))
+
+
+def test_epsilon_holds_even_if_a_client_does_not_clip(federation):
+    strategy = fedet.central_dp(
+        clients=3, noise_multiplier=1e-6, clipping_norm=0.01, clip_on_clients=True
+    )
+    app = fleet.pytorch_app(fleet.mlp, fleet.partitions(), legacy=False)
+    record = federation(app, fleet.program(), strategy=strategy).run_round()
+    assert min(map(norm, record.updates.values())) > 0.05
+    assert 0 < norm(moved(record)) <= 0.01
+
+
+@FAMILIES
+def test_buffers_that_a_wrapped_optimiser_averages_are_still_clipped_and_noised(federation, family):
+    def change(noise):
+        arrays = fedet.initial_arrays(fleet.program(normed)).to_numpy_ndarrays()
+        options = {"initial_parameters": ndarrays_to_parameters(arrays)} if family is legacy else {}
+        strategy = wrap(family, "Server", noise, 1e-3, family.FedAdam(**options))
+        fed = federation(fleet.app(EQUAL, normed), fleet.program(normed), strategy=strategy)
+        return np.linalg.norm(moved(fed.run_round())["bn.running_mean"])
+
+    assert 0 < change(0.0) <= 1e-3
+    with pytest.warns(fedet.FedetWarning, match="result of FedAdam"):
+        assert change(1e6) > 1
+
+
+@pytest.mark.parametrize(
+    ("parts", "options", "text"),
+    [
+        (EQUAL, {"inner": message.Krum()}, "result of Krum"),
+        (EQUAL * 2, {"inner": message.FedAvg(0.5), "sampled": 6}, "3 has 33%.* 2 times too small"),
+        (fleet.partitions(10, 10, 40), {}, "67% of the weight.* 2 times too small"),
+    ],
+)
+def test_too_little_noise_gets_one_warning(parts, options, text):
+    with pytest.warns(fedet.FedetWarning, match=text) as caught:
+        fleet.simulate(parts, strategy=wrap(message, "Server", 1.0, 0.1, **options))
+    assert [w.category for w in caught].count(fedet.FedetWarning) == 1
+
+
+@pytest.mark.filterwarnings("error::fedet.FedetWarning")
+def test_enough_noise_gets_none():
+    assert fleet.simulate(EQUAL, strategy=wrap(legacy, "Client", 1.0, 0.1)).history[-1].updated
+    private = fedet.central_dp(clients=3, noise_multiplier=1.0, clipping_norm=0.1)
+    assert fleet.simulate(strategy=Delegating(private)).epsilon > 0
+
+
+@pytest.mark.parametrize(
+    ("build", "text"),
+    [
+        (lambda: fedet.central_dp(clients=3, noise_multiplier=1, clipping_norm=1), "spent ε"),
+        (
+            lambda: legacy.DifferentialPrivacyClientSideAdaptiveClipping(legacy.FedAvg(), 0, 3),
+            "clipping norm",
+        ),
+    ],
+)
+def test_a_used_wrapper_is_refused(build, text):
+    strategy = build()
+    fleet.simulate(strategy=strategy)
+    with pytest.raises(fedet.ConfigError, match=f"already run.*{text}"):
+        fleet.simulate(strategy=strategy)
 
 
 def test_a_frozen_infinity_travels_but_cannot_switch_clipping_off():
@@ -76,6 +165,8 @@ def test_adaptive_clipping_on_clients_learns_its_norm(family):
     [
         lambda: {"strategy": wrap(legacy, "Server", 1.0, 1.0)},
         lambda: {"strategy": wrap(message, "Client", 1.0, 1.0)},
+        lambda: {"strategy": Delegating(wrap(message, "Server", 1.0, 1.0))},
+        lambda: {"strategy": Noising()},
         lambda: {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50)},
         lambda: {"mods": [flwr.clientapp.mod.LocalDpMod(1, 1, 50, 1e-5)]},
     ],
@@ -84,7 +175,7 @@ def test_no_seed_makes_the_noise_predictable(options):
     results = []
     for _ in range(2):
         np.random.seed(0)
-        results.append(fleet.simulate(rounds=1, seed=0, **options()))
+        results.append(fleet.simulate(EQUAL, rounds=1, seed=0, **options()))
         assert np.random.rand() == np.random.RandomState(0).rand()
     assert not np.array_equal(*(result.state_dict["body.weight"] for result in results))
     assert results[0].epsilon is None
@@ -150,6 +241,12 @@ def test_local_dp_covers_either_api(federation, family):
         (lambda: fedet.LocalDP(clipping_norm=1, epsilon=0), "epsilon is 0"),
         (lambda: fedet.LocalDP(clipping_norm=1, epsilon=1, delta=1), "delta is 1"),
         (lambda: fedet.central_dp(clients=3, noise_multiplier=0, clipping_norm=1), "noise_mult"),
+        (
+            lambda: fedet.central_dp(
+                clients=3, clients_per_round=2.0, noise_multiplier=1, clipping_norm=1
+            ),
+            "clients_per_round must be a whole number from 1 to 3",
+        ),
         (lambda: fleet.simulate(strategy=wrap(legacy, "Client", 1, 1), compression="topk"), "Clip"),
     ],
 )

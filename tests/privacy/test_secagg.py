@@ -92,7 +92,22 @@ def test_a_mixed_fleet_with_counters_under_a_legacy_strategy(federation):
     )
     after = fed.run_round().after
     assert_close(after, fleet.fedavg(normed, PARTS[:2], 1)[0])
-    assert after["bn.num_batches_tracked"] == 3
+    assert after["bn.num_batches_tracked"] == 0
+
+
+def test_counters_and_frozen_entries_need_not_fit_the_range(federation):
+    initial = fleet.state_of(normed())
+    initial |= {"bn.num_batches_tracked": np.array(5000), "frozen.bias": np.full(4, -np.inf)}
+    fed = federation(
+        fleet.app(build=normed),
+        fleet.program(normed),
+        initial=initial,
+        secagg=fedet.SecAgg(max_examples=64),
+        config=IN_ORDER,
+    )
+    record = fed.run_round()
+    assert (record.failures, record.after["bn.num_batches_tracked"]) == ((), 5000)
+    assert_close(record.after, fleet.fedavg(normed, PARTS[:3], 1)[0])
 
 
 def test_under_flowers_own_workflow():
@@ -116,6 +131,17 @@ def test_with_central_dp_the_clients_clip_and_weigh_the_same():
     plain = fedet.central_dp(clients=2, noise_multiplier=1e-6, clipping_norm=0.01)
     assert_close(secure.state_dict, fleet.simulate(PARTS[:2], rounds=1, strategy=plain).state_dict)
     assert secure.epsilon > 0
+
+
+def test_a_mean_that_shows_an_unclipped_update_is_not_released(federation):
+    wrapper = legacy.DifferentialPrivacyClientSideFixedClipping(legacy.FedAvg(), 0.0, 1e-3, 2)
+    theirs = fleet.pytorch_app(mlp, PARTS, legacy=True, mods=[secaggplus_mod])
+    app = fleet.mixed(theirs, fleet.app())
+    record = federation(
+        app, fleet.program(), clients=2, strategy=wrapper, secagg=SECAGG
+    ).run_round()
+    assert_same(record.after, record.before)
+    assert "a client did not clip" in record.notes[0]
 
 
 def plain_requests():
@@ -181,7 +207,38 @@ def test_what_cannot_work_is_refused_at_the_start(options):
         fedet.server_app(fleet.program(), secagg=SECAGG, **options)
 
 
-@pytest.mark.parametrize("options", [{"shares": 2}, {"threshold": 1.5}, {"max_value": 0}])
+@pytest.mark.parametrize(
+    ("settings", "strategy", "text"),
+    [
+        ({"threshold": 4}, None, "round of 3"),
+        ({"shares": 9}, None, "round of 3"),
+        ({}, message.FedAvg(fraction_train=0.1, min_train_nodes=1), "round of 1"),
+    ],
+)
+def test_a_round_too_small_for_the_threshold_is_refused(settings, strategy, text):
+    with pytest.raises(fedet.ConfigError, match=text):
+        fleet.simulate(secagg=fedet.SecAgg(**settings), strategy=strategy)
+
+
+@pytest.mark.parametrize("settings", [{}, {"threshold": 4}, {"shares": 5}, {"shares": 7}])
+def test_the_fewest_clients_are_enough(settings):
+    secagg = fedet.SecAgg(**settings)
+    parts = fleet.partitions(*[10] * secagg.min_clients)
+    assert fleet.simulate(parts, rounds=1, secagg=secagg).history[0].updated
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"shares": 2},
+        {"shares": 3.0},
+        {"threshold": 1},
+        {"threshold": 1.5},
+        {"threshold": 5, "shares": 5},
+        {"max_value": 0},
+        {"max_examples": 0.5},
+    ],
+)
 def test_bad_settings_are_refused(options):
     with pytest.raises(fedet.ConfigError, match=next(iter(options))):
         fedet.SecAgg(**options)

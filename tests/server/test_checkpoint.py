@@ -144,6 +144,7 @@ def test_a_model_that_clients_have_seen_is_paid_for(tmp_path):
         ({"build": fleet.normed}, "its program digest"),
         ({"personal": "head.*"}, "personal"),
         ({"strategy": Forgetful()}, "Forgetful, because its state cannot be saved"),
+        ({"secagg": fedet.SecAgg()}, "its secagg is None"),
         ({"run_dir": None}, "needs the folder"),
     ],
 )
@@ -153,6 +154,20 @@ def test_another_run_is_refused_and_the_checkpoint_is_kept(tmp_path, options, te
     with pytest.raises(fedet.ConfigError, match=text):
         run(**{"run_dir": tmp_path, "resume": True} | options)
     assert (tmp_path / "checkpoint.safetensors").read_bytes() == saved
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"secagg": fedet.SecAgg()},
+        {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50)},
+    ],
+)
+def test_a_resumed_run_cannot_lose_its_protection(tmp_path, options):
+    run(run_dir=tmp_path, rounds=1, **options)
+    with pytest.raises(fedet.ConfigError, match=f"its {next(iter(options))} is"):
+        run(run_dir=tmp_path, resume=True)
+    assert len(run(run_dir=tmp_path, rounds=2, resume=True, **options).history) == 2
 
 
 def test_a_finished_run_resumes_to_itself(tmp_path):

@@ -112,5 +112,5 @@ def test_an_aggregate_that_overflows_is_refused_and_forgotten(federation):
 
 
 def test_a_run_that_never_trains_is_an_error_with_the_clients_reason():
-    with pytest.raises(fedet.FedetError, match=r"(?s)Nothing was trained.*3 clients.*batch_size"):
-        fleet.simulate(config={"batch-size": 999})
+    with pytest.raises(fedet.FedetError, match=r"(?s)Nothing was trained.*3 clients.*drop_last"):
+        fleet.simulate(fleet.partitions(5, 5, 5), config={"drop-last": True})

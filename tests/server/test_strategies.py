@@ -58,7 +58,8 @@ def test_a_strategy_gives_its_own_result(family, name):
 @FAMILIES
 def test_fedprox_and_its_key_wins_over_the_config(family):
     config = IN_ORDER | {"proximal_mu": 7.0}
-    result = fleet.simulate(strategy=family.FedProx(proximal_mu=1.5), config=config)
+    with pytest.warns(fedet.FedetWarning, match=r"proximal_mu=7.0 is ignored.* sends 1\.5"):
+        result = fleet.simulate(strategy=family.FedProx(proximal_mu=1.5), config=config)
     assert_close(result.state_dict, fleet.fedavg(mlp, fleet.partitions(), 2, mu=1.5)[0])
 
 
@@ -88,10 +89,37 @@ def test_a_mixed_fleet_from_a_whole_state_dict(federation, family):
 
 
 @FAMILIES
-def test_a_server_optimiser_cannot_leave_a_negative_variance(family):
+@pytest.mark.parametrize("name", ["FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"])
+def test_a_server_optimiser_steps_on_parameters_and_averages_buffers(federation, family, name):
+    strategy = build(family, name, normed)
+    initial = None if family is legacy else normed().state_dict()
+    fed = federation(
+        fleet.app(build=normed), fleet.program(normed), strategy=strategy, initial=initial
+    )
+    for _ in range(2):
+        record = fed.run_round()
+        mean = {
+            key: array + np.average([u[key] for u in record.updates.values()], 0, (10, 19, 36))
+            for key, array in record.before.items()
+        }
+        assert_close({key: record.after[key] for key in mean if "running" in key}, mean)
+        assert record.after["bn.num_batches_tracked"] == np.rint(mean["bn.num_batches_tracked"])
+        assert np.abs(record.after["head.weight"] - mean["head.weight"]).max() > 1e-4
+
+
+@FAMILIES
+def test_a_subclasses_own_result_stands_but_has_no_negative_variance(family):
+    class Own(family.FedAdam):
+        def aggregate_fit(self, *args):
+            return super().aggregate_fit(*args)
+
+        def aggregate_train(self, *args):
+            return super().aggregate_train(*args)
+
     strategy = build(family, "FedAdam", normed)
-    strategy.eta = 5.0
-    result = fleet.simulate(build=normed, strategy=strategy, rounds=1, test=PARTS[0])
+    strategy.__class__, strategy.eta = Own, 5.0
+    with pytest.warns(fedet.FedetWarning, match="Own has its own aggregation.*bn.running_mean"):
+        result = fleet.simulate(build=normed, strategy=strategy, rounds=1, test=PARTS[0])
     assert result.state_dict["bn.running_var"].min() == 0
     assert all(record.updated and np.isfinite(record.loss) for record in result.history)
 
@@ -114,7 +142,30 @@ def test_a_strategy_left_with_too_few_replies_skips_the_round(federation):
 
 def test_a_strategys_own_record_names_and_weight_key():
     strategy = message.FedAvg(weighted_by_key="rows", arrayrecord_key="w", configrecord_key="c")
-    assert_close(fleet.simulate(strategy=strategy).state_dict, fleet.simulate().state_dict)
+    with pytest.warns(fedet.FedetWarning, match="weighted_by_key='rows', but client 0 reports no"):
+        assert_close(fleet.simulate(strategy=strategy).state_dict, fleet.simulate().state_dict)
+
+
+def test_a_weight_that_clients_report_need_not_be_their_count(federation):
+    strategy = message.FedAvg(weighted_by_key="trust")
+    mods = [
+        fleet.on_node(node, lambda reply, trust=trust: reply["metrics"].update(trust=trust))
+        for node, trust in enumerate((0.75, 0.25, -1.0))
+    ]
+    record = federation(fleet.app(mods=mods), fleet.program(), strategy=strategy).run_round()
+    first, second = record.updates.values()
+    expected = {n: a + 0.75 * first[n] + 0.25 * second[n] for n, a in record.before.items()}
+    assert_close(record.after, expected)
+    assert record.num_examples == 29
+    assert "trust is -1.0" in record.failures[0].reason
+
+
+@FAMILIES
+@pytest.mark.parametrize("name", ["FedMedian", "FedTrimmedAvg"])
+def test_top_k_is_refused_where_it_would_be_trimmed_away(family, name):
+    with pytest.raises(fedet.ConfigError, match=f"{name} would discard"):
+        fleet.simulate(strategy=build(family, name), compression="topk")
+    assert fleet.simulate(strategy=build(family, name), compression="int8").history[-1].updated
 
 
 def test_a_legacy_strategys_own_evaluation_is_recorded():

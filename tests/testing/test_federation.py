@@ -49,7 +49,7 @@ def test_a_fault_strikes_its_client_in_its_round(federation, kind, fault, reason
 
 
 def test_a_late_client_has_trained_and_a_dropped_one_has_not(federation):
-    fed = federation(fleet.app(personal="head.*"), fleet.program())
+    fed = federation(fleet.app(personal="head.*"), fleet.program(), personal="head.*")
     fed.fail(0, "late")
     fed.fail(1, "drop")
     fed.run_round()
@@ -63,6 +63,17 @@ def test_a_late_client_has_trained_and_a_dropped_one_has_not(federation):
 def test_a_fault_that_could_never_strike_is_refused(federation, client, fault, number, text):
     with pytest.raises(fedet.ConfigError, match=text):
         federation(fleet.app(), fleet.program()).fail(client, fault, round=number)
+
+
+def test_on_round_sees_each_round_and_it_or_rounds_can_end_the_run(federation):
+    seen = []
+    stopped = federation(
+        fleet.app(), fleet.program(), on_round=lambda record: seen.append(record) or len(seen) == 2
+    )
+    for fed in (stopped, federation(fleet.app(), fleet.program(), rounds=2)):
+        assert [fed.run_round(), fed.run_round()] == seen
+        with pytest.raises(fedet.FedetError, match="ended with round 2"):
+            fed.run_round()
 
 
 def test_the_parity_checker_is_on_offer(check_parity):
