@@ -93,7 +93,15 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedet' has no attribute {name!r}")
-    value = getattr(importlib.import_module(f"fedet.{_HOMES[name]}"), name)
+    try:
+        value = getattr(importlib.import_module(f"fedet.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ExportError(
+            f"fedet.{name} needs PyTorch, which is not installed here. Export on a machine that "
+            "has it, and copy the .pte file."
+        ) from error
     globals()[name] = value
     return value
 

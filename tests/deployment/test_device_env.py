@@ -81,7 +81,7 @@ def test_the_commands(python, tmp_path):
     done = python("-m", "fedet", "doctor", FEDET_RUNTIME="torch")
     assert done.returncode == 1 and "torch is not installed" in done.stdout
     done = python("-m", "fedet", "export", "absent:build", "-o", "other.pte")
-    assert done.stderr.startswith("error: "), done.stderr
+    assert done.stderr.startswith("error: fedet.export needs PyTorch"), done.stderr
 
 
 def test_a_fresh_process_stays_small(tmp_path_factory):
