@@ -4,31 +4,30 @@ Flower copies the arrays once for each level of the protobuf, and builds and che
 twice. With small clients that takes longer than their training, so the arrays are handled here.
 """
 
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from flwr.app import Message
+
+from fedet.wire.arrays import make_array
 from fedet.wire.flower import MessageProto, serde
+from fedet.wire.messages import fill_proto
 
 
-def encode_message(message: Message, message_id: str | None = None) -> bytes:
-    """The bytes of `message`. A SuperLink gives each request an id, and so must a grid."""
-    proto = MessageProto(metadata=serde.metadata_to_proto(message.metadata))
-    if message_id is not None:
-        proto.metadata.message_id = message_id
-    if message.has_error():
-        proto.error.CopyFrom(serde.error_to_proto(message.error))
-        return bytes(proto.SerializeToString())
-    proto.content.SetInParent()
-    for key, record in message.content.items():
-        if not isinstance(record, ArrayRecord):
-            proto.content.MergeFrom(serde.recorddict_to_proto(RecordDict({key: record})))
-            continue
-        target = proto.content.items.add(key=key).array_record
-        target.SetInParent()
-        for name, array in record.items():
-            value = target.items.add(key=name).value
-            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
-            value.shape.extend(array.shape)
-    return bytes(proto.SerializeToString())
+def encode_message(message: Message) -> bytes:
+    return _head(message, message.metadata.message_id) + _body(message)
+
+
+def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[int, bytes]]:
+    """The node and the bytes of each request, under the id that a SuperLink would give it.
+
+    A strategy usually sends one content to all its nodes, and that is serialised once.
+    """
+    content, body = None, b""
+    for message_id, message in requests:
+        if message.content is not content:
+            content, body = message.content, _body(message)
+        yield message.metadata.dst_node_id, _head(message, message_id) + body
 
 
 def decode_message(data: bytes) -> Message:
@@ -36,13 +35,28 @@ def decode_message(data: bytes) -> Message:
     for item in proto.content.items:
         if item.HasField("array_record"):
             for entry in item.array_record.items:
-                value, array = entry.value, object.__new__(Array)
-                vars(array).update(
-                    dtype=value.dtype, shape=tuple(value.shape), stype=value.stype, data=value.data
-                )
+                value = entry.value
+                array = make_array(value.dtype, tuple(value.shape), value.stype, value.data)
                 arrays.append((item.key, entry.key, array))
             item.array_record.ClearField("items")
     message = serde.message_from_proto(proto)
+    records: Any = message.content.array_records if arrays else {}
     for key, name, array in arrays:
-        message.content[key][name] = array
+        records[key][name] = array
     return message
+
+
+# A protobuf is its fields one after another, so these two join into the whole message.
+def _head(message: Message, message_id: str) -> bytes:
+    proto = MessageProto(metadata=serde.metadata_to_proto(message.metadata))
+    proto.metadata.message_id = message_id
+    return bytes(proto.SerializeToString())
+
+
+def _body(message: Message) -> bytes:
+    if message.has_error():
+        return bytes(MessageProto(error=serde.error_to_proto(message.error)).SerializeToString())
+    proto = MessageProto()
+    proto.content.SetInParent()
+    fill_proto(proto.content, message.content)
+    return bytes(proto.SerializeToString())

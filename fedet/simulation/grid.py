@@ -14,7 +14,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.simulation.clock import Clock
-from fedet.simulation.codec import decode_message, encode_message
+from fedet.simulation.codec import decode_message, encode_message, encode_requests
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
 
@@ -153,18 +153,17 @@ class LocalGrid(Grid):
     def _answer(self, message_ids: Iterable[str], timeout: float) -> list[Message]:
         keys = [key for key in message_ids if key in self._waiting]
         keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
+        jobs = (
+            Job(node, self.population, data, self._states.get(node, b""))
+            for node, data in encode_requests((key, self._waiting.pop(key)) for key in keys)
+        )
         replies = []
-        for outcome in self._execute(map(self._job, keys)):
+        for outcome in self._execute(jobs):
             if outcome.state or outcome.node in self._states:
                 self._states[outcome.node] = outcome.state
             if outcome.reply is not None:
                 replies.append(decode_message(outcome.reply))
         return replies if self.clock is None else self.clock.wait(replies, timeout)
-
-    def _job(self, message_id: str) -> Job:
-        message = self._waiting.pop(message_id)
-        node, data = message.metadata.dst_node_id, encode_message(message, message_id)
-        return Job(node, self.population, data, self._states.get(node, b""))
 
 
 @contextlib.contextmanager

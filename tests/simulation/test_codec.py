@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
-from fedet.simulation.codec import decode_message, encode_message
+from fedet.simulation.codec import decode_message, encode_message, encode_requests
 from fedet.simulation.grid import claim_identity
 from fedet.wire.flower import MessageProto, serde
 
@@ -36,3 +36,14 @@ def test_the_bytes_and_the_message_are_flowers_own(build):
     ours, theirs = decode_message(data), serde.message_from_proto(MessageProto.FromString(data))
     assert serde.message_to_proto(ours).SerializeToString() == data
     assert ours.object_id == theirs.object_id
+
+
+def test_requests_that_share_content_keep_their_own_addresses():
+    claim_identity()
+    shared, other = full().content, empty().content
+    requests = [Message(each, node, "train") for node, each in enumerate([shared, shared, other])]
+    encoded = list(encode_requests(zip("abc", requests, strict=True)))
+    for message_id, request, (node, data) in zip("abc", requests, encoded, strict=True):
+        expected = serde.message_to_proto(request)
+        expected.metadata.message_id = message_id
+        assert (node, data) == (request.metadata.dst_node_id, expected.SerializeToString())

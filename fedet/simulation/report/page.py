@@ -110,7 +110,7 @@ def _spread(runs: Sequence[SavedRun]) -> Iterator[_Chart]:
         {r.round: scores for r in run.history if (scores := _client_scores(r, name))}
         for run in runs
     ]
-    yield _Chart(f"{name}: median client, and 10th to 90th percentile", charts.spread(by_round))
+    yield _Chart(f"{name}: median, and 80% of clients", charts.spread(by_round))
     last = [scores[max(scores)] if scores else [] for scores in by_round]
     yield _Chart(f"{name} of each client in the last round", charts.ranking(last))
 
