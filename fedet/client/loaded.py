@@ -4,13 +4,14 @@ import contextlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from fedet.device import Device
 from fedet.device.limits import load_within
-from fedet.errors import ProgramError
+from fedet.errors import ConfigError, ProgramError
 from fedet.program import Program, load
 from fedet.runtime import Trainer
+from fedet.runtime.options import whole
 from fedet.wire import Layout, Tensors
 
 ProgramLike = Program | str | os.PathLike[str]
@@ -53,6 +54,9 @@ class LoadedProgram:
     ) -> "LoadedProgram":
         """The process's copy of `program`, which is loaded on first use."""
         program = as_program(program)
+        if not isinstance(method, str | None):
+            raise ConfigError(f"method is {method!r:.80}, but must be one of {program.methods}.")
+        threads = None if threads is None else whole("threads", threads, 1, 1024)
         key = (program.digest, method, threads)
         with _cache_lock:
             loaded = _cache.pop(key) if key in _cache else cls(program, method, threads)
@@ -61,8 +65,7 @@ class LoadedProgram:
                 _cache.popitem(last=False)
         return loaded
 
-    def layout(self, personal: str | Iterable[str] = ()) -> Layout:
-        patterns = (personal,) if isinstance(personal, str) else tuple(personal)
+    def layout(self, patterns: tuple[str, ...]) -> Layout:
         if patterns not in self._layouts:
             self._layouts[patterns] = Layout(self.manifest, patterns)
         return self._layouts[patterns]

@@ -173,3 +173,9 @@ def test_a_warm_client_answers_every_refusal_with_a_status(tmp_path):
     assert "not ready" in declined.status.message
     assert "lr must be" in failed.status.message
     assert [reply.status.code == Code.OK for reply in (declined, failed, trained)] == [0, 0, 1]
+
+
+@pytest.mark.parametrize("option", ["method", "threads"])
+def test_a_list_for_an_option_of_the_runtime_is_named(option):
+    with pytest.raises(fedet.ConfigError, match=option):
+        fedet.ExecuTorchClient(fleet.program(), DATA, **{option: [1]})
