@@ -1,9 +1,9 @@
 """Simulation beside Flower's and Apple's pfl, and with 10,000 clients. Prints Markdown.
 
     python -m benchmarks.simulation
-    python -m benchmarks.simulation --rounds 3 --scale-rounds 5 --repeats 1   # a short look
+    python -m benchmarks.simulation --rounds 3 --scale-rounds 5 --peers flower   # a short look
 
-Each job is a fresh process. The jobs take turns, and each one's fastest run counts. Linux only.
+Each job is a fresh process. With --repeats they take turns, and the fastest counts. Linux only.
 """
 
 import argparse
@@ -204,7 +204,7 @@ def main():
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=15, help="of the demo job")
     parser.add_argument("--scale-rounds", type=int, default=50, help="of 10,000 clients")
-    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--data-dir", type=Path, help="a folder with Fashion-MNIST's IDX files")
     parser.add_argument("--cache", type=Path, default=ROOT / "build" / "benchmark")
     options = parser.parse_args()
