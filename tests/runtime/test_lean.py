@@ -65,7 +65,7 @@ def test_the_lean_runtime_matches_the_native_sgd(case, tmp_path):
 def test_the_lean_runtime_keeps_the_whole_contract():
     """Every other test in this folder, once more."""
     here = Path(__file__)
-    arguments = "-q", "-p", "no:cacheprovider", here.parent, "--ignore", here
+    arguments = "-q", "--disable-warnings", "--tb=short", here.parent, "--ignore", here
     done = python("-m", "pytest", *arguments, cwd=here.parents[2])
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
 
