@@ -34,7 +34,7 @@ def main(full=False):
     train, test = map(enlarged, digits())
     model = build_model(full)
     program = fedet.export(model, F.cross_entropy, (train[0][:32], train[1][:32]))
-    config = {"optimizer": "adamw", "lr": 1e-3 if full else 1e-2}
+    config = {"optimizer": "adamw", "lr": 5e-3 if full else 1e-2}
     result = fedet.simulate(program, iid(train, 3), rounds=3, test=test, config=config)
 
     fedet.apply_state(model, result.state_dict)

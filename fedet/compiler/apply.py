@@ -18,6 +18,8 @@ def apply_state(model: torch.nn.Module, state: Mapping[str, Any]) -> None:
     Raises:
         StateError: A name or a shape is not the model's, or a trainable parameter is missing.
     """
+    if not isinstance(model, torch.nn.Module):
+        raise StateError(f"apply_state takes a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(state, Mapping):
         raise StateError(f"A state maps names to arrays; got a {type(state).__name__}.")
     tensors: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))

@@ -1,5 +1,6 @@
 """How a model treats the rows of a batch, found by running it on fewer and on reordered ones."""
 
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from fedet.compiler.capture.trace import Problems
 from fedet.compiler.eager import holding, seeded_loss
 from fedet.compiler.subject import Subject
+from fedet.errors import FedetWarning
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,15 @@ def find_batching(subject: Subject) -> Batching:
     # A trace of two or more rows serves one row too, even where PyTorch has no answer for it.
     fewest_in_eval = 1 if fewest <= 2 else _fewest_rows(subject, training=False)
     is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in subject.inputs)
-    return Batching(fewest, fewest_in_eval, is_suspect and _order_matters(subject))
+    matters = _order_matters(subject)
+    if matters and not is_suspect:
+        warnings.warn(
+            "The loss changes with the order of the example's rows. If they are time steps, put "
+            "the batch first and transpose inside forward, or train with shuffle=False.",
+            FedetWarning,
+            stacklevel=4,
+        )
+    return Batching(fewest, fewest_in_eval, matters and is_suspect)
 
 
 def _fewest_rows(subject: Subject, *, training: bool) -> int:
@@ -56,10 +66,16 @@ def _fewest_rows(subject: Subject, *, training: bool) -> int:
 
 
 def _order_matters(subject: Subject) -> bool:
-    batch = subject.batch(subject.batch_size)
+    """False also where it cannot be told, because the loss is random or eval mode fails."""
+    batch, generator = subject.batch(subject.batch_size), torch.Generator().manual_seed(0)
+    if batch[0].is_floating_point() and (batch[0] == batch[0][:1]).all():  # Rows that are alike.
+        batch[0] += torch.rand(batch[0].shape, generator=generator)
     moved = [t.roll(1, 0) if s.batched else t for s, t in zip(subject.inputs, batch, strict=True)]
     try:
         with holding(subject, {}, training=False):
-            return not torch.allclose(*(seeded_loss(subject, b) for b in (moved, batch)), rtol=1e-5)
+            loss = seeded_loss(subject, [tensor.clone() for tensor in batch])
+            if torch.allclose(seeded_loss(subject, moved), loss, rtol=1e-5, atol=1e-6):
+                return False
+            return torch.equal(seeded_loss(subject, batch, seed=1), loss)
     except Exception:
-        return False  # The trace of eval mode reports it.
+        return False

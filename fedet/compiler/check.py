@@ -15,8 +15,6 @@ from fedet.runtime.session import Session, draw
 TOLERANCE = 1e-4
 ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
-_VANISHED = 2.0**-48
-"""Float32's precision squared. A gradient this far below the rest has no correct digit left."""
 _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 
 
@@ -97,20 +95,24 @@ def differences(
 ) -> list[str]:
     """The results that differ by more than ``tolerance`` of their largest magnitude.
 
-    Some results, such as the gradient of a bias before BatchNorm, are mostly rounding error. So
-    each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
-    weights that are off by `ROUNDING`.
+    Each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
+    weights that are off by `ROUNDING`. Some results, such as the gradient of a bias before
+    BatchNorm, are zero but for rounding. Those need only be negligible beside the largest result.
     """
     gaps = {name: _distance(actual[name], expected[name]) for name in expected}
     scales = {name: _scale(array) for name, array in expected.items()}
-    floor = _VANISHED * min(max(scales.values()), 1)
-    excess = {name: gap - tolerance * scales[name] - floor for name, gap in gaps.items()}
-    suspects = [name for name in expected if excess[name] > 0]
+    negligible = ROUNDING * max(scales.values())
+
+    def is_rounding(name: str, other: np.ndarray) -> bool:
+        slack = _MARGIN * _distance(other, expected[name])
+        is_zero = slack >= scales[name] and gaps[name] <= negligible
+        return is_zero or gaps[name] - tolerance * scales[name] <= slack < np.inf
+
+    suspects = [name for name in expected if gaps[name] > tolerance * scales[name]]
     for _ in range(_PROBES):
         if suspects:
-            other = again()
-            slack = {name: _MARGIN * _distance(other[name], expected[name]) for name in suspects}
-            suspects = [name for name in suspects if not excess[name] <= slack[name] < np.inf]
+            others = again()
+            suspects = [name for name in suspects if not is_rounding(name, others[name])]
     return [
         f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches {scales[name]:.3g}"
         for name in suspects

@@ -17,10 +17,10 @@ Arrays = dict[str, np.ndarray]
 class SharedNoise(TorchDispatchMode):
     """Feeds PyTorch's random operators the noise that a program is given, in order."""
 
-    def __init__(self, noise: Sequence[np.ndarray] | None) -> None:
+    def __init__(self, noise: Sequence[np.ndarray] | None, seed: int = 0) -> None:
         super().__init__()
         self._noise = None if noise is None else iter(noise)
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(seed)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in FORMULAS:
@@ -37,9 +37,7 @@ class SharedNoise(TorchDispatchMode):
 @contextlib.contextmanager
 def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
     """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
-    tensors = subject.tensors()
-    if isinstance(subject.loss, torch.nn.Module):
-        tensors |= {f"the loss's {name}": buffer for name, buffer in subject.loss.named_buffers()}
+    tensors = subject.tensors() | subject.strays()
     originals = {name: tensor.data for name, tensor in tensors.items()}
     with subject.borrowed(training=training):
         try:
@@ -51,10 +49,10 @@ def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool
                 tensor.data = originals[name]
 
 
-def seeded_loss(subject: Subject, batch: Sequence[torch.Tensor]) -> Any:
-    """The loss of ``batch``, with the same random numbers each time."""
-    torch.default_generator.manual_seed(0)
-    with SharedNoise(None):
+def seeded_loss(subject: Subject, batch: Sequence[torch.Tensor], seed: int = 0) -> Any:
+    """The loss of ``batch``, with random numbers that follow from ``seed``."""
+    torch.default_generator.manual_seed(seed)
+    with SharedNoise(None, seed):
         return subject.call(batch)[0]
 
 

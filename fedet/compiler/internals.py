@@ -38,7 +38,6 @@ __all__ = [
     "TorchDispatchMode",
     "decomposition_table",
     "enable_python_dispatcher",
-    "masks_taken_as_given",
     "next_autograd_number",
     "pte_schema",
     "real_tensors",
@@ -46,6 +45,7 @@ __all__ = [
     "serialize_pte_binary",
     "serialize_xnnpack_binary",
     "tree_flatten_with_path",
+    "without_value_checks",
     "xnn_schema",
 ]
 
@@ -53,12 +53,17 @@ next_autograd_number = torch._C._autograd._get_sequence_nr
 
 
 @contextlib.contextmanager
-def masks_taken_as_given() -> Iterator[None]:
-    """``nn.Transformer`` reads a mask's values to see if it is causal, which is only a hint."""
-    module = torch.nn.modules.transformer
-    detect = module._detect_is_causal_mask
+def without_value_checks() -> Iterator[None]:
+    """Switch off where PyTorch's own classes read a tensor's values, with no effect on results.
+
+    ``nn.Transformer`` looks whether a mask is causal, and distributions validate their arguments.
+    """
+    module, distribution = torch.nn.modules.transformer, torch.distributions.Distribution
+    detect, validates = module._detect_is_causal_mask, distribution._validate_args
     module._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+    distribution.set_default_validate_args(False)
     try:
         yield
     finally:
         module._detect_is_causal_mask = detect
+        distribution.set_default_validate_args(validates)

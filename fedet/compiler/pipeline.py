@@ -13,6 +13,7 @@ from fedet.compiler.subject import Subject
 from fedet.compiler.survey import Survey, survey
 from fedet.errors import ProgramError
 from fedet.program import Program
+from fedet.runtime.options import flag
 
 
 def export(
@@ -42,7 +43,7 @@ def export(
     >>> [tensor.name for tensor in program.manifest.state]
     ['weight', 'bias']
     """
-    subject = Subject(model, loss, example)
+    subject, optimize = Subject(model, loss, example), flag("optimize", optimize)
     facts = survey(subject)
     try:
         traces = _trace_both(subject, facts)
@@ -78,7 +79,8 @@ def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
             traces[training] = trace_all(subject, sizes, facts.buffers, training=training)
         except Problems as error:
             if not training and not problems:
-                raise
+                hint = "This is in eval mode, where the model and the loss must work as well."
+                raise Problems([*error.problems, hint]) from error.__cause__
             problems += error.problems
             cause = error.__cause__
     if problems:

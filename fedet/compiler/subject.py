@@ -1,9 +1,11 @@
 """The user's model, loss and example batch, and running them without leaving a mark."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 import warnings
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,7 +56,9 @@ class Subject:
     def _spec(self, name: str, tensor: torch.Tensor) -> InputSpec:
         shape, finite = tuple(tensor.shape), bool(tensor.isfinite().all())
         batched = shape[:1] == (self.batch_size,)
-        return InputSpec(name, shape, dtype_name(tensor.dtype), batched, finite=finite)
+        sample = 0 if tensor.is_floating_point() or not tensor.numel() else int(tensor.min())
+        dtype = dtype_name(tensor.dtype)
+        return InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
 
     def modules(self) -> list[nn.Module]:
         """Those of the model, and of the loss."""
@@ -70,6 +74,17 @@ class Subject:
         """Every parameter and buffer in the order of `layout`, a tied one under its first name."""
         found = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         return {name: found[name] for name in self._order if name in found} | found
+
+    def strays(self) -> dict[str, torch.Tensor]:
+        """Tensors that no state holds: plain attributes, and the loss's buffers."""
+        found = {
+            f"{type(module).__name__}.{name} of module {i}": value
+            for i, module in enumerate(self.modules())
+            for name, value in (vars(module) | dict(module.named_buffers(recurse=False))).items()
+            if type(value) is torch.Tensor and not value.requires_grad
+        }
+        own = set(map(id, self.tensors().values()))
+        return {name: tensor for name, tensor in found.items() if id(tensor) not in own}
 
     def tensor(self, name: str) -> torch.Tensor:
         """What the model holds under ``name`` now; ``forward`` may have replaced it."""
@@ -102,8 +117,7 @@ class Subject:
     @contextlib.contextmanager
     def borrowed(self, *, training: bool) -> Iterator[None]:
         """Run on the plain code paths, then put back modes, attributes and random state."""
-        tables = [t for m in self.modules() for t in (vars(m), m._buffers, m._parameters)]
-        saved = [dict(table) for table in tables]
+        saved = [(part, copy.copy(part)) for m in self.modules() for part in _containers(vars(m))]
         fast_path = torch.backends.mha.get_fastpath_enabled()
         with (
             warnings.catch_warnings(action="ignore"),
@@ -121,9 +135,17 @@ class Subject:
                 yield
             finally:
                 torch.backends.mha.set_fastpath_enabled(fast_path)
-                for table, contents in zip(tables, saved, strict=True):
-                    table.clear()
-                    table.update(contents)
+                for part, contents in saved:
+                    part.clear()
+                    (part.update if hasattr(part, "update") else part.extend)(contents)
+
+
+def _containers(part: Any, depth: int = 3) -> Iterator[Any]:
+    """What a module may fill as it runs: its attributes, its hooks, and lists and caches."""
+    if type(part) in (dict, OrderedDict, defaultdict, list, deque, set):
+        yield part
+        for item in (part.values() if isinstance(part, dict) else part) if depth > 1 else ():
+            yield from _containers(item, depth - 1)
 
 
 def _plain(output: Any) -> Any:

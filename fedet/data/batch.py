@@ -16,7 +16,7 @@ class InputSpec:
 
     ``shape`` is that of a full batch. An input that the model uses as an index has a ``limit``:
     its values lie in ``[0, limit)`` or equal ``ignore``. One that is not ``finite``, such as an
-    attention mask, may hold ``-inf``.
+    attention mask, may hold ``-inf``. ``sample`` is a value that the model is known to take.
     """
 
     name: str
@@ -26,6 +26,7 @@ class InputSpec:
     limit: int | None = None
     ignore: int | None = None
     finite: bool = True
+    sample: int = 0
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape[1:]) if self.batched else self.shape
@@ -60,7 +61,11 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
         if array.shape != spec.shape_for(rows or 0):
             raise _misshapen(name, array.shape, spec, rows)
         array = cast(name, array, spec.dtype, finite=spec.finite)
-        if spec.limit is not None and not 0 <= array.min() <= array.max() < spec.limit:
+        if (
+            spec.limit is not None
+            and array.size
+            and not 0 <= array.min() <= array.max() < spec.limit
+        ):
             good = (array >= 0) & (array < spec.limit)
             if spec.ignore is not None:
                 good |= array == spec.ignore

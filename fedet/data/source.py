@@ -114,11 +114,11 @@ class _Items(Source):
             item = self._dataset[index]
         except Exception as error:
             raise DataError(f"Reading item {index} of the data set failed: {error!r}") from error
-        if not isinstance(item, tuple | list) or len(item) != 2:
+        if not isinstance(item, tuple | list) or len(item) < 2:
             raise DataError(
                 f"Item {index} of the data set is a {type(item).__name__}, not an (x, y) pair."
             )
-        return item[0], item[1]
+        return as_pair(item)
 
 
 class Subset(Source):

@@ -13,6 +13,7 @@ from fedet.program.methods import read_methods
 from fedet.storage import write_atomic
 
 _SEAL = b"fedet-sha256"
+_STOCK_PTD = "_default_external_constant.ptd"
 _TRAILER = hashlib.sha256().digest_size + len(_SEAL)
 
 
@@ -112,14 +113,14 @@ def load(
     Args:
         source: The path of a .pte file, or its contents.
         data: The .ptd file of a stock program with external weights. The default is the file of
-            the same name beside ``source``, if there is one.
+            the same name beside ``source``, or else of the name that the recipe gives it.
     """
     pte = _read(source)
     if not isinstance(source, str | os.PathLike):
         return Program(pte, None if data is None else _read(data))
-    beside = Path(source).with_suffix(".ptd")
-    if data is None and not pte.endswith(_SEAL) and beside.is_file():
-        data = beside
+    if data is None and not pte.endswith(_SEAL):
+        beside = Path(source).with_suffix(".ptd"), Path(source).with_name(_STOCK_PTD)
+        data = next(filter(Path.is_file, beside), None)
     return Program(pte, None if data is None else _read(data), _name=os.fspath(source))
 
 

@@ -127,7 +127,9 @@ class Manifest:
                 fields[key] = tuple(kind(**item) for item in fields[key])
             return cls(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise ProgramError(f"The manifest is unreadable ({error!r}). Export again.") from error
+            raise ProgramError(
+                f"The manifest is unreadable ({error!r}). Upgrade fedet here, or export again."
+            ) from error
 
 
 _RECORDS = {

@@ -71,8 +71,8 @@ class Session:
         except RuntimeError as error:
             self._reload()  # A method that failed midway cannot run again.
             raise DataError(
-                f"ExecuTorch refused the batch ({error}). The usual cause is a label or an index "
-                "that is out of range."
+                "ExecuTorch refused the batch. The usual cause is a label, an index or a "
+                f"probability that is out of range. Its own words: {error}"
             ) from error
 
     def _reload(self) -> None:
@@ -84,8 +84,11 @@ class Session:
         """Parameters only become visible as outputs, so run the method once on a dummy batch."""
         manifest, rows = self._manifest, self._manifest.min_rows
         noise = draw(manifest.noise, rows, np.random.default_rng(0))
-        for fill in (0, 1):
-            batch = [np.full(spec.shape_for(rows), fill, spec.dtype) for spec in manifest.inputs]
+        for least in (0, 1):
+            batch = [
+                np.full(spec.shape_for(rows), max(spec.sample, least), spec.dtype)
+                for spec in manifest.inputs
+            ]
             try:
                 with bindings.quiet():
                     module = self._new_module()
@@ -101,8 +104,8 @@ class Session:
             return
         raise ProgramError(
             f"ExecuTorch cannot run method {manifest.method!r} ({failure}). The file is damaged, "
-            "needs a kernel that this runtime lacks, or keeps its weights in a .ptd file, which "
-            "fedet.load takes as data=."
+            "needs a kernel that this runtime lacks, or keeps its weights in a .ptd file. Name "
+            "that with data= or --data."
         ) from failure
 
     def _new_module(self) -> Any:

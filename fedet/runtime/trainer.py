@@ -20,6 +20,11 @@ from fedet.runtime.session import Session, draw
 from fedet.runtime.state import checked_state
 from fedet.runtime.updates import stepper
 
+_STOCK_DROPOUT = (
+    "This stock program has dropout, which ExecuTorch scales wrongly, cannot seed, and leaves on "
+    "in evaluation. Export the model with fedet.export."
+)
+
 
 class Trainer:
     """Trains a program's weights as PyTorch would. Use each trainer from one thread at a time.
@@ -41,6 +46,8 @@ class Trainer:
         self._manifest = program._manifest(method)
         if threads is not None:
             bindings.set_thread_count(whole("threads", threads, 1, 1024))
+        if self._manifest.is_stock and b"aten::native_dropout" in program.to_bytes():
+            warnings.warn(_STOCK_DROPOUT, FedetWarning, stacklevel=2)
         self._session = Session(program, self._manifest)
         self._rng = np.random.default_rng(0)
         self._outputs: tuple[np.ndarray, ...] = ()
@@ -130,6 +137,10 @@ class Trainer:
         size = whole("batch_size", size, manifest.min_rows, manifest.batch_size)
         limit = None if max_steps is None else whole("max_steps", max_steps, 1)
         order, noise = random_streams(whole("seed", seed, 0))
+        if not (should_stop is None or callable(should_stop)):
+            raise ConfigError(f"should_stop must be a function, not {should_stop!r}.")
+        if isinstance(proximal_exclude, str) or not isinstance(proximal_exclude, Collection):
+            raise ConfigError(f"proximal_exclude must hold names, not be {proximal_exclude!r}.")
         if manifest.ordered and shuffle:
             raise ConfigError(
                 "This model's loss changes with the order of the rows, as when a graph's edges "

@@ -20,6 +20,12 @@ def test_a_time_major_input_is_refused():
         fedet.export(model, F.cross_entropy, (torch.randn(7, 6, 3), Y))
 
 
+def test_time_major_targets_as_well_get_a_warning():
+    model = Lambda(lambda m, x: m.gru(x)[0], gru=nn.GRU(3, 3))
+    with pytest.warns(fedet.FedetWarning, match="time steps"):
+        fedet.export(model, F.mse_loss, (torch.randn(2, 4, 3), torch.randn(2, 4, 3)))
+
+
 @pytest.mark.parametrize(
     ("mix", "edges"),
     [

@@ -43,6 +43,37 @@ def test_the_model_and_the_random_state_are_left_as_found():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+def test_hooks_and_lists_that_forward_fills_are_left_as_found():
+    """Hugging Face models install hooks on their first call, and note that in an attribute."""
+
+    def forward(m, x):
+        if not m.hooked:
+            m.layer.register_forward_hook(lambda *args: m.seen.append(args[2]))
+            m.hooked = True
+        m.layer(m.layer(x))
+        return m.seen[-2]
+
+    model = Lambda(forward, layer=nn.Linear(3, 3), hooked=False, seen=[])
+    predicted = fedet.Trainer(export(model)).predict(EXAMPLE[0])
+    assert (model.hooked, model.seen, len(model.layer._forward_hooks)) == (False, [], 0)
+    torch.testing.assert_close(torch.from_numpy(predicted), model.layer(EXAMPLE[0]))
+
+
+def test_a_tensor_that_changes_outside_the_state_is_refused_and_left_as_found():
+    model = Lambda(lambda m, x: m.layer(x) * (m.steps.add_(1) < 99), layer=nn.Linear(3, 3))
+    model.steps = torch.zeros(())
+    with pytest.raises(fedet.ExportError, match=r"Lambda\.steps .* register_buffer"):
+        export(model)
+    assert model.steps == 0
+
+
+def test_an_index_that_is_never_zero():
+    model = Lambda(lambda m, year: m.table(year - 2000), table=nn.Embedding(30, 3))
+    years = torch.arange(2010, 2016)
+    trainer = fedet.Trainer(fedet.export(model, nn.MSELoss(), (years, EXAMPLE[1])))
+    torch.testing.assert_close(torch.from_numpy(trainer.predict(years)), model(years))
+
+
 def test_the_docstring_example_runs():
     failed, tried = doctest.testmod(pipeline)
     assert tried and not failed
@@ -134,7 +165,9 @@ REFUSED = {
         lambda x: x + x[x > 0].sum()
     ),
     r"1 \(Lambda\): aten.lgamma has no ExecuTorch kernel": lambda: after_linear(torch.lgamma),
-    r"1 \(Lambda\), backward: .* NumPy": lambda: after_linear(ThroughNumPy.apply),
+    r"1 \(Lambda\), backward: .* NumPy. See test_export.py, line \d+": lambda: after_linear(
+        ThroughNumPy.apply
+    ),
     "weight is a trainable float64": lambda: nn.Linear(3, 3).double(),
     "bias is a trainable float16": lambda: nn.Linear(3, 3).half(),
     "Nothing is trainable": lambda: nn.Linear(3, 3).requires_grad_(False),
@@ -198,7 +231,9 @@ def test_a_rewrite_that_is_wrong_only_for_short_batches_is_caught(monkeypatch):
         export(after_linear(torch.sigmoid))
 
 
-def test_rounding_does_not_refuse_a_sound_deep_model():
+@pytest.mark.parametrize("seed", range(2))
+def test_rounding_does_not_refuse_a_sound_deep_model(seed):
+    torch.manual_seed(seed)
     blocks = [m for _ in range(24) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
     program = export(nn.Sequential(nn.Linear(3, 16), *blocks, nn.Linear(16, 3)))
     assert len(program.manifest.variances) == 24

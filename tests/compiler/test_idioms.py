@@ -6,11 +6,19 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Bernoulli, Normal
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fedet
 from fedet.compiler import check_parity
 from tests.compiler.support import ROWS, Lambda, check_function, check_layer
+
+
+def write_diagonals(x):
+    square = x.flatten(0, 1).T @ x.flatten(0, 1) / 100
+    square.diagonal().add_(-1).pow_(2)
+    return x @ square + (x[:, 0] @ x[:, 1].T / 20).fill_diagonal_(0).sum(1)[:, None, None]
 
 
 def write_slices(x):
@@ -54,6 +62,17 @@ IDIOMS = {
     "diagonal": lambda x: (x[:, 0] @ x[:, 1].T).diagonal() + x[:, :, :4].diagonal(0, 1, 2).sum(1),
     "unfold": lambda x: x.unfold(2, 3, 2).sum(-1),
     "clamp": lambda x: x.clamp(-0.5, 0.7).abs() + torch.maximum(x, x.flip(1)),
+    "products": lambda x: (
+        x.tanh().relu().prod(1) + x.sin().cumprod(2)[:, 0] + x[:, 0].cos().prod(-1, keepdim=True)
+    ),
+    "distances": lambda x: torch.cdist(x, x.sin()) + torch.cdist(x, x.cos(), 1),
+    "sort": lambda x: x.sort(descending=True).values + x.argsort(1),
+    "bilinear": lambda x: F.bilinear(x, x.sin(), torch.arange(72.0).view(2, 6, 6).cos()),
+    "diagonal writes": write_diagonals,
+    "distributions": lambda x: (
+        Normal(x, x.cos() + 2).log_prob(x.sin()) + Bernoulli(logits=x).entropy()
+    ),
+    "checkpoint": lambda x: checkpoint(F.layer_norm, x, [6], use_reentrant=False),
     "custom backward": Straight.apply,
 }
 

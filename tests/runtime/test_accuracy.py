@@ -32,8 +32,12 @@ def time_major(out):
         (time_major, lambda out, y: F.cross_entropy(out, y.t().flatten())),
         (lambda out: (-out, out), lambda out, y: F.cross_entropy(out[1].mT, y)),
         (lambda out: -out, lambda out, y: F.nll_loss((-out).log_softmax(2).mT, y)),
+        (
+            lambda out: (out * 2, out.cos()),
+            lambda o, y: sum(F.cross_entropy(h.mT, y) for h in o[::-1]),
+        ),
     ],
-    ids=["plain", "time-major", "second output", "distances"],
+    ids=["plain", "time-major", "second output", "distances", "auxiliary head"],
 )
 def test_per_token_accuracy_leaves_out_ignored_targets(arrange, loss):
     metrics, output = scores((ROWS, BATCH), loss, MASKED, arrange)
@@ -64,6 +68,7 @@ def test_shifted_targets():
         lambda out, y: out.gather(1, y[:, None]),
         lambda out, y: out[torch.arange(y.shape[0]), y],
         lambda out, y: out * F.one_hot(y, 3),
+        lambda out, y: -F.cross_entropy(out - 3 * F.one_hot(y, 3), y),
     ],
 )
 def test_a_loss_of_ones_own_that_picks_by_label(pick):

@@ -34,6 +34,8 @@ class BatchSize:
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
         expression = value.node._expr
+        if len(self.sizes) == 1 and expression.free_symbols:
+            raise NotImplementedError("a size that depends on the data")
         if expression not in self._tables:
             kind = value.node.pytype
             self._tables[expression] = number(self._at(expression, n, kind) for n in self.sizes)

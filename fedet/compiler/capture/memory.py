@@ -13,7 +13,7 @@ import numpy as np
 from fedet.compiler.ir.sizes import Shape, apply, is_static, largest
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.indexing import take
-from fedet.compiler.ops.shapes import embed, narrow
+from fedet.compiler.ops.shapes import concat, embed, narrow
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,12 @@ def _read(flat: Value, window: Window) -> Value:
 def _write(flat: Value, window: Window, value: Value) -> Value:
     box = _as_slices(flat.shape[0], window)
     if box is None or math.prod(box[3]) != math.prod(window.shape):
-        raise NotImplementedError("a write to an overlapping or diagonal view")
+        positions = _positions(window)
+        if len(np.unique(positions)) < len(positions) or not is_static(flat.shape):
+            raise NotImplementedError("a write to a view that overlaps itself")
+        source = np.arange(flat.shape[0])
+        source[positions] = len(source) + np.arange(len(positions))
+        return take(concat([flat, value.reshape(len(positions))], 0), 0, source)
     _, grid, corner, sizes = box
     boxes = [flat.reshape(*grid)]
     for axis in range(len(grid) - 1):

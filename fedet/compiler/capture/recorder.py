@@ -1,11 +1,14 @@
 """Builds a graph from the ATen operators that PyTorch runs on shape-only tensors."""
 
+import traceback
+from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-import fedet.compiler.ops  # noqa: F401 - registers the rewrites
+import fedet.compiler.ops
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.capture.batch_size import BatchSize
 from fedet.compiler.capture.layers import Layers
@@ -50,6 +53,7 @@ class Recorder(TorchDispatchMode):
         """Real tensors, such as buffers, that the model wrote to."""
         self._batch, self._layers = batch, layers
         self._stack: list[Any] = []  # The model's own operator, then those it decomposes into.
+        self._failed: Any = None  # The model's operator that the latest exception came through.
         self._storages: dict[Any, Storage] = {}
         self._stand_ins: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         self._real: dict[Any, torch.Tensor] = {}
@@ -86,7 +90,10 @@ class Recorder(TorchDispatchMode):
         fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
         self._stack.append(func)
         try:
-            result = self._record(func, fakes, options)
+            result, self._failed = self._record(func, fakes, options), None
+        except Exception:
+            self._failed = func
+            raise
         finally:
             self._stack.pop()
         return args[0] if fakes and result is fakes[0] and func._schema.is_mutable else result
@@ -183,8 +190,21 @@ class Recorder(TorchDispatchMode):
         args = (self._problem(_NO_KERNEL), nodes)
         return [o and Value.of(self.graph.add(UNSUPPORTED, args, o.shape, o.dtype)) for o in outs]
 
+    def failure(self, error: Exception) -> str:
+        """The problem behind an exception that ended the trace."""
+        if self._failed is not None:
+            what = f"{self._failed.overloadpacket} cannot be compiled in this form ({error!r:.200})"
+            what += ". Build it from other operators, with fixed shapes"
+        elif isinstance(error, NotImplementedError):
+            what = f"this cannot be compiled: {error}"
+        else:
+            what = f"tracing failed with {error!r:.200}. Use only tensor operators, and not NumPy"
+        place = _users_line(traceback.extract_tb(error.__traceback__))
+        return f"{self._layers.current}: {what}.{place}"
+
     def _problem(self, reason: str) -> str:
-        return f"{self.graph.origin}: {self._stack[0].overloadpacket} {reason}."
+        place = _users_line(traceback.extract_stack())
+        return f"{self.graph.origin}: {self._stack[0].overloadpacket} {reason}.{place}"
 
     def _draw(self, distribution: str, shape: Any) -> torch.Tensor:
         fake = torch.empty(shape)
@@ -209,6 +229,17 @@ class Recorder(TorchDispatchMode):
             0 if n == 1 else resolve(s) for n, s in zip(shape, fake.stride(), strict=True)
         )
         return Window(shape, strides, resolve(fake.storage_offset()))
+
+
+def _users_line(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line, within the model or the loss, that is neither PyTorch's nor fedet's."""
+    ours, theirs, found = str(Path(fedet.__file__).parent), str(Path(torch.__file__).parent), None
+    for frame in frames:
+        if frame.name == "_run" and frame.filename.startswith(ours):
+            found = ""
+        elif found is not None and not frame.filename.startswith((ours, theirs, "<frozen")):
+            found = f" See {Path(frame.filename).name}, line {frame.lineno}."
+    return found or ""
 
 
 def _identity(real: torch.Tensor) -> Any:

@@ -23,7 +23,7 @@ class Replacing(TorchFunctionMode):
             return args[0].detach().copy_(args[1].detach())
         if func in REPLACEMENTS:
             return REPLACEMENTS[func](func, *args, **kwargs)
-        if getattr(func, "__module__", None) == "torch.nn.functional":
-            with self:  # It may be built from functions that have a replacement.
+        if getattr(func, "__module__", None) in ("torch.nn.functional", "torch.autograd"):
+            with self:  # It may call functions that have a replacement.
                 return redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs)

@@ -12,7 +12,7 @@ from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.recorder import Recorder, Refusal
 from fedet.compiler.capture.replacing import Replacing
-from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher, masks_taken_as_given
+from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher, without_value_checks
 from fedet.compiler.ir.graph import INPUT, UNSUPPORTED, Graph, Node, needed
 from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
@@ -81,7 +81,7 @@ def _trace(
         stack.enter_context(subject.borrowed(training=training))
         stack.enter_context(layers.watching())
         stack.enter_context(traceable_averages(subject.model))
-        stack.enter_context(masks_taken_as_given())
+        stack.enter_context(without_value_checks())
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(FakeTensorMode(shape_env=batch.env, allow_non_fake_inputs=True))
         stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
@@ -97,12 +97,7 @@ def _trace(
             if len(sizes) > 1 and not recorder.problems:  # It may only dislike the symbol.
                 _log.debug("No trace for batch sizes %s", sizes, exc_info=True)
                 raise Narrowed(sizes[-1:]) from None
-            cause = (
-                f"{layers.current}: tracing failed with {error!r}. "
-                "Forward and backward must use only tensor operators, and not NumPy or a tensor's "
-                "memory."
-            )
-            raise Problems(recorder.problems or [cause]) from error
+            raise Problems(recorder.problems or [recorder.failure(error)]) from error
     live = needed(trace.results)
     missing = [n.args[0] for n in trace.graph.nodes if n.op is UNSUPPORTED and n in live]
     if recorder.problems or missing:
@@ -143,11 +138,13 @@ def _run(
             loss, outputs = subject.call(inputs)
         if training:
             layers.follow_backward(loss)
-            results = torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
+            with Replacing(None):  # A checkpointed layer runs its forward pass again.
+                parameters = [*subject.parameters.values()]
+                results = torch.autograd.grad(loss, parameters, allow_unused=True)
             found = dict(zip(subject.parameters, results, strict=True))
         else:
             classes = graph.extents.get("y")
-            counts = accuracy.counts(outputs.values(), subject.pair(inputs)[1], classes)
+            counts = accuracy.counts([*outputs.values()], subject.pair(inputs)[1], classes)
 
     if training:
         written = {id(tensor) for tensor in recorder.overwritten}
@@ -157,6 +154,12 @@ def _run(
             "embedding's max_norm."
             for name in missed
             if name in subject.parameters
+        ]
+        recorder.problems += [
+            f"{name}: a step changes this tensor, which is no buffer of the model. Register it "
+            "there with register_buffer."
+            for name, tensor in subject.strays().items()
+            if id(tensor) in written
         ]
         if missed and not recorder.problems:
             raise MoreBuffers(*missed)

@@ -166,6 +166,13 @@ def _diagonal_backward(grad: torch.Tensor, shape: Any, offset: int, a: int, b: i
     return torch.diag_embed(grad, 0, a, b)
 
 
+@replaces(torch.Tensor.fill_diagonal_)
+def _fill_diagonal(original: Any, x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    if x.dim() != 2 or wrap:
+        return original(x, fill_value, wrap)
+    return x.masked_fill_(torch.arange(x.shape[0])[:, None] == torch.arange(x.shape[1]), fill_value)
+
+
 @replaces(functional.one_hot)
 def _checked_one_hot(original: Any, input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """A trace of the original has no range check. A look-up has one."""

@@ -1,5 +1,6 @@
-"""The negative log-likelihood, which cross-entropy ends in. PyTorch decomposes the other losses."""
+"""Cross-entropy's last step, and losses that check their input. PyTorch decomposes the rest."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,10 +28,28 @@ def _squeezed_row(original: Any, input: Tensor, target: Tensor, **options: Any) 
 
 @replaces(functional.binary_cross_entropy)
 def _checked_probabilities(original: Any, input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    """Eager refuses values outside [0, 1]. So does a look-up past the end of a table."""
-    outside = ((input < 0) | (input > 1) | (target < 0) | (target > 1)).any()
-    ones = input.new_ones(1).index_select(0, outside.long().view(1))
-    return original(input, target, **options) * ones.view(())
+    """Eager refuses values outside [0, 1], and a trace of it does not."""
+    outside = (input < 0) | (input > 1) | (target < 0) | (target > 1)
+    return _unless(outside, original(input, target, **options))
+
+
+@replaces(functional.gaussian_nll_loss)
+def _gaussian(
+    _: Any, input: Tensor, target: Tensor, var: Any, full: bool = False, eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:  # fmt: skip
+    """The original reads the variances in Python, to refuse negative ones."""
+    var = torch.as_tensor(var, dtype=input.dtype)
+    var = var.unsqueeze(-1) if 0 < var.dim() < input.dim() else var
+    negative, var = var < 0, var + (var.clamp(min=eps) - var).detach()
+    loss = 0.5 * (var.log() + (input - target) ** 2 / var + full * math.log(2 * math.pi))
+    loss = _unless(negative, loss)
+    return loss if reduction == "none" else getattr(loss, reduction)()
+
+
+def _unless(wrong: Tensor, result: Tensor) -> Tensor:
+    """``result``, or an error from the program: it looks past the end of a table."""
+    return result * result.new_ones(1).index_select(0, wrong.any().long().view(1)).view(())
 
 
 def _rows(x: Value) -> Value:

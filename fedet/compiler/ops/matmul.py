@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import largest, numel
 from fedet.compiler.ir.value import Value
-from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import full
 
 # XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
@@ -47,6 +50,12 @@ def product_of(a: Value, b: Value) -> Value:
         b = Value.of(b.transpose().dense()).transpose()
     op = aten.mm.default if a.ndim == 2 else aten.bmm.default
     return Value.of(a.graph.add(op, (a.dense(), b.dense()), (*a.shape[:-1], b.shape[-1]), a.dtype))
+
+
+@replaces(torch.bilinear)
+def _bilinear(_: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = (a.unsqueeze(-1) * b.unsqueeze(-2)).flatten(-2)
+    return torch.nn.functional.linear(product, weight.flatten(1), bias)
 
 
 @rule(aten.mm.default, aten.bmm.default)

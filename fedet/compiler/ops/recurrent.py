@@ -66,6 +66,11 @@ def _direction(
     return torch.stack([outputs[t] for t in range(steps)]), state
 
 
+@replaces(torch._pack_padded_sequence)
+def _packed(*_: Any) -> None:
+    raise NotImplementedError("a PackedSequence, whose shape depends on the data. Pad and mask")
+
+
 @replaces(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 def _recurrent(kind: Any, x: Tensor, first: Any, weights: Any, biased: Any, *options: Any) -> Any:
     if not isinstance(biased, bool):  # The overload for a PackedSequence.

@@ -1,4 +1,4 @@
-"""Sums and means, over whichever axes of memory hold the reduced ones."""
+"""Reductions. Sums and means run over whichever axes of memory hold the reduced ones."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import torch
 from fedet.compiler.ir.graph import Node, aten
 from fedet.compiler.ir.sizes import Size, largest, numel, spread
 from fedet.compiler.ir.value import Value
-from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.registry import Result, decomposes, replaces, rule
 from fedet.compiler.ops.shapes import cast, full
 
 # XNNPACK only offers a mean. Smaller sums, such as counts, stay exact on ExecuTorch's kernel.
@@ -68,6 +68,35 @@ def _reduce(out: Result, x: Value, axes: list[int] | None = None, *_: Any, **__:
         return NotImplemented
     average = out.op.overloadpacket is aten.mean
     return total(cast(x, out.dtype), axes or range(x.ndim), average=average).reshape(*out.shape)
+
+
+@replaces(torch.cumprod, torch.Tensor.cumprod)
+def _running_product(_: Any, input: torch.Tensor, dim: int, dtype: Any = None) -> torch.Tensor:
+    """Each pass doubles the run of factors that an element holds."""
+    x, run = input.to(dtype or torch.result_type(input, 1)).movedim(dim, 0), 1
+    while run < x.shape[0]:
+        x, run = torch.cat([x[:run], x[run:] * x[:-run]]), 2 * run
+    return x.movedim(0, dim)
+
+
+@replaces(torch.prod, torch.Tensor.prod)
+def _product(
+    _: Any, input: torch.Tensor, dim: int | None = None, keepdim: bool = False, **options: Any
+) -> torch.Tensor:
+    if dim is None:
+        input, dim = input.flatten(), 0
+    last = _running_product(None, input, dim, **options).select(dim, -1)
+    return last.unsqueeze(dim) if keepdim else last
+
+
+@replaces(torch.cdist)
+def _distances(_: Any, x1: torch.Tensor, x2: torch.Tensor, p: float = 2.0, **__: Any) -> Any:
+    return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+@decomposes(aten.sort.default)
+def _sort(x: torch.Tensor, axis: int = -1, descending: bool = False) -> Any:
+    return x.topk(x.shape[axis], axis, largest=descending)
 
 
 @rule(aten.var.correction, aten.var_mean.correction)
