@@ -34,6 +34,7 @@ class Peer:
     def __init__(self, name, python, timeout):
         self.name, self.timeout, self.process = name, timeout, None
         self.command = [python, "-m", "benchmarks.peers", name]
+        self.failures = {}  # By model. One batch size is enough to find them.
 
     def ask(self, *request):
         if self.process is None:
@@ -102,14 +103,15 @@ def measure(peers, model, size, options):
     facts, working = {}, []
     for peer in peers:
         try:
-            facts[peer.name] = peer.ask("prepare", model, size, str(options.cache)) | peer.ask(
-                "check"
-            )
+            if model in peer.failures:
+                raise peer.failures[model]
+            facts[peer.name] = peer.ask("prepare", model, size, str(options.cache))
+            facts[peer.name] |= peer.ask("check")
             if not facts[peer.name]["error"] < GRADIENT_TOLERANCE:
                 raise Failed("wrong")
             working.append(peer)
         except Failed as failure:
-            facts[peer.name] = {"failed": str(failure)}
+            facts[peer.name], peer.failures[model] = {"failed": str(failure)}, failure
     for threads in options.threads:
         for peer in working:
             peer.ask("load", threads)
@@ -131,7 +133,7 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--timeout", type=float, default=240, help="seconds for one export")
+    parser.add_argument("--timeout", type=float, default=180, help="seconds for one export")
     parser.add_argument("--cache", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
     options = parser.parse_args()

@@ -33,7 +33,7 @@ class BatchSize:
         """A symbolic number as its value at each batch size."""
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return value
-        expression = value.node._expr
+        expression: Any = value.node._expr
         if len(self.sizes) == 1 and expression.free_symbols:
             raise NotImplementedError("a size that depends on the data")
         if expression not in self._tables:
