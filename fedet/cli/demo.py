@@ -46,10 +46,12 @@ def demo(
     ] = Path("fedet-demo"),
 ) -> None:
     """Train a small CNN across simulated clients, and save it."""
+    import fedet
+
+    export = fedet.export  # Where there is no torch, this says so before the import below fails.
     import safetensors.numpy
     import torch
 
-    import fedet
     from fedet.data import digits, dirichlet, fashion_mnist
     from fedet.storage import write_atomic
 
@@ -64,7 +66,7 @@ def demo(
     torch.manual_seed(seed)
     model = _small_cnn() if dataset is Dataset.DIGITS else _lenet()
     x, y = (torch.from_numpy(array[:_BATCH_SIZE]) for array in train)
-    program = fedet.export(model, torch.nn.CrossEntropyLoss(), (x, y))
+    program = export(model, torch.nn.CrossEntropyLoss(), (x, y))
 
     result = fedet.simulate(
         program,

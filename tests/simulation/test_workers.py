@@ -29,6 +29,13 @@ def no_process_is_left():
     assert set(psutil.Process().children(recursive=True)) <= set(before)
 
 
+@pytest.fixture
+def lean(monkeypatch):
+    """Scripts that a test starts then import no torch, which is most of their time."""
+    if not importlib.metadata.version("executorch").startswith("1.5"):
+        monkeypatch.setenv("FEDET_RUNTIME", "lean")
+
+
 def test_the_number_of_workers_does_not_change_a_bit():
     def run(workers):
         return fleet.simulate(
@@ -162,7 +169,7 @@ np.savez(sys.argv[1], **result.state_dict)
 @pytest.mark.parametrize(
     "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
 )
-def test_a_script_stopped_in_mid_round_leaves_a_checkpoint_and_no_process(tmp_path, stop):
+def test_a_script_stopped_in_mid_round_leaves_a_checkpoint_and_no_process(tmp_path, stop, lean):
     fleet.program().save(tmp_path / "model.pte")
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py"]
