@@ -46,6 +46,11 @@ class Fleet:
     def __exit__(self, *_):
         for name in reversed(list(self.processes)):
             self.kill(name)
+        # An interrupt inside Popen leaves a child that never reached `processes`.
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if Path(child.cwd()).parent == self.folder:
+                    _kill_family(child)
 
     def start_link(self, *, simulation=False):
         self._start(
@@ -122,15 +127,7 @@ class Fleet:
         """End a process and all below it at once, as a power cut would."""
         process = self.processes.pop(name)
         if process.poll() is None:
-            # Flower gives some children sessions of their own, so a process group misses them.
-            family = [psutil.Process(process.pid)]
-            for member in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.suspend()
-                    family += member.children()
-            for member in family:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    member.kill()
+            _kill_family(psutil.Process(process.pid))
             process.wait(60)
 
     def _start(self, name, program, *arguments):
@@ -169,6 +166,18 @@ class Fleet:
         if not (path := self._home(node) / "key").exists():
             write_node_key(path)
         return path
+
+
+def _kill_family(process):
+    """Flower gives some children sessions of their own, so a process group misses them."""
+    family = [process]
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.suspend()
+            family += member.children()
+    for member in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            member.kill()
 
 
 def _toml(value):
