@@ -91,12 +91,12 @@ def test_weights_in_a_ptd_file(tmp_path):
     model, config = WithLoss(), ExecutorchBackendConfig(external_mutable_weights=True)
     manager = to_edge({"train": joint(model)}).to_executorch(config)
     (tmp_path / "stock.pte").write_bytes(manager.buffer)
-    manager.write_tensor_data_to_file(str(tmp_path))
     with pytest.raises(fedet.ProgramError, match="ptd"):
         fedet.Trainer(fedet.load(tmp_path / "stock.pte"))
-    fedet.load(tmp_path / "stock.pte", data=next(tmp_path.glob("*.ptd"))).save(
-        tmp_path / "copy.pte"
-    )
+    manager.write_tensor_data_to_file(str(tmp_path))
+    named = fedet.load(manager.buffer, data=next(tmp_path.glob("*.ptd")))
+    assert fedet.load(tmp_path / "stock.pte").digest == named.digest
+    named.save(tmp_path / "copy.pte")
     assert_trains_like_pytorch(fedet.Trainer(fedet.load(tmp_path / "copy.pte")), model, 16, 16)
 
 
