@@ -279,12 +279,13 @@ class Worker:
         gap = sum(np.square(np.asarray(found[name]) - g.numpy()).sum() for name, g in pairs)
         error = float(gap / sum(g.square().sum().item() for g in self.expected)) ** 0.5
         del found
-        peer.train(1)
+        self.is_quick = self.time("train", 1) < 5
         return {"error": error, "peak": peak(), "working": working}
 
     def load(self, threads):
         self.peer.load(threads)
-        self.peer.train(1)
+        if self.is_quick:  # Otherwise a first step's own costs are lost in it anyway.
+            self.peer.train(1)
 
     def time(self, action, count):
         start = time.perf_counter()

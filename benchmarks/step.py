@@ -34,7 +34,6 @@ class Peer:
     def __init__(self, name, python, timeout):
         self.name, self.timeout, self.process = name, timeout, None
         self.command = [python, "-m", "benchmarks.peers", name]
-        self.failures = {}  # By model. One batch size is enough to find them.
 
     def ask(self, *request):
         if self.process is None:
@@ -54,6 +53,18 @@ class Peer:
             print(f"  {self.name}: {reply['error']}", file=sys.stderr)
             raise Failed("no export" if request[0] == "prepare" else "no run")
         return reply["result"]
+
+    def prepare(self, model, size, cache):
+        """Export or compile. A rival's failure is slow to come, so it is cached like its export."""
+        known = cache / f"{model}.{self.name}.{self.timeout:g}.failed"
+        if known.exists():
+            raise Failed(known.read_text())
+        try:
+            return self.ask("prepare", model, size, str(cache))
+        except Failed as failure:
+            if self.name != "fedet":
+                known.write_text(str(failure))
+            raise
 
     def stop(self):
         if self.process:
@@ -86,14 +97,16 @@ def matrix_peak():
 
 
 def interleave(peers, action, rounds):
-    """Seconds for each peer, a sample a round. A very slow peer sits out the later rounds."""
+    """Seconds for each peer, a sample a round. A slow rival sits out the later rounds."""
     first = {peer: peer.ask("time", action, 1) for peer in peers}
     least = 4 if action == "train" else 1  # fit's own set-up is paid once an epoch, not a step.
-    counts = {p: max(round(SLICE / t), least if t < 0.5 else 1) for p, t in first.items()}
-    samples = {peer.name: [] for peer in peers}
+    counts = {p: max(round(SLICE / t), least if t < 0.3 else 1) for p, t in first.items()}
+    rivals = [peer for peer in peers if peer.name not in ("eager", "fedet")]
+    turns = {peer: 0 if first[peer] > 5 else 3 for peer in rivals if first[peer] > 0.5}
+    samples = {peer.name: [first[peer]] if turns.get(peer) == 0 else [] for peer in peers}
     for turn in range(rounds):
         for peer in peers:
-            if turn < 3 or first[peer] < 0.5 or peer.name in ("eager", "fedet"):
+            if turn < turns.get(peer, rounds):
                 time.sleep(0.01)  # Lets the last peer's threads stop spinning.
                 samples[peer.name].append(peer.ask("time", action, counts[peer]))
     return samples
@@ -103,15 +116,13 @@ def measure(peers, model, size, options):
     facts, working = {}, []
     for peer in peers:
         try:
-            if model in peer.failures:
-                raise peer.failures[model]
-            facts[peer.name] = peer.ask("prepare", model, size, str(options.cache))
+            facts[peer.name] = peer.prepare(model, size, options.cache)
             facts[peer.name] |= peer.ask("check")
             if not facts[peer.name]["error"] < GRADIENT_TOLERANCE:
                 raise Failed("wrong")
             working.append(peer)
         except Failed as failure:
-            facts[peer.name], peer.failures[model] = {"failed": str(failure)}, failure
+            facts[peer.name] = {"failed": str(failure)}
     for threads in options.threads:
         for peer in working:
             peer.ask("load", threads)
@@ -133,7 +144,7 @@ def main():
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--timeout", type=float, default=180, help="seconds for one export")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds for one export")
     parser.add_argument("--cache", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--chart", type=Path, help="an SVG or PNG file to write")
     options = parser.parse_args()
