@@ -4,8 +4,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: fleet test-aarch64 benchmark-device
-.PHONY: demo test lint test-slow test-faults test-online test-oldest test-pretrained benchmark benchmark-simulation clean
+.PHONY: demo fleet lint clean
+.PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
+.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -58,6 +59,9 @@ benchmark-device: .venv/ready
 
 benchmark: .venv/pretrained
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+benchmark-scaling: .venv/pretrained
+	$(BIN)/python -m benchmarks.scaling
 
 benchmark-simulation: .venv/ready
 	$(BIN)/python -m benchmarks.simulation $(ARGS)

@@ -199,8 +199,9 @@ class OnnxRuntime(Eager):
         x = self.example[0]
         self.file.mkdir(exist_ok=True)
         args, path = ((), x) if isinstance(x, dict) else ((x,), {}), self.file / "forward.onnx"
+        # From opset 17 LayerNorm is one operator, whose gradient ONNX Runtime fails to build.
         torch.onnx.export(
-            self.model, args[0], path, kwargs=args[1], dynamo=False, opset_version=17,
+            self.model, args[0], path, kwargs=args[1], dynamo=False, opset_version=14,
             training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False,
         )  # fmt: skip
         graph = onnx.load(path)

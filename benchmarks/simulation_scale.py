@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -71,4 +72,5 @@ def measure(folder, clients, rounds, workers):
 
 
 if __name__ == "__main__":
+    os.environ["FEDET_RUNTIME"] = "lean"  # As in the workers, and no torch to pad the memory.
     print(json.dumps(measure(Path(sys.argv[1]), *map(int, sys.argv[2:]))))

@@ -11,7 +11,7 @@ from fedet.errors import DataError
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:
     """The arrays in nested tuples and dicts, under dotted names such as ``x.input_ids``."""
-    if isinstance(tree, Mapping | tuple):
+    if type(tree) is not np.ndarray and isinstance(tree, Mapping | tuple):  # The first is quick.
         items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
         return {k: v for key, item in items for k, v in leaves(item, f"{name}.{key}").items()}
     return {} if tree is None else {name: tree}
@@ -19,6 +19,8 @@ def leaves(tree: Any, name: str) -> dict[str, Any]:
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
     """``tree`` with each array replaced by ``function(its name, it)``."""
+    if type(tree) is np.ndarray:
+        return function(name, tree)
     if isinstance(tree, Mapping):
         return {key: map_leaves(function, item, f"{name}.{key}") for key, item in tree.items()}
     if isinstance(tree, tuple):
@@ -29,6 +31,8 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any
 
 def as_array(name: str, value: Any) -> np.ndarray:
     """``value`` as a numeric array, with no copy where it already is one."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     try:
         if hasattr(value, "detach"):
             value = value.detach().cpu()
@@ -83,7 +87,11 @@ class _Arrays(Source):
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         def rows(name: str, array: np.ndarray) -> np.ndarray:
-            return array if name in self._whole else array[indices]
+            if name in self._whole:
+                return array
+            # take is the faster, but would first copy all of an array that has another layout.
+            is_plain = array.flags.c_contiguous and array.flags.aligned
+            return array.take(indices, 0) if is_plain else array[indices]
 
         return map_leaves(rows, self._x, "x"), map_leaves(rows, self._y, "y")
 
@@ -122,11 +130,20 @@ class _Items(Source):
 
 
 class Subset(Source):
-    """The examples of ``data`` at ``indices``, with no copy."""
+    """The examples of ``data`` at ``indices``, or where that mask is true, with no copy."""
 
     def __init__(self, data: Any, indices: Collection[int] | np.ndarray) -> None:
         self.source = as_source(data)
-        self.indices = np.asarray(indices, dtype=np.int64)
+        given, count = np.asarray(indices), len(self.source)
+        if given.dtype == bool and given.shape == (count,):
+            given = np.flatnonzero(given)
+        is_list = given.ndim == 1 and (not given.size or given.dtype.kind in "iu")
+        if not is_list or (given.size and not -count <= given.min() <= given.max() < count):
+            raise DataError(
+                f"A subset of {count} examples takes row numbers below that, or a mask of that "
+                f"length, not {indices!r:.80}."
+            )
+        self.indices = given.astype(np.int64, copy=False)
 
     def __len__(self) -> int:
         return len(self.indices)
