@@ -1,12 +1,13 @@
 """Seeded ways to split one data set between clients. A partition is a view, not a copy."""
 
+import contextlib
 import math
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fedet.data.source import Source, Subset, as_array, as_source, is_table
+from fedet.data.source import Source, Subset, as_array, as_source, is_table, leaves
 from fedet.data.tables import column, examples_of
 from fedet.errors import ConfigError, DataError
 
@@ -121,23 +122,14 @@ def by_user(data: Any, users: Any) -> list[Subset]:
             f"by_user needs one id for each of the {len(source)} examples, but the ids have shape "
             f"{ids.shape}."
         )
-    try:
-        distinct, owners = np.unique(ids, return_inverse=True)
-        complete = bool((distinct == distinct).all())
-    except TypeError:
-        complete = False
-    if not complete:
-        raise DataError(
-            "Some user ids are missing, or they mix text and numbers. Drop or fill those rows."
-        )
-    return _split(source, owners, len(distinct))
+    return _split(source, *_numbered(ids, "user ids"))
 
 
 def classes_of(source: Source, labels: Any = None) -> np.ndarray:
     """The class of each example: `labels` if given, or else the targets."""
     if labels is None:
         chunks = np.array_split(np.arange(len(source)), math.ceil(len(source) / _CHUNK) or 1)
-        labels = np.concatenate([as_array("y", source.targets(rows)) for rows in chunks])
+        labels = np.concatenate([_one_target(source.targets(rows)) for rows in chunks])
     classes = np.asarray(labels)
     if classes.shape[1:] == (1,):
         classes = classes[:, 0]
@@ -149,9 +141,30 @@ def classes_of(source: Source, labels: Any = None) -> np.ndarray:
     return classes
 
 
+def _one_target(y: Any) -> np.ndarray:
+    targets = leaves(y, "y")
+    if len(targets) != 1:
+        raise DataError(
+            f"A split by label needs one target, but the data has {list(targets) or 'none'}. "
+            "Pass classes as labels=."
+        )
+    return as_array(*targets.popitem())
+
+
+def _numbered(values: np.ndarray, what: str) -> tuple[np.ndarray, int]:
+    """The rank of each value among the distinct ones, and how many of those there are."""
+    with contextlib.suppress(TypeError):
+        distinct, ranks = np.unique(values, return_inverse=True)
+        if (distinct == distinct).all():
+            return ranks, len(distinct)
+    raise DataError(
+        f"Some {what} are missing, or they mix text and numbers. Drop or fill those rows."
+    )
+
+
 def _shuffled_classes(source: Source, labels: Any, rng: np.random.Generator) -> list[np.ndarray]:
-    classes = classes_of(source, labels)
-    return [rng.permutation(np.flatnonzero(classes == label)) for label in np.unique(classes)]
+    classes, count = _numbered(classes_of(source, labels), "labels")
+    return [rng.permutation(np.flatnonzero(classes == label)) for label in range(count)]
 
 
 def _split(source: Source, owners: np.ndarray, clients: int) -> list[Subset]:

@@ -80,6 +80,7 @@ def examples_of(
     if transform is not None and not callable(transform):
         raise DataError(f"transform is {transform!r:.80}, but must be a function of a batch.")
     columns = list(data.columns if hasattr(data, "iloc") else data[:1])
+    x, y = map_leaves(_plain_names, (x, y), "")
     if y is None:
         y = _default_target(columns)
     if x is None:
@@ -106,7 +107,8 @@ def column(data: Any, name: str) -> np.ndarray:
         _require_columns([name], list(data.columns))
         return np.asarray(data[name])
     _require_columns([name], data.column_names)
-    return np.asarray(data.with_format("numpy", columns=[name])[:][name])
+    # The NumPy format would round float64 to float32, and so merge ids that are close.
+    return np.asarray(data.with_format("pandas", columns=[name])[:][name])
 
 
 class _HuggingFace(Source):
@@ -189,6 +191,11 @@ def _numbers(name: Any, values: Any) -> np.ndarray:
     if isinstance(values, np.ndarray) and values.dtype == object:
         values = values.tolist()  # Each cell may hold an array.
     return as_array(f"The column {name!r}", values)
+
+
+def _plain_names(_: str, names: Any) -> Any:
+    """An array of names, such as `frame.columns[:4]`, as a list."""
+    return names.tolist() if hasattr(names, "tolist") else names
 
 
 def _names(wanted: Any) -> list[Any]:

@@ -47,6 +47,16 @@ def test_by_user_keeps_the_id_out_of_the_input(make):
         np.testing.assert_array_equal(part.take(np.arange(20))[0], X[user == USERS])
 
 
+@KINDS
+def test_close_float_ids_are_different_users(make):
+    assert len(by_user(make(WIDE | {"user": 1e9 + np.arange(60) % 3}), "user")) == 3
+
+
+def test_columns_may_be_named_by_a_frames_own_index():
+    frame = pd.DataFrame(WIDE)
+    np.testing.assert_array_equal(table(frame, x=frame.columns[:2]).take(ROWS)[0], X[ROWS, :2])
+
+
 def test_a_frame_is_read_by_position_whatever_its_index_and_dtypes():
     frame = pd.DataFrame(WIDE).astype({"a": "Float32", "label": "category"}).iloc[::-1]
     x, y = table(frame).take(ROWS)
