@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from flwr.app import Context, Message, MessageType
@@ -65,25 +65,27 @@ class Clients:
     def count_labels(self, index: int) -> dict[int, int] | None:
         """A client's examples in each class, or None if its targets are not classes."""
         try:
-            data = self._read(self.partitions, index)
+            data = self._read("partitions", index)
             source = as_source(load_arrays(data) if isinstance(data, str | os.PathLike) else data)
             classes = classes_of(with_seed(source, derive_seed(self.seed, index), repeatable=True))
-        except DataError:
+        except Exception:  # The client has trained, and a count is not worth the run.
             return None
         labels, counts = np.unique(classes, return_counts=True)
         return dict(zip(map(int, labels), map(int, counts), strict=True))
 
-    def _read(self, datasets: Sequence[Any], index: int) -> Any:
+    def _read(self, kind: Literal["partitions", "tests"], index: int) -> Any:
         """A client's data set. A lazy sequence that draws it at random draws the same each time."""
+        datasets = getattr(self, kind)
         if isinstance(datasets, list):
             return datasets[index]
-        return seeded(lambda: datasets[index], derive_seed(self.seed, index, "data"))
+        # With one seed for both kinds, a client would be tested on its training examples.
+        return seeded(lambda: datasets[index], derive_seed(self.seed, index, kind))
 
     def _client(self, index: int, meter: "_Meter") -> ExecuTorchClient:
         client = _Client(
             self.program,
-            self._read(self.partitions, index),
-            None if self.tests is None else self._read(self.tests, index),
+            self._read("partitions", index),
+            None if self.tests is None else self._read("tests", index),
             personal=self.personal,
             metrics=self.metrics,
             method=self.method,

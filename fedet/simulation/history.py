@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedet._version import __version__
-from fedet.errors import FedetError
+from fedet.errors import ConfigError, FedetError
 from fedet.server.history import RoundRecord, as_frame
 from fedet.storage import write_atomic
 
@@ -55,6 +55,8 @@ class SavedRun:
 
 def load_run(path: str | os.PathLike[str]) -> SavedRun:
     """Read the history in a `run_dir`, even while the run goes on. `path` may also be the file."""
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"load_run takes the path of a run_dir, not a {type(path).__name__}.")
     file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
     lines = _read_lines(file)
     try:

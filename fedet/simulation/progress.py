@@ -1,6 +1,7 @@
 """A progress bar, and a line for each round."""
 
 import contextlib
+import importlib.util
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
@@ -13,10 +14,11 @@ from fedet.server import RoundRecord
 def show_progress(
     rounds: int, *, done: int, visible: bool
 ) -> Iterator[Callable[[RoundRecord], None]]:
-    """Yields the function to call with each round. The bar shows only on a terminal."""
+    """Yields the function to call with each round. The bar shows only where it can move."""
     console = Console(quiet=not visible, highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = ("Rounds", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    live = visible and (console.is_terminal or console.is_jupyter)
+    has_widgets = console.is_jupyter and importlib.util.find_spec("ipywidgets") is not None
+    live = visible and (console.is_terminal or has_widgets)
     bar = Progress(*columns, console=console, transient=True, disable=not live)
     task = bar.add_task("", total=rounds, completed=done)
 

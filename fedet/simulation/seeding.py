@@ -50,9 +50,15 @@ class SeededSource(Source):
         return len(self._source)
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        return self._read(self._source.take, indices)
+
+    def targets(self, indices: np.ndarray) -> Any:
+        return self._read(self._source.targets, indices)
+
+    def _read(self, read: Callable[[np.ndarray], T], indices: np.ndarray) -> T:
         self._batches += 1
         seed = derive_seed(self._seed, indices[:1] if self._repeatable else self._batches)
-        return seeded(lambda: self._source.take(indices), seed, self._own)
+        return seeded(lambda: read(indices), seed, self._own)
 
 
 def with_seed(source: Source, seed: int, *, repeatable: bool) -> Source:

@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from flwr.serverapp.strategy import FedProx
 
 import fedet
+from fedet.data import table
 from tests import fleet
 
 PARTS = fleet.partitions()
@@ -49,6 +51,29 @@ def test_the_file_holds_the_history_the_settings_and_the_versions(tmp_path):
         last.client_metrics["accuracy"],
     ]
     assert (frame.participants.tolist(), frame.bytes_up[2]) == ([3, 3], last.bytes_up)
+
+
+def test_counting_labels_reads_no_input_and_cannot_end_the_run(tmp_path):
+    frame, batches, reads = pandas.DataFrame(PARTS[0][0]).assign(label=PARTS[0][1]), [], []
+
+    class Flaky:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            reads.append(index)
+            if reads.count(1) == 2 and index:
+                raise OSError("the share is gone")
+            return PARTS[1] if index else table(frame, transform=lambda x: batches.append(x) or x)
+
+    fleet.simulate(Flaky(), rounds=1, run_dir=tmp_path)
+    assert list(fedet.load_run(tmp_path).labels) == [0]
+    assert sum(map(len, batches)) == len(frame)
+
+
+def test_load_run_takes_a_path():
+    with pytest.raises(fedet.ConfigError, match="not a RunResult"):
+        fedet.load_run(fleet.simulate(rounds=1))
 
 
 def test_a_score_that_is_not_a_number_is_still_json(tmp_path):

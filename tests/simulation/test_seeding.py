@@ -131,6 +131,28 @@ def test_a_lazy_sequence_that_draws_gives_a_client_the_same_data_each_round():
     assert len({record.num_examples for record in history}) == 1
 
 
+class Drawn:
+    """A lazy sequence of synthetic clients."""
+
+    def __init__(self):
+        self.first_values = []
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        x = np.random.normal(size=(16, 4))
+        self.first_values.append(x[0, 0])
+        return x, x[:, :3].argmax(axis=1)
+
+
+def test_lazy_clients_keep_their_data_and_are_not_tested_on_it():
+    train, test = Drawn(), Drawn()
+    fleet.simulate(train, client_tests=test)
+    assert len(set(train.first_values)) == len(set(test.first_values)) == 3
+    assert not set(train.first_values) & set(test.first_values)
+
+
 def test_plain_arrays_pay_nothing():
     (part,) = iid((X, Y), 1)
     assert with_seed(part, 0, repeatable=False) is part

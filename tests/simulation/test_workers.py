@@ -208,8 +208,9 @@ def test_a_notebook(tmp_path):
 
     fleet.program().save(tmp_path / "model.pte")
     cell = SCRIPT.replace("sys.argv[1]", "'run'")
+    strict = "import warnings as w; w.filterwarnings('error', module='fedet|rich')"
     with run_kernel(cwd=str(tmp_path), startup_timeout=300) as kernel:
-        for code in ("import warnings; warnings.filterwarnings('error', module='fedet')", cell):
+        for code in (strict, cell):
             reply = kernel.execute_interactive(code, timeout=300)["content"]
             assert reply["status"] == "ok", reply
     assert [len(r.participants) for r in fedet.load_run(tmp_path / "run").history] == [2, 2, 2]
