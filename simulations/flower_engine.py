@@ -1,15 +1,16 @@
 """fedet's client under Flower's own simulation engine, with a stock strategy.
 
-Run it with `python simulations/flower_engine.py`. It needs `pip install 'fedet[demo,ray]'`.
+Run it with `python simulations/flower_engine.py`. It needs `pip install '.[demo,ray]'`.
 """
 
 import os
 import tempfile
 from pathlib import Path
 
-# Flower and Ray report usage unless told otherwise before they are imported.
+# Unless told otherwise before import, Flower and Ray report usage, and Ray listens to the network.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
 
 import torch
 from flwr.app import ConfigRecord, Context

@@ -58,7 +58,19 @@ def accuracy(record: fedet.RoundRecord) -> float:
     return 100 * record.metrics["accuracy"]
 
 
+def require_same_epochs(folder: Path, epochs: int) -> None:
+    """A short trial must not become the first rounds of the full run."""
+    if (folder / "history.jsonl").exists() and (saved := fedet.load_run(folder)).history:
+        before = saved.settings["config"]["local-epochs"]
+        if before != epochs:
+            raise fedet.ConfigError(
+                f"{folder} holds a run with --epochs {before}, not {epochs}. Use the same, or "
+                "name another folder with --runs."
+            )
+
+
 def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> None:
+    require_same_epochs(folder, options.epochs)
     train, test = fashion_mnist(options.data_dir)
     seed = options.seed
     if experiment.alpha is None:

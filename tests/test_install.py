@@ -33,8 +33,8 @@ def wheel(folder):
 
 
 def git(_):
-    if not (ROOT / ".git").exists():
-        pytest.skip("this copy is not a git repository")
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("needs git, and a copy that is a repository")
     return f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import fedet
+from tests import fleet
 
 ROOT = Path(__file__).parents[2]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
@@ -38,6 +39,14 @@ def test_the_pytest_example_in_a_project_of_its_own(tmp_path):
 def test_flowers_own_engine(tmp_path):
     output = python(ROOT / "simulations" / "flower_engine.py", cwd=tmp_path)
     assert float(re.search(r"Accuracy: (\S+)%", output)[1]) > 90
+
+
+def test_the_reproduction_does_not_carry_on_a_shorter_trial(tmp_path, monkeypatch):
+    fleet.simulate(config={"local-epochs": 1}, run_dir=tmp_path / "fedavg-iid")
+    folders = ["--runs", str(tmp_path), "--data-dir", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["niid_bench.py", "fedavg-iid", *folders])
+    with pytest.raises(SystemExit, match="a run with --epochs 1, not 10"):
+        runpy.run_path(str(ROOT / "simulations" / "niid_bench.py"), run_name="__main__")
 
 
 @pytest.mark.slow
