@@ -24,8 +24,8 @@ def main():
         parser.error("--nodes and --rounds must be at least 1")
     if args.device_env and not (args.device_env / "bin" / "flower-supernode").exists():
         parser.error(f"{args.device_env} has no SuperNode; build it with deploy/install.sh")
-    if args.folder and args.folder.exists() and any(args.folder.iterdir()):
-        parser.error(f"{args.folder} is not empty")
+    if args.folder and (args.folder.is_file() or any(args.folder.glob("*"))):
+        parser.error(f"{args.folder} is not an empty folder")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     with contextlib.ExitStack() as stack:

@@ -110,7 +110,10 @@ class Checkup:
             try:
                 device._state.read(key)
             except FedetError as error:
-                problems.append(str(error))
+                if key.endswith(".global"):
+                    _note(f"The global model of {key[:12]} is damaged; its next round replaces it.")
+                else:
+                    problems.append(str(error))
         try:
             device._state.latest()
         except FedetError:
@@ -123,7 +126,7 @@ class Checkup:
                     _note(
                         f"{digest[:12]} in {shelf.folder} is damaged; a server must send it again."
                     )
-        return f"{len(keys)} stored file(s), all whole."
+        return f"{len(keys)} stored file(s), and none that stops a round."
 
     def _disk(self) -> str:
         folder = _given(self._device).folder
@@ -180,7 +183,9 @@ class Checkup:
     def _train(self) -> str:
         trainer, source = _given(self._trainer), _given(self._source)
         started = time.perf_counter()
-        result = trainer.fit(source, lr=0.0, max_steps=_TRIAL_STEPS)
+        if ordered := trainer.manifest.ordered:
+            _note("This program's rows cannot be shuffled, so rounds must set shuffle to false.")
+        result = trainer.fit(source, lr=0.0, max_steps=_TRIAL_STEPS, shuffle=not ordered)
         epoch = (time.perf_counter() - started) / result.num_examples * len(source)
         trainer.evaluate(Subset(source, range(min(len(source), trainer.manifest.batch_size))))
         if epoch > (self._limits.max_seconds or math.inf):

@@ -94,8 +94,8 @@ class Bridge:
 
     def compress(self, message: Message, context: Context, call_next: Handler) -> Message:
         """Shrink the update if the server says that it can decode it."""
-        spec = messages.read_config(message.content).get(COMPRESSION_KEY)
-        if spec is None:
+        config = messages.read_config(message.content)
+        if (spec := config.get(COMPRESSION_KEY)) is None:
             return call_next(message, context)
         compression, before = Compression.parse(spec), self._request(message.content)
         reply = call_next(message, context)
@@ -103,11 +103,13 @@ class Bridge:
             return reply
         client = self._client()
         key = residual_key(client._program.digest)
+        # What a device still has in a first round belongs to another run's model.
+        carries_over = compression.fraction < 1 and config.get("server-round") != 1
         record, residual = compression.encode(
             before,
             self._update(before, reply),
             lossy=client._layout.trainable,
-            residual=(client._store.get(key) if compression.fraction < 1 else None) or {},
+            residual=(client._store.get(key) if carries_over else None) or {},
         )
         if residual:
             client._store[key] = residual

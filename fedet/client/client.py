@@ -16,7 +16,7 @@ from fedet._version import __version__
 from fedet.client.declining import DecliningClient, Interruptible
 from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
 from fedet.client.store import ContextStore, Store, personal_key, serving_context
-from fedet.client.visit import Visit
+from fedet.client.visit import Visit, serving_device
 from fedet.data.files import load_arrays
 from fedet.data.source import Source, as_source
 from fedet.device import Device, Limits
@@ -53,9 +53,10 @@ class ExecuTorchClient(NumPyClient):
         client_id: Tells this client's shuffling and dropout from that of the others.
             `client_app` fills it in with the node's `partition-id`, or else its node id.
         device: The `Device` whose limits this client obeys, and whose folder keeps its state.
-            Under `client_app`, the one that the node config names as `fedet-device` wins.
+            Under any `ClientApp`, the one that the node config names as `fedet-device` wins.
         store: Keeps personal tensors and compression residuals between rounds. By default the
             device does, or else the node's `context.state`, or else this object.
+            `Device.latest_model` sees only the device's.
         method: The program's joint method, if it has several.
         threads: The number of threads for the process's runtime.
 
@@ -82,15 +83,17 @@ class ExecuTorchClient(NumPyClient):
         if store is not None and not isinstance(store, Store):
             raise ConfigError(f"store is {store!r:.80}, but must have a dict's get and [key] =.")
         visit = Visit.current()
-        self._device = device if visit is None else visit.choose_device(device)
+        self._device = serving_device(device) if visit is None else visit.choose_device(device)
         self._brings_program = program is not None
         source = (
             self._wanted_program(visit) if program is None else as_program(program, self._device)
         )
         self._program = self._load(source, method, threads)
         self._layout = self._program.layout(patterns_of(personal))
+        manifest = self._program.manifest
+        targets = None if manifest.features == manifest.inputs else "y"
         train, test = (
-            load_arrays(data) if isinstance(data, str | os.PathLike) else data
+            load_arrays(data, y=targets) if isinstance(data, str | os.PathLike) else data
             for data in (train, test)
         )
         self._train, self._test = train, test
@@ -224,18 +227,21 @@ class ExecuTorchClient(NumPyClient):
     def _holding(self, request: Tensors) -> Iterator[Trainer]:
         """The trainer with a request's model in it. The device keeps one that the trainer takes."""
         sent, device = self._layout.to_state(request), self._device
-        shared = {name: array for name, array in sent.items() if name not in self._layout.personal}
         # A request's personal entries are only where a client starts from.
         with self._program.holding(sent | self._personal()) as trainer:
             if device is not None:
                 if self._brings_program and device._find(self._program.digest) is None:
                     device._cache_program(self._program.source)
-                device._save_global(self._program.digest, trainer.manifest.method, shared)
+                method, personal = trainer.manifest.method, self._layout.personal
+                device._save_global(self._program.digest, sent, method, personal)
             yield trainer
 
     def _source(self, data: Any) -> Source:
-        unbatched = {i for i, spec in enumerate(self._program.manifest.inputs) if not spec.batched}
-        return as_source(data, lambda index, _: index in unbatched)
+        specs = self._program.manifest.inputs
+        by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
+        return as_source(
+            data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
+        )
 
     def _count(self, data: Any) -> int:
         return 0 if data is None else len(self._source(data))
@@ -243,6 +249,7 @@ class ExecuTorchClient(NumPyClient):
     def _read(self, parameters: Sequence[Any], config: Config) -> tuple[Tensors, RoundConfig]:
         settings = RoundConfig.parse(config)
         self._check_program(config)
+        self._device = serving_device(self._device)
         if self._layout.personal and (context := serving_context()) is not None:
             self._node_store = ContextStore(context)
         return self._layout.named(parameters), settings

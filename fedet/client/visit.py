@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from flwr.app import Context, Message
 
-from fedet.client.store import ContextStore
+from fedet.client.store import ContextStore, serving_context
 from fedet.device import Device, Limits
 from fedet.device.fitness import require_fit
 from fedet.device.limits import admit
@@ -51,10 +51,7 @@ class Visit:
             _current.reset(token)
 
     def choose_device(self, own: Device | None) -> Device | None:
-        """The node's folder wins over the app's, since its limits are the owner's."""
-        if self.device is None or (own is not None and own.folder == self.device.folder):
-            return own
-        return self.device
+        return _chosen(self.device, own)
 
     def program(self, device: Device | None) -> Program | None:
         """The program that the request names, from the device or from the request itself."""
@@ -87,6 +84,17 @@ class Visit:
             return delivery.unpack(digest, self.store.get(_PROGRAM) or {})
         except ProgramError:
             return None
+
+
+def serving_device(own: Device | None) -> Device | None:
+    """`Visit.choose_device` for a stock `ClientApp`, whose messages make no visit."""
+    context = serving_context()
+    return own if context is None else _chosen(_named_device(context.node_config), own)
+
+
+def _chosen(named: Device | None, own: Device | None) -> Device | None:
+    """The node's folder wins over the app's, since its limits are the owner's."""
+    return own if named is None or (own is not None and own.folder == named.folder) else named
 
 
 def _named_device(node_config: Mapping[str, object]) -> Device | None:

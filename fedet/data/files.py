@@ -33,8 +33,11 @@ def load_arrays(path: str | os.PathLike[str], *, x: str = "x", y: str | None = "
             `x.0` and `x.1` a tuple.
         y: The name of the targets, or None for a program that takes none.
     """
-    source = Path(path).expanduser()
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"load_arrays takes the path of a folder or an .npz, not {path!r:.80}.")
+    source = Path(path)
     try:
+        source = source.expanduser()
         if source.is_dir():
             files = {file.stem: partial(_from_file, file) for file in source.glob("[!.]*.npy")}
             if not files:

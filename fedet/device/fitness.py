@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import psutil
 
 from fedet.device.limits import Limits
@@ -104,8 +105,8 @@ def _not_ready(check: Callable[[], bool | str] | str) -> str | None:
         return f"its ready check failed with {error!r:.200}"
     if isinstance(answer, str) and answer:
         return f"it is not ready: {answer[:200].rstrip('.')}"
-    if answer is None:
-        return "its ready check returned None, and must return True, False or a reason"
+    if not isinstance(answer, bool | np.bool_ | str):  # An exit status would read backwards.
+        return f"its ready check returned {answer!r:.80}, and must return True, False or a reason"
     return None if answer else "it is not ready"
 
 

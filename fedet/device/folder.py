@@ -1,6 +1,7 @@
 """One device, as the folder that holds all that it keeps."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from fedet.device import programs
@@ -28,7 +29,10 @@ class Device:
             raise ConfigError(f"A device needs the path of a folder, not {folder!r:.80}.")
         if limits is not None and not isinstance(limits, Limits):
             raise ConfigError(f"limits is {limits!r:.80}, but must be a fedet.Limits.")
-        self.folder = Path(folder).expanduser().resolve()
+        try:
+            self.folder = Path(folder).expanduser().resolve()
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ConfigError(f"Cannot find {folder!r:.80} ({error}). Check the path.") from error
         if os.path.isfile(self.folder):  # noqa: PTH113 - Path.is_file raises on a closed folder.
             raise ConfigError(f"{self.folder} is a file. Name the device's folder.")
         self._defaults = limits or Limits()
@@ -70,10 +74,11 @@ class Device:
                 f"The program {digest[:12]} is missing from {self.folder}, or damaged. The next "
                 "round brings it again; so does `fedet install`."
             )
-        shared, info = found
+        sent, info = found
         trainer = Trainer(program, method=info["method"], threads=threads)
-        personal = self._state.get(f"{digest}.personal") or {}
-        trainer.load_state_dict(trainer.state_dict() | personal | shared)
+        stored = (self._state.get(f"{digest}.personal") if info["personal"] else None) or {}
+        personal = {name: stored[name] for name in info["personal"] if name in stored}
+        trainer.load_state_dict(trainer.state_dict() | sent | personal)
         return trainer
 
     def _admit(self, program: Program) -> None:
@@ -114,8 +119,10 @@ class Device:
         # An application may still load the last program, until this one has a model.
         self._trim(program.digest, serving)
 
-    def _save_global(self, digest: str, method: str, tensors: Tensors) -> None:
-        self._state.save_global(digest, tensors, method)
+    def _save_global(
+        self, digest: str, tensors: Tensors, method: str, personal: Collection[str]
+    ) -> None:
+        self._state.save_global(digest, tensors, method, personal)
         self._cache.touch(digest)
         self._trim(digest)
 

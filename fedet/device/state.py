@@ -1,6 +1,7 @@
 """The tensors that a device keeps for each program. docs/formats.md gives the layout."""
 
 import contextlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +54,15 @@ class DiskStore:
         found = _read(self._latest, _LATEST)
         return None if found is None else checked_digest(found[1].get("program"))
 
-    def save_global(self, digest: str, tensors: Tensors, method: str) -> None:
+    def save_global(
+        self, digest: str, tensors: Tensors, method: str, personal: Collection[str] = ()
+    ) -> None:
         """Keep a global model. Flash wears out, so a file that would not change is not written.
 
         The server has the original, so a damaged copy is simply replaced.
         """
         path, kind = self._place(f"{digest}.global")
-        _update(path, kind, tensors, {"method": method})
+        _update(path, kind, tensors, {"method": method, "personal": sorted(personal)})
         _update(self._latest, _LATEST, {}, {"program": digest})
 
     def remove_global(self, digest: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import fedet
 from fedet.cli import main
@@ -72,6 +73,25 @@ def test_each_fault_is_one_finding(run, message):
     code, text = run(*DOCTOR)
     assert (code, text.count("FAIL")) == (1, 1), text
     assert re.search(f"FAIL +{message}", text), text
+
+
+def test_a_damaged_global_model_is_only_a_note(run):
+    flip_a_bit(next(DEVICE.rglob("global.*")))
+    code, text = run(*DOCTOR)
+    assert code == 0 and re.search("note +state +.*next round replaces it", text), text
+
+
+def test_a_program_whose_rows_cannot_be_shuffled(run):
+    class Graph(torch.nn.Linear):
+        def forward(self, x, edges):
+            return edges @ super().forward(x)
+
+    x = torch.tensor(X[:6]), torch.rand(6, 6, generator=torch.Generator().manual_seed(0))
+    example = x, torch.tensor(Y[:6])
+    fedet.export(Graph(4, 3), torch.nn.CrossEntropyLoss(), example).save("model.pte")
+    np.savez("data.npz", y=Y[:6], **{"x.0": x[0].numpy(), "x.1": x[1].numpy()})
+    code, text = run(*DOCTOR)
+    assert code == 0 and "must set shuffle to false" in text, text
 
 
 def test_it_does_not_vouch_for_data_that_it_has_not_seen(run):

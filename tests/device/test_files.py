@@ -61,6 +61,36 @@ def test_several_inputs_and_other_names(tmp_path, write):
     np.testing.assert_equal(pair, (tuple(numbered.values()), None))
 
 
+def test_inputs_in_another_order_than_the_models(tmp_path):
+    class Shifted(torch.nn.Linear):
+        def forward(self, rows, offset):
+            return super().forward(rows) + offset
+
+    model, x = Shifted(4, 3), {"rows": X, "offset": np.float32([1, 0, -1])}
+    example = {"rows": torch.tensor(X[:8]), "offset": torch.tensor(x["offset"])}
+    loss = torch.nn.CrossEntropyLoss()
+    program = fedet.export(model, loss, (example, torch.tensor(Y[:8])))
+    npz(tmp_path / "data", y=Y, **{f"x.{name}": array for name, array in x.items()})
+    client = fedet.ExecuTorchClient(program, test=tmp_path / "data")
+    expected = loss(model(torch.tensor(X), example["offset"]), torch.tensor(Y)).item()
+    assert client.evaluate(client.get_parameters(), {})[:2] == (pytest.approx(expected), 21)
+
+
+def test_a_program_that_takes_no_targets(tmp_path):
+    model = fleet.mlp()
+    program = fedet.export(model, lambda out, _: out.square().mean(), (torch.tensor(X[:8]), None))
+    npz(tmp_path / "data", x=X)
+    client = fedet.ExecuTorchClient(program, test=tmp_path / "data")
+    expected = model(torch.tensor(X)).square().mean().item()
+    assert client.evaluate(client.get_parameters(), {})[:2] == (pytest.approx(expected), 21)
+
+
+@pytest.mark.parametrize("path", [None, (X, Y), "~no-such-user/data"])
+def test_what_is_no_path(path):
+    with pytest.raises(fedet.DataError, match="folder"):
+        load_arrays(path)
+
+
 def test_two_unnamed_arrays_are_x_and_y(tmp_path):
     npz(tmp_path / "data", X, Y)
     np.testing.assert_equal(load_arrays(tmp_path / "data"), (X, Y))

@@ -1,7 +1,10 @@
 """Power, heat and the owner's own check. The tests supply psutil's readings."""
 
+import os
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
@@ -58,7 +61,10 @@ def test_a_system_with_no_sensors_is_fit(monkeypatch):
         (lambda: True, None),
         (lambda: False, "it is not ready"),
         (lambda: "in use", "it is not ready: in use"),
+        (lambda: np.float32(2) > 1, None),
         (lambda: None, "returned None"),
+        (lambda: os.system("exit 1"), "returned 256"),
+        (lambda: Path("absent").exists, "must return True, False"),
         (lambda: 1 / 0, "ZeroDivisionError"),
         ("echo fine", None),
         ("exit 3", "it is not ready"),

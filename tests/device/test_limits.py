@@ -5,7 +5,9 @@ import itertools
 from pathlib import Path
 
 import pytest
+from flwr.clientapp import ClientApp
 from flwr.common import Code, FitIns, ndarrays_to_parameters
+from flwr.server import strategy as legacy
 
 import fedet
 from fedet.runtime import bindings
@@ -153,6 +155,32 @@ def test_the_nodes_folder_wins_over_the_apps(tmp_path):
     result = run(nodes(tmp_path, device=fedet.Device(tmp_path / "lax")))
     assert "pinned" in result.history[0].failures[0].reason
     assert_close(result.state_dict, fleet.train(mlp(), PARTS[0]))
+
+
+@pytest.mark.parametrize("prebuilt", [False, True])
+def test_the_nodes_folder_holds_under_a_stock_client_app(tmp_path, prebuilt):
+    def build(node):
+        return fedet.ExecuTorchClient(fleet.program(), PARTS[node]).to_client()
+
+    def client_fn(context):
+        return clients[context.node_id] if prebuilt else build(context.node_id)
+
+    def serve(message, context):
+        context.node_config["fedet-device"] = str(tmp_path / str(context.node_id))
+        return ClientApp(client_fn)(message, context)
+
+    clients = [build(0), build(1)]
+    with_limits(tmp_path / "1", "programs = []")
+    result = run(serve, strategy=legacy.FedAvg())
+    assert ["pinned" in failure.reason for failure in result.history[0].failures] == [True]
+    assert_close(result.state_dict, fleet.train(mlp(), PARTS[0]))
+    assert_close(fedet.Device(tmp_path / "0").latest_model().state_dict(), fleet.state_of(mlp()))
+
+
+@pytest.mark.parametrize("folder", ["~no-such-user/device", "a\0b"])
+def test_a_path_that_leads_nowhere(folder):
+    with pytest.raises(fedet.ConfigError, match="Check the path"):
+        fedet.Device(folder)
 
 
 def test_a_mistyped_node_config_is_not_read_as_no_device(tmp_path):

@@ -141,6 +141,24 @@ def test_residuals_survive_a_restart(tmp_path):
     assert any((lost[name] != whole[name]).any() for name in whole)
 
 
+def test_a_new_run_does_not_get_the_last_runs_residual(tmp_path):
+    first, second = (run(nodes(tmp_path), rounds=2, compression="topk") for _ in range(2))
+    assert_same(second.state_dict, first.state_dict)
+
+
+def test_the_latest_model_is_the_one_scored_before_the_device_has_trained(tmp_path):
+    device, start = fedet.Device(tmp_path), fleet.train(mlp(), PARTS[1])
+    client = fedet.ExecuTorchClient(
+        fleet.program(), PARTS[0], PARTS[0], personal="head.*", device=device
+    )
+    client.evaluate(list(start.values()), {})
+    assert_same(device.latest_model().state_dict(), start)
+
+    client.fit(list(start.values()), fleet.IN_ORDER)
+    trained = fleet.train(fleet.loaded(mlp, start), PARTS[0])
+    assert_close(device.latest_model().state_dict(), start | {name: trained[name] for name in HEAD})
+
+
 def test_a_kill_at_any_point_of_a_write_leaves_the_old_file_or_the_new(tmp_path):
     command = [sys.executable, "-c", KILL_EVERYWHERE]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
@@ -164,14 +182,15 @@ def test_a_full_disk_destroys_nothing(tmp_path):
 )
 def test_a_damaged_file_that_only_the_device_has_is_named_and_left(tmp_path, kind, options):
     app = nodes(tmp_path, **options)
-    run(app, compression="topk", **options)
+    options = options | {"compression": "topk", "run_dir": tmp_path / "run"}
+    run(app, **options)
     flip_a_bit(path := state_file(tmp_path / "0", kind))
     damaged = path.read_bytes()
-    (failure,) = run(app, compression="topk", **options).history[0].failures
+    (failure,) = run(app, rounds=2, resume=True, **options).history[-1].failures
     assert f"{path} is damaged" in failure.reason
     assert path.read_bytes() == damaged
     path.unlink()
-    assert not run(app, compression="topk", **options).history[0].failures
+    assert not run(app, rounds=3, resume=True, **options).history[-1].failures
 
 
 def test_state_from_a_newer_fedet_is_refused(tmp_path):
