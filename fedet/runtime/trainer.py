@@ -147,9 +147,12 @@ class Trainer:
                 "refer to them, so shuffling would corrupt the data. Set shuffle to false."
             )
         source = self._source(data)
+        if len(source) < (size if flag("drop_last", drop_last) else manifest.min_rows):
+            cause = f"drop_last needs {size}" if drop_last else self._rows_taken()
+            raise DataError(f"The data has {len(source)} examples, but {cause}.")
         batches = _batches(
             len(source), size, whole("epochs", epochs, 1),
-            order if flag("shuffle", shuffle) else None, flag("drop_last", drop_last),
+            order if flag("shuffle", shuffle) else None, drop_last,
         )  # fmt: skip
         seen = np.zeros(len(source), dtype=bool)
         total, count, steps, skipped, stopped = 0.0, 0, 0, 0, False
@@ -172,9 +175,6 @@ class Trainer:
                 seen[indices], count, steps = True, count + rows, steps + 1
                 if steps == limit:
                     break
-            if not steps:
-                cause = f"drop_last needs {size}" if drop_last else self._rows_taken()
-                raise DataError(f"The data has {len(source)} examples, but {cause}.")
         if skipped:
             message = f"The short last batch was skipped: {self._rows_taken()}."
             warnings.warn(message, FedetWarning, stacklevel=2)

@@ -111,3 +111,8 @@ def test_ordinary_data(case, trainer, form):
         assert loss == pytest.approx(case.loss(case.model(case.x[:3]), case.y[:3]).item(), rel=1e-5)
     trainer.fit(data, epochs=2, lr=0.1, shuffle=False)
     case.assert_close(trainer.state_dict(), case.reference(33, lr=0.1)[0])
+
+
+def test_data_that_gives_no_step_is_refused_before_any_epoch(case, trainer):
+    with pytest.raises(fedet.DataError, match="drop_last needs 32"):
+        trainer.fit(case.data(5), drop_last=True, epochs=10**15)
