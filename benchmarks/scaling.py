@@ -1,8 +1,9 @@
 """How cost grows with the work, whether memory leaks, and how long export takes.
 
-python -m benchmarks.scaling
+python -m benchmarks.scaling [--only growth|leaks]
 """
 
+import argparse
 import statistics
 import time
 
@@ -10,7 +11,6 @@ import torch
 
 import fedet
 from benchmarks import memory, models, tables
-from examples.resnet18 import build_model
 
 ROUNDS, STEPS, LOADS = 9, 10_000, 200
 
@@ -55,27 +55,29 @@ def drift(action, count):
 
 
 def resnet18():
+    from examples.resnet18 import build_model  # It would warm the first export's imports.
+
     return models.classifier(build_model(full=True), (3, 32, 32))
 
 
-def main():
-    torch.set_num_threads(1)
-    start = time.perf_counter()
-    program, data, _ = exported(models.lenet, 32)
-    lenet_seconds = time.perf_counter() - start
+def growth_table():
     rows = [
         growth(f"`{builder.__name__}`, batch 32 to 320", *(exported(builder, n) for n in (32, 320)))
         for builder in (models.lenet, models.cnn, models.transformer)
     ]
     sides = (exported(lambda side=side: models.resnet8(side), 32) for side in (32, 101))
     rows.append(growth("`resnet8`, 32 x 32 to 101 x 101", *sides))
-    print(tables.table("Growth", ["Change", "Work", "Time", "Working memory", "File"], rows))
+    return tables.table("Growth", ["Change", "Work", "Time", "Working memory", "File"], rows)
+
+
+def leaks_table():
+    program, data, lenet_seconds = exported(models.lenet, 32)
 
     def load(count):
         for _ in range(count):
             fedet.Trainer(fedet.load(program.to_bytes())).fit(data)
 
-    trainer = fedet.Trainer(program)
+    trainer = fedet.Trainer(program, threads=1)
     steps = drift(lambda count: trainer.fit(data, epochs=count, lr=1e-4, momentum=0.9), STEPS)
     rows = [
         [f"Resident size over {STEPS:,} steps of `lenet`", steps],
@@ -83,7 +85,17 @@ def main():
         ["Export of `lenet`, with the compiler's import", f"{lenet_seconds:.1f} s"],
         ["Export of ResNet-18, every layer trainable", f"{exported(resnet18, 32)[2]:.0f} s"],
     ]
-    print("\n" + tables.table("Leaks and export", ["Measure", "Result"], rows))
+    return tables.table("Leaks and export", ["Measure", "Result"], rows)
+
+
+def main():
+    parts = {"leaks": leaks_table, "growth": growth_table}  # The first export is the cold one.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    torch.set_num_threads(1)
+    for name in [only] if only else parts:
+        print(parts[name](), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

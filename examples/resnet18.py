@@ -34,8 +34,11 @@ def main(full=False):
     train, test = map(enlarged, digits())
     model = build_model(full)
     program = fedet.export(model, F.cross_entropy, (train[0][:32], train[1][:32]))
-    config = {"optimizer": "adamw", "lr": 5e-3 if full else 1e-2}
-    result = fedet.simulate(program, iid(train, 3), rounds=3, test=test, config=config)
+
+    def config(number):
+        return {"optimizer": "adamw", "lr": 5e-3 if number <= 3 else 1e-3}
+
+    result = fedet.simulate(program, iid(train, 3), rounds=6, test=test, config=config)
 
     fedet.apply_state(model, result.state_dict)
     accuracy = (model.eval()(test[0]).argmax(1).numpy() == test[1]).mean()

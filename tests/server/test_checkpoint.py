@@ -101,7 +101,7 @@ folder = pathlib.Path(sys.argv[1])
 parts = [tuple(np.load(path).values()) for path in sorted(folder.glob("*.npz"))]
 fedet.simulate(
     folder / "model.pte", parts, client_tests=parts, strategy=FedAdam(), run_dir=folder,
-    on_round=die_while_saving_the_next_round,
+    on_round=die_while_saving_the_next_round, workers=0,
 )
 """
 
