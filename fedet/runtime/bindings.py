@@ -9,10 +9,16 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from fedet.errors import ConfigError
+from fedet.errors import ConfigError, FedetWarning
 
 _PORTABLE_LIB = "executorch.extension.pybindings.portable_lib"
 _OUTPUT_SWITCH = "EXECUTORCH_PYBINDINGS_TENSOR_OUTPUT"
+# Loaded in this order, XNNPACK is linked to torch's copy of cpuinfo, and misreads it.
+_CROSSED = [
+    "torch._C",
+    "executorch.extension.training.pybindings._training_lib",
+    "executorch.extension.pybindings._C",
+]
 
 generation = 0
 """Counts thread pools. A loaded method points into the pool that it was loaded under."""
@@ -66,6 +72,16 @@ def native() -> Any:
             del os.environ[_OUTPUT_SWITCH]
     if is_lean() and not hasattr(library, "ExecuTorchResult"):
         raise ConfigError("The lean runtime needs executorch 1.6. Upgrade, or unset FEDET_RUNTIME.")
+    if (
+        sys.platform == "linux"
+        and [name for name in list(sys.modules) if name in _CROSSED] == _CROSSED
+    ):
+        warnings.warn(
+            "executorch.extension.training was imported before ExecuTorch's runtime, so XNNPACK "
+            f"picks slower kernels, which round differently. Import {_PORTABLE_LIB} first.",
+            FedetWarning,
+            stacklevel=1,
+        )
     return library
 
 

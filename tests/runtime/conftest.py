@@ -6,6 +6,11 @@ import torch
 from torch import nn
 
 import fedet
+from fedet.runtime import bindings
+
+# Before any test module imports ExecuTorch's training extension, which would slow XNNPACK and
+# change its rounding in this process, and not in the ones that tests start.
+bindings.native()
 
 
 class Case:

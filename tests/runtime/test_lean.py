@@ -78,3 +78,12 @@ def test_the_choice_where_torch_is_installed(tmp_path, runtime, answer):
     code = "from fedet.runtime import bindings; print(bindings.is_lean())"
     done = python("-c", code, cwd=tmp_path, runtime=runtime)
     assert answer in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it comes from how ELF symbols are bound")
+@pytest.mark.parametrize("first", ["torch", "executorch.extension.pybindings.portable_lib"])
+def test_an_order_of_imports_that_slows_xnnpack_is_named(tmp_path, first):
+    code = f"import {first}, executorch.extension.training, fedet.runtime.bindings as b; b.native()"
+    done = python("-c", code, cwd=tmp_path, runtime="torch")
+    assert done.returncode == 0, done.stderr
+    assert ("picks slower kernels" in done.stderr) == (first == "torch")
