@@ -24,6 +24,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.tables import table
 from fedet.data import dirichlet, fashion_mnist
 from fedet.simulation.processes import usable_cores
 
@@ -116,11 +117,6 @@ def fastest(jobs, repeats):
     return {name: min(runs, key=lambda each: each["seconds"]) for name, runs in results.items()}
 
 
-def table(title, header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return f"### {title}\n\n" + "\n".join("| " + " | ".join(line) + " |" for line in lines)
-
-
 def workers_of(count):
     return f"{count} worker{'s' * (count > 1)}"
 
@@ -170,28 +166,34 @@ def scale(folder, options):
         model, loss, batch = lenet()
         fedet.export(model, loss, batch(32)).save(folder / "fashion-mnist.pte")
     # A round of 100 clients is a whole epoch, so it takes a hundred times the training.
-    runs = [(10_000, options.scale_rounds, 1), (10_000, options.scale_rounds, 2), (100, 3, 2)]
+    cores, many = usable_cores(), (10_000, options.scale_rounds)
+    runs = [(*many, 1, 1), (*many, 1, cores), (*many, 2, cores)]
+    runs += [(100, 3, 1, cores), (100, 3, 2, cores)]
     jobs = {each: functools.partial(scale_job, folder, *each) for each in runs}
     results = fastest(jobs, options.repeats)
     rows = [
         [
             f"{clients:,}",
             str(workers),
+            str(used),
             *(f"{result[key] * 1e3:.2f}" for key in ("seconds", "cpu", "training")),
             f"{(result['seconds'] - result['training'] / workers) * 1e3:.2f}",
             f"{result['memory'] / 1e6:,.0f}",
         ]
-        for (clients, _, workers), result in results.items()
+        for (clients, _, workers, used), result in results.items()
     ]
-    one, two, few = results.values()
-    header = ["Clients", "Workers", "A client, ms", "Its CPU time, ms", "Its training, ms"]
+    confined, one, two, few_on_one, few = results.values()
+    header = ["Clients", "Workers", "Cores", "A client, ms", "Its CPU time, ms", "Its training, ms"]
     title = "LeNet on Fashion-MNIST, 100 clients a round"
     return (
         f"{table(title, [*header, 'Overhead, ms', 'Peak memory, MB'], rows)}\n\n"
         "Times are for each client trained. Training is `Trainer.fit` alone, and overhead is the "
         "rest of the wall-clock time. Memory is the sum of all the processes' peaks. "
-        f"10,000 clients take {two['memory'] / few['memory']:.2f} times the memory of 100, and "
-        f"two workers run them {one['seconds'] / two['seconds']:.2f} times as fast as one."
+        f"10,000 clients take {two['memory'] / few['memory']:.2f} times the memory of 100. "
+        f"Two workers run 100 clients {few_on_one['seconds'] / few['seconds']:.2f} times as fast "
+        f"as one. They run 10,000 clients {one['seconds'] / two['seconds']:.2f} times as fast, or "
+        f"{confined['seconds'] / two['seconds']:.2f} times if the one shares a core with the "
+        "server."
     )
 
 

@@ -30,25 +30,25 @@ def peak_memory(process):
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
-def training_alone(program, partitions):
+def training_alone(trainer, partition):
     """The seconds that `Trainer.fit` takes for one client, with no federation around it."""
-    trainer, samples = fedet.Trainer(program, threads=1), []
-    for partition in partitions:
-        started = time.thread_time()
-        trainer.fit(partition, **OPTIONS)
-        samples.append(time.thread_time() - started)
-    return statistics.median(samples)
+    started = time.thread_time()
+    trainer.fit(partition, **OPTIONS)
+    return time.thread_time() - started
 
 
-def measure(folder, clients, rounds, workers):
+def measure(folder, clients, rounds, workers, cores):
     """Seconds are for each client trained, after the first round."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     program = fedet.load(folder / "fashion-mnist.pte")
     partitions = iid(tuple(np.load(folder / f"train-{axis}.npy") for axis in "xy"), clients)
-    cpu, peaks = [], []
+    trainer, cpu, peaks, alone = fedet.Trainer(program, threads=1), [], [], []
 
     def look(record):
         if len(record.participants) != COHORT:
             raise RuntimeError(f"Not all {COHORT} clients trained: {record}")
+        if record.round > 1:  # Between the rounds, so that the machine's drift reaches both.
+            alone.extend(training_alone(trainer, partitions[i]) for i in record.participants[:20])
         if record.round in (1, rounds):
             cpu.append(sum(sum(process.cpu_times()[:2]) for process in family()))
             peaks.append(sum(map(peak_memory, family())))
@@ -65,8 +65,8 @@ def measure(folder, clients, rounds, workers):
     )
     return {
         "seconds": statistics.mean(record.seconds for record in result.history[1:]) / COHORT,
-        "cpu": (cpu[-1] - cpu[0]) / (rounds - 1) / COHORT,
-        "training": training_alone(program, partitions[: clients // 10]),
+        "cpu": (cpu[-1] - cpu[0] - sum(alone)) / (rounds - 1) / COHORT,
+        "training": statistics.median(alone),
         "memory": peaks[-1],
     }
 

@@ -17,8 +17,9 @@ from fedet.client.declining import DecliningClient, Interruptible
 from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
 from fedet.client.store import ContextStore, Store, personal_key, serving_context
 from fedet.client.visit import Visit, serving_device
+from fedet.data.batch import source_for
 from fedet.data.files import load_arrays
-from fedet.data.source import Source, as_source
+from fedet.data.source import Source
 from fedet.device import Device, Limits
 from fedet.device.fitness import Watch, cap_threads, require_fit
 from fedet.errors import ConfigError, DataError, ProgramError
@@ -237,11 +238,7 @@ class ExecuTorchClient(NumPyClient):
             yield trainer
 
     def _source(self, data: Any) -> Source:
-        specs = self._program.manifest.inputs
-        by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
-        return as_source(
-            data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
-        )
+        return source_for(data, self._program.manifest.inputs)
 
     def _count(self, data: Any) -> int:
         return 0 if data is None else len(self._source(data))

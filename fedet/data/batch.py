@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.source import as_array
+from fedet.data.source import Source, as_array, as_source
 from fedet.errors import DataError
 
 
@@ -30,6 +30,14 @@ class InputSpec:
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape[1:]) if self.batched else self.shape
+
+
+def source_for(data: Any, specs: Sequence[InputSpec]) -> Source:
+    """``data`` as a source, in which an input with no batch axis goes whole into each batch."""
+    by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
+    return as_source(
+        data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
+    )
 
 
 def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np.ndarray:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.batch import conform
-from fedet.data.source import Source, as_pair, as_source, leaves
+from fedet.data.batch import conform, source_for
+from fedet.data.source import Source, as_pair, leaves
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, NonFiniteError
 from fedet.program import Manifest, Program
 from fedet.runtime import bindings, inference
@@ -202,11 +202,7 @@ class Trainer:
         return inference.predict(self._session, self._manifest, self._source((x,)), output)
 
     def _source(self, data: Any) -> Source:
-        specs = self._manifest.inputs
-        by_name = {spec.name: spec for spec in specs}
-        source = as_source(
-            data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
-        )
+        source = source_for(data, self._manifest.inputs)
         if not len(source):
             raise DataError("The data has no examples.")
         return source
@@ -248,7 +244,7 @@ class Trainer:
 
 def random_streams(seed: int) -> list[np.random.Generator]:
     """Independent generators for the order of examples and for noise."""
-    return np.random.default_rng(seed).spawn(2)
+    return [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[i])) for i in range(2)]
 
 
 def _require_finite(tensors: Mapping[str, np.ndarray], context: str) -> None:

@@ -1,9 +1,9 @@
 """One stage of a round on the wire: requests out, screened replies back."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from flwr.app import Array, Message, RecordDict
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.errors import ConfigError, FedetError
@@ -11,7 +11,7 @@ from fedet.privacy.secagg import SecAgg, check_step, secure_mean
 from fedet.server.history import Failure, Stage
 from fedet.server.screening import Report, odd_metrics, read_report, read_update
 from fedet.wire import Layout, Tensors, messages
-from fedet.wire.arrays import QuickArray, listing
+from fedet.wire.arrays import listing, to_local_record, to_record
 from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY
 from fedet.wire.delivery import Courier, wants_program
 from fedet.wire.messages import COUNT
@@ -117,7 +117,7 @@ class Exchange:
 
         A `stock` strategy never sends a reply's arrays on, so they need not be Flower's own class.
         """
-        kind = QuickArray if stock else Array
+        pack = to_local_record if stock else to_record
         legacy = any(messages.is_legacy(r.content) for r in self._requests.values())
         odd = odd_metrics([report.metrics for report in self.reports.values()], legacy=legacy)
         if odd:
@@ -135,7 +135,7 @@ class Exchange:
             count = 1 if equal_weights else metrics[COUNT]
             metrics[self._weight_key] = 1 if equal_weights else report.weight or count
             del metrics[COUNT]
-            content = messages.make_reply(request.content, report.arrays, count, metrics, kind)
+            content = messages.make_reply(request.content, report.arrays, count, metrics, pack)
             replies.append(Message(content, reply_to=request))
         return replies
 
@@ -149,38 +149,49 @@ class Exchange:
             )
         return report
 
-    def _transmit(self, requests: list[Message]) -> dict[int, Message]:
+    def _transmit(self, requests: list[Message]) -> Iterable[Message]:
         if not requests:
-            return {}
+            return []
         contents = {id(request.content): request.content for request in requests}
         sizes = {key: messages.size(content) for key, content in contents.items()}
         self.bytes_down += sum(sizes[id(request.content)] for request in requests)
-        replies = self._grid.send_and_receive(requests, timeout=self._timeout)
-        return {reply.metadata.src_node_id: reply for reply in replies}
+        # A simulated grid lets the screening overlap with the work of the other clients.
+        send = getattr(self._grid, "stream", self._grid.send_and_receive)
+        return send(requests, timeout=self._timeout)
 
     def _send(self, requests: list[Message], check: Check) -> list[Message]:
         """One reply for each request. A missing or refused one becomes an error."""
-        requests = sorted(requests, key=_node)
-        by_node = self._transmit(requests)
-        lacking = [r for r in requests if _node(r) in by_node and wants_program(by_node[_node(r)])]
-        for request in lacking:
-            del by_node[_node(request)]
-        by_node |= self._transmit(self._courier.with_program(lacking))
-        replies = []
-        for request in requests:
-            reply = by_node.get(_node(request))
-            try:
-                if reply is None:
-                    raise FedetError("No reply came in time.")
-                if reply.has_error():
-                    raise FedetError(reply.error.reason or f"Error code {reply.error.code}.")
-                self.bytes_up += messages.size(reply.content)
-                check(request, reply.content)
-            except FedetError as error:
-                self.failures.append(Failure(_node(request), self._stage, str(error)[:2000]))
-                reply = messages.error_reply(request, str(error))
-            replies.append(reply)
-        return replies
+        asked = {_node(request): request for request in sorted(requests, key=_node)}
+        replies: dict[int, Message] = {}
+        lacking = []
+        for reply in self._transmit(list(asked.values())):
+            if (node := reply.metadata.src_node_id) not in asked:
+                continue
+            if wants_program(reply):
+                lacking.append(asked[node])
+            else:
+                replies[node] = self._screen(asked[node], reply, check)
+        for reply in self._transmit(self._courier.with_program(sorted(lacking, key=_node))):
+            if (node := reply.metadata.src_node_id) in asked:
+                replies[node] = self._screen(asked[node], reply, check)
+        for node, request in asked.items():
+            if node not in replies:
+                replies[node] = messages.error_reply(request, "No reply came in time.")
+            if replies[node].has_error():
+                reason = str(replies[node].error.reason)[:2000]
+                self.failures.append(Failure(node, self._stage, reason))
+        self.reports = dict(sorted(self.reports.items()))
+        return [replies[node] for node in asked]
+
+    def _screen(self, request: Message, reply: Message, check: Check) -> Message:
+        try:
+            if reply.has_error():
+                raise FedetError(reply.error.reason or f"Error code {reply.error.code}.")
+            self.bytes_up += messages.size(reply.content)
+            check(request, reply.content)
+        except FedetError as error:
+            return messages.error_reply(request, str(error))
+        return reply
 
 
 def _node(request: Message) -> int:

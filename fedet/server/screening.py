@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import RecordDict
+from flwr.app import ConfigRecord, RecordDict
 
 from fedet.errors import FedetError, ProgramError, StateError
 from fedet.wire import Tensors, compression, messages
@@ -36,7 +36,7 @@ class Report:
 
 def read_report(request: RecordDict, reply: RecordDict, *, digest: str, weight_key: str) -> Report:
     """A reply's metrics, if it is from the right program and they are sane. Raises otherwise."""
-    details: Any = reply.config_records.get(messages.DETAILS, {})
+    details: Any = messages.records(reply, ConfigRecord).get(messages.DETAILS, {})
     if (theirs := details.get(PROGRAM_KEY, digest)) != digest:
         raise ProgramError(
             f"The reply is from the program with digest {str(theirs)[:12]}, not {digest[:12]}."
@@ -71,7 +71,7 @@ def read_report(request: RecordDict, reply: RecordDict, *, digest: str, weight_k
 
 def read_update(sent: Tensors, reply: RecordDict, *, compressed: bool) -> Tensors:
     """A reply's arrays, decoded, if they are a finite update of `sent`. Raises otherwise."""
-    record = reply.array_records[messages.array_key(reply)]
+    record = messages.array_record(reply)
     if not compression.is_compressed(record):
         return checked_update(sent, messages.read_arrays(reply, list(sent)))
     if not compressed:

@@ -13,7 +13,7 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -115,7 +115,15 @@ class _Actor:
         except WorkerError as error:
             raise WorkerError(f"A worker cannot load the clients. {error}") from error
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        return map(self._run, jobs)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._stop()
+
+    def _run(self, job: Job) -> Outcome:
         self.start()
         handle, losses = self._handle, []
 
@@ -133,11 +141,6 @@ class _Actor:
         if losses:
             raise losses[0]
         return outcome
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        self._stop()
 
     def _get(self, call: Any, patience: float) -> Any:
         try:

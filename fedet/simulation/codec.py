@@ -1,62 +1,71 @@
-"""Messages to and from the bytes of Flower's protobuf, several times as fast as Flower does it.
+"""Messages as immutable values: Flower's protobuf, with the arrays' bytes beside it.
 
 Flower copies the arrays once for each level of the protobuf, and builds and checks each `Array`
-twice. With small clients that takes longer than their training, so the arrays are handled here.
+twice. With small clients that takes longer than their training. Bytes cannot change, so here
+they are shared.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from flwr.app import Message
+from flwr.app import ArrayRecord, Message
 
-from fedet.wire.arrays import make_array
+from fedet.wire.arrays import Shape, make_array
 from fedet.wire.flower import MessageProto, serde
-from fedet.wire.messages import fill_proto
+from fedet.wire.messages import without_arrays
 
 
-def encode_message(message: Message) -> bytes:
-    return _head(message, message.metadata.message_id) + _body(message)
+class Body(NamedTuple):
+    """A message's content or error. Each array is its record's key, its name and its fields."""
+
+    proto: bytes
+    arrays: tuple[tuple[str, str, str, Shape, str, bytes], ...] = ()
 
 
-def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[int, bytes]]:
-    """The node and the bytes of each request, under the id that a SuperLink would give it.
+class Packet(NamedTuple):
+    """A protobuf is its fields one after another, so the head and the body's join into one."""
 
-    A strategy usually sends one content to all its nodes, and that is serialised once.
+    head: bytes
+    body: Body
+
+
+def encode_message(message: Message) -> Packet:
+    return Packet(_head(message, message.metadata.message_id), _body(message))
+
+
+def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[int, Packet]]:
+    """The node and the packet of each request, under the id that a SuperLink would give it.
+
+    A strategy usually sends one content to all its nodes, and their packets then share a body.
     """
-    content, body = None, b""
+    content, body = None, Body(b"")
     for message_id, message in requests:
         if message.content is not content:
             content, body = message.content, _body(message)
-        yield message.metadata.dst_node_id, _head(message, message_id) + body
+        yield message.metadata.dst_node_id, Packet(_head(message, message_id), body)
 
 
-def decode_message(data: bytes) -> Message:
-    proto, arrays = MessageProto.FromString(data), []
-    for item in proto.content.items:
-        if item.HasField("array_record"):
-            for entry in item.array_record.items:
-                value = entry.value
-                array = make_array(value.dtype, tuple(value.shape), value.stype, value.data)
-                arrays.append((item.key, entry.key, array))
-            item.array_record.ClearField("items")
-    message = serde.message_from_proto(proto)
-    records: Any = message.content.array_records if arrays else {}
-    for key, name, array in arrays:
-        records[key][name] = array
+def decode_message(packet: Packet) -> Message:
+    message = serde.message_from_proto(MessageProto.FromString(packet.head + packet.body.proto))
+    records: Any = dict(message.content.items()) if packet.body.arrays else {}
+    for key, name, dtype, shape, stype, data in packet.body.arrays:
+        records[key][name] = make_array(dtype, shape, stype, data)
     return message
 
 
-# A protobuf is its fields one after another, so these two join into the whole message.
 def _head(message: Message, message_id: str) -> bytes:
     proto = MessageProto(metadata=serde.metadata_to_proto(message.metadata))
     proto.metadata.message_id = message_id
     return bytes(proto.SerializeToString())
 
 
-def _body(message: Message) -> bytes:
+def _body(message: Message) -> Body:
     if message.has_error():
-        return bytes(MessageProto(error=serde.error_to_proto(message.error)).SerializeToString())
-    proto = MessageProto()
-    proto.content.SetInParent()
-    fill_proto(proto.content, message.content)
-    return bytes(proto.SerializeToString())
+        return Body(MessageProto(error=serde.error_to_proto(message.error)).SerializeToString())
+    arrays = tuple(
+        (key, name, array.dtype, tuple(array.shape), array.stype, bytes(array.data))
+        for key, record in message.content.items()
+        if isinstance(record, ArrayRecord)
+        for name, array in record.items()
+    )
+    return Body(MessageProto(content=without_arrays(message.content)).SerializeToString(), arrays)

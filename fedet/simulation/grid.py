@@ -1,7 +1,7 @@
 """A Flower `Grid` whose nodes are simulated.
 
-A node is nothing but its saved `context.state`. Answering a message is a pure function from
-bytes to bytes, so it may run here or in any other process.
+A node is nothing but its saved `context.state`. Answering a message is a pure function of
+serialised values, so it may run here or in any other process.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.simulation.clock import Clock
-from fedet.simulation.codec import decode_message, encode_message, encode_requests
+from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
 
@@ -29,7 +29,7 @@ class Job:
 
     node: int
     population: int
-    message: bytes
+    message: Packet
     state: bytes
 
 
@@ -38,7 +38,7 @@ class Outcome:
     """A node's new state, and its reply unless that was lost."""
 
     node: int
-    reply: bytes | None
+    reply: Packet | None
     state: bytes
 
 
@@ -52,7 +52,7 @@ def run_job(app: App, job: Job) -> Outcome:
     context = Context(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
     try:
         reply = encode_message(app(message, context))
-        state = serde.recorddict_to_proto(context.state).SerializeToString()
+        state = _encode_state(context.state)
     except Exception as error:
         return failed(job, reason_for(error))
     return Outcome(job.node, reply, state)
@@ -132,11 +132,15 @@ class LocalGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return self._answer(message_ids, math.inf)
+        return list(self._answer(message_ids, math.inf))
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
+        return list(self.stream(messages, timeout=timeout))
+
+    def stream(self, messages: Iterable[Message], *, timeout: float | None) -> Iterable[Message]:
+        """As `send_and_receive`, but a reply can be read while the others are being worked on."""
         return self._answer(self.push_messages(messages), timeout or math.inf)
 
     def context(self, node: int) -> Context:
@@ -150,20 +154,22 @@ class LocalGrid(Grid):
     def load_state_dict(self, states: Mapping[int, bytes]) -> None:
         self._states = dict(states)
 
-    def _answer(self, message_ids: Iterable[str], timeout: float) -> list[Message]:
+    def _answer(self, message_ids: Iterable[str], timeout: float) -> Iterable[Message]:
         keys = [key for key in message_ids if key in self._waiting]
         keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
         jobs = (
-            Job(node, self.population, data, self._states.get(node, b""))
-            for node, data in encode_requests((key, self._waiting.pop(key)) for key in keys)
+            Job(node, self.population, packet, self._states.get(node, b""))
+            for node, packet in encode_requests((key, self._waiting.pop(key)) for key in keys)
         )
-        replies = []
+        replies = self._replies(jobs)
+        return replies if self.clock is None else self.clock.wait(list(replies), timeout)
+
+    def _replies(self, jobs: Iterable[Job]) -> Iterator[Message]:
         for outcome in self._execute(jobs):
             if outcome.state or outcome.node in self._states:
                 self._states[outcome.node] = outcome.state
             if outcome.reply is not None:
-                replies.append(decode_message(outcome.reply))
-        return replies if self.clock is None else self.clock.wait(replies, timeout)
+                yield decode_message(outcome.reply)
 
 
 @contextlib.contextmanager
@@ -181,5 +187,9 @@ def quiet_flower() -> Iterator[None]:
         logger.removeFilter(matters)
 
 
+def _encode_state(state: RecordDict) -> bytes:
+    return serde.recorddict_to_proto(state).SerializeToString() if state else b""
+
+
 def _decode_state(data: bytes) -> RecordDict:
-    return serde.recorddict_from_proto(RecordDictProto.FromString(data))
+    return serde.recorddict_from_proto(RecordDictProto.FromString(data)) if data else RecordDict()

@@ -1,5 +1,7 @@
 """Hands jobs to workers as they fall idle. A worker that is lost costs one client its turn."""
 
+import contextlib
+import math
 import queue
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +12,8 @@ from fedet.errors import FedetError
 from fedet.simulation.grid import Job, Outcome, failed
 
 STARTUP_SECONDS = 600
+# Short jobs go to a worker together, since waiting for each would be a good part of its time.
+_BATCH_SECONDS = 0.05
 
 
 class WorkerError(FedetError):
@@ -17,13 +21,13 @@ class WorkerError(FedetError):
 
 
 class Worker(Protocol):
-    """A process that holds the ClientApp and answers one job at a time."""
+    """A process that holds the ClientApp and answers its jobs one at a time."""
 
     def start(self) -> None:
         """Start a process unless one is running, and wait until it has loaded the app."""
 
-    def run(self, job: Job) -> Outcome:
-        """Answer `job`, or else end the process and raise a `WorkerError`."""
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        """Answer `jobs` in order. At one that it cannot, end the process with a `WorkerError`."""
 
     def close(self) -> None:
         """End the process for good. Another thread may be waiting on it."""
@@ -42,6 +46,7 @@ class Pool:
         # An outcome, None from a worker that has become ready, or what ended a worker's thread.
         self._news: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
         self._longest: dict[int, float] = {}
+        self._usual = math.inf  # A running mean of the seconds that a job takes.
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
@@ -53,20 +58,16 @@ class Pool:
         self._listen()
 
     def __call__(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
-        unanswered = 0
+        count = 0
         for job in jobs:
             self._jobs.put(job)
-            # Each job holds a copy of the model, so build only enough to keep the workers fed.
-            if unanswered < 2 * len(self._workers):
-                unanswered += 1
-            else:
-                yield self._next_outcome()
-        for _ in range(unanswered):
+            count += 1
+        for _ in range(count):
             yield self._next_outcome()
 
     def cost(self, node: int) -> float:
         """The longest that `node` has taken. One that has never run might take any time."""
-        return self._longest.get(node, float("inf"))
+        return self._longest.get(node, math.inf)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -92,15 +93,35 @@ class Pool:
             worker.start()
             self._news.put(None)
             while (job := self._jobs.get()) is not None:
-                started = perf_counter()
-                try:
-                    outcome = worker.run(job)
-                except WorkerError as error:
-                    self._news.put(failed(job, str(error)))
-                    worker.start()
-                    continue
-                seconds = perf_counter() - started
-                self._longest[job.node] = max(seconds, self._longest.get(job.node, 0))
-                self._news.put(outcome)
+                self._work(worker, self._batch_from(job))
         except BaseException as error:
             self._news.put(error)
+
+    def _batch_from(self, first: Job) -> list[Job]:
+        """`first` and the short jobs after it, but never so many that another worker runs dry."""
+        batch, seconds = [first], self._longest.get(first.node, self._usual)
+        with contextlib.suppress(queue.Empty):
+            while seconds < _BATCH_SECONDS and self._jobs.qsize() > len(batch) * len(self._workers):
+                if (job := self._jobs.get_nowait()) is None:
+                    self._jobs.put(None)
+                    break
+                batch.append(job)
+                seconds += self._longest.get(job.node, self._usual)
+        return batch
+
+    def _work(self, worker: Worker, batch: list[Job]) -> None:
+        done, started = 0, perf_counter()
+        try:
+            for outcome in worker.run(batch):
+                self._note(outcome.node, perf_counter() - started)
+                self._news.put(outcome)
+                done, started = done + 1, perf_counter()
+        except WorkerError as error:
+            for job in batch[done + 1 :]:
+                self._jobs.put(job)
+            self._news.put(failed(batch[done], str(error)))
+            worker.start()
+
+    def _note(self, node: int, seconds: float) -> None:
+        self._longest[node] = max(seconds, self._longest.get(node, 0))
+        self._usual = seconds if self._usual == math.inf else (7 * self._usual + seconds) / 8

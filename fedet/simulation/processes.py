@@ -8,17 +8,17 @@ import contextlib
 import math
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Iterator
-from multiprocessing import Pipe
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from fedet.errors import FedetWarning
+from fedet.simulation.channel import Channel
 from fedet.simulation.grid import Job, Outcome
 from fedet.simulation.parcel import Parcel, Span
 from fedet.simulation.pool import STARTUP_SECONDS, Worker, WorkerError
@@ -28,11 +28,10 @@ from fedet.simulation.worker import ENVIRONMENT
 _BOOT = """\
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-socket, parcel_file, *sys.path[:] = sys.argv[1:]
+descriptor, parcel_file, *sys.path[:] = sys.argv[1:]
 from fedet.simulation.worker import main
-main(int(socket), int(parcel_file))
+main(int(descriptor), int(parcel_file))
 """
-_LONGEST_POLL = 2e6  # The system call takes milliseconds, in 32 bits.
 
 
 def usable_cores() -> int:
@@ -73,16 +72,22 @@ class _Process:
             return
         self._stop()
         self._spawn()
-        if (problem := self._ask(self._spans, STARTUP_SECONDS)) is not None:
+        with self._talking(STARTUP_SECONDS) as channel:
+            channel.send(self._spans)
+            problem = channel.receive()
+        if problem is not None:
             self._stop()
             raise WorkerError(f"A worker cannot load the clients ({problem}).")
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         self.start()  # No client is to blame for a process that died while it was idle.
-        outcome, messages = self._ask(job, self._patience)
-        for message in messages:
-            warnings.warn(message, FedetWarning, stacklevel=1)
-        return outcome
+        with self._talking(self._patience) as channel:
+            channel.send(jobs)  # One pickle holds one copy of the model that they share.
+            for _ in jobs:
+                outcome, messages = channel.receive()
+                for message in messages:
+                    warnings.warn(message, FedetWarning, stacklevel=1)
+                yield outcome
 
     def close(self) -> None:
         with self._lock:
@@ -94,7 +99,8 @@ class _Process:
             if self._closed:
                 raise WorkerError("The simulation has ended.")
             try:
-                self._connection, theirs = Pipe()
+                ours, theirs = socket.socketpair()
+                self._channel = Channel(ours)
                 with theirs:
                     descriptors = (theirs.fileno(), self._parcel_file)
                     self._process = subprocess.Popen(
@@ -106,15 +112,19 @@ class _Process:
             except OSError as error:
                 raise WorkerError(f"A worker cannot start ({error}).") from error
 
-    def _ask(self, question: object, patience: float) -> Any:
+    @contextlib.contextmanager
+    def _talking(self, patience: float) -> Iterator[Channel]:
+        """Stops a process that leaves or is silent for too long, and says which it was."""
         try:
-            self._connection.send(question)
-            if self._connection.poll(min(patience, _LONGEST_POLL)):
-                return self._connection.recv()
+            self._channel.wait_at_most(patience)
+            yield self._channel
+        except TimeoutError:
+            self._stop()
+            raise WorkerError(
+                f"No reply came in {patience:g} s, so the worker was stopped."
+            ) from None
         except (EOFError, OSError):
             raise WorkerError(f"The worker process {_ending(self._stop(grace=5))}.") from None
-        self._stop()
-        raise WorkerError(f"No reply came in {patience:g} s, so the worker was stopped.")
 
     def _stop(self, *, grace: float = 0) -> int:
         """The exit code, which is the process's own if it ends within `grace` seconds."""
@@ -123,6 +133,7 @@ class _Process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(grace)
         process.kill()
+        self._channel.close()
         if process.stdin is not None:
             process.stdin.close()
         return process.wait()

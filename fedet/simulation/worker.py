@@ -1,13 +1,16 @@
 """The inside of a worker: a process that is set up like a device, and answers jobs."""
 
+import contextlib
+import gc
 import importlib.metadata
 import os
+import socket
 import sys
 import threading
 import warnings
-from multiprocessing.connection import Connection
 
 from fedet.runtime import bindings
+from fedet.simulation.channel import Channel
 from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
 from fedet.simulation.parcel import Parcel
 
@@ -25,25 +28,30 @@ def load_app(parcel: Parcel) -> App:
     return parcel.unpack()()
 
 
-def main(socket: int, parcel_file: int) -> None:
+def main(descriptor: int, parcel_file: int) -> None:
     """Say whether the app loaded, and then answer each job with its outcome and its warnings."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    parent = Connection(socket)
-    try:
-        app = load_app(Parcel.read(parcel_file, parent.recv()))
-    except Exception as error:
-        parent.send(reason_for(error))
-        return
-    parent.send(None)
-    with quiet_flower(), warnings.catch_warnings(record=True) as caught:
+    parent = Channel(socket.socket(fileno=descriptor))
+    with contextlib.suppress(EOFError):
+        spans = parent.receive()
         try:
-            while True:
-                outcome = run_job(app, parent.recv())
+            app = load_app(Parcel.read(parcel_file, spans))
+        except Exception as error:
+            parent.send(reason_for(error))
+        else:
+            parent.send(None)
+            _serve(app, parent)
+
+
+def _serve(app: App, parent: Channel) -> None:
+    gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
+    with quiet_flower(), warnings.catch_warnings(record=True) as caught:
+        while True:
+            for job in parent.receive():
+                outcome = run_job(app, job)
                 sys.stdout.flush()
                 parent.send((outcome, [str(warning.message) for warning in caught]))
                 caught.clear()
-        except (EOFError, ConnectionError):
-            return
 
 
 def _exit_with_parent() -> None:

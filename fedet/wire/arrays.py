@@ -15,21 +15,30 @@ Tensors = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 
 _NUMPY = "numpy.ndarray"
+_FLOAT = np.dtype(np.float32)
 _SHOWN = 6
 
 
-class QuickArray(Array):
-    """An `Array` that is several times as quick to read. Flower cannot send a subclass."""
+class _LocalArray(Array):
+    """An `Array` that holds a NumPy array, and has no bytes until someone asks for them."""
+
+    _array: np.ndarray
+
+    def __init__(self, array: np.ndarray) -> None:
+        dtype, _ = _header(array.dtype, array.shape)
+        vars(self).update(dtype=dtype, shape=array.shape, stype=_NUMPY, _array=array)
+
+    @functools.cached_property
+    def data(self) -> bytes:  # type: ignore[override]
+        return _npy(self._array)
 
     def numpy(self) -> np.ndarray:
-        return from_npy(self.data).copy()
+        return (from_npy(self.data) if "data" in vars(self) else self._array).copy()
 
 
-def make_array(
-    dtype: str, shape: Shape, stype: str, data: bytes, kind: type[Array] = Array
-) -> Array:
+def make_array(dtype: str, shape: Shape, stype: str, data: bytes) -> Array:
     """`Array(dtype, shape, stype, data)`, without the time that it takes to sort its arguments."""
-    array = object.__new__(kind)
+    array = object.__new__(Array)
     vars(array).update(dtype=dtype, shape=shape, stype=stype, data=data)
     return array
 
@@ -56,12 +65,20 @@ def from_record(record: ArrayRecord) -> Tensors:
     return {name: from_npy(array.data) for name, array in record.items() if name != "_empty"}
 
 
-def to_record(tensors: Mapping[str, np.ndarray], kind: type[Array] = Array) -> ArrayRecord:
+def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
     """The record that `Array(ndarray)` would build, with the headers cached for speed."""
     record = ArrayRecord()
     for name, array in tensors.items():
-        dtype, header = _header(array.dtype, array.shape)
-        record[name] = make_array(dtype, array.shape, _NUMPY, header + array.tobytes(), kind)
+        dtype, _ = _header(array.dtype, array.shape)
+        record[name] = make_array(dtype, array.shape, _NUMPY, _npy(array))
+    return record
+
+
+def to_local_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
+    """A record that copies nothing, for use in this process. Flower cannot send it."""
+    record = ArrayRecord()
+    for name, array in tensors.items():
+        record[name] = _LocalArray(array)
     return record
 
 
@@ -70,6 +87,8 @@ def as_float(array: Any) -> np.ndarray:
 
     Its strategies zero integers, and its DP and SecAgg+ code skips or corrupts 0-dim arrays.
     """
+    if type(array) is np.ndarray and array.dtype == _FLOAT and array.ndim:
+        return array
     if hasattr(array, "detach"):
         array = array.detach().cpu().float()
     with np.errstate(over="ignore"):
@@ -78,6 +97,8 @@ def as_float(array: Any) -> np.ndarray:
 
 def differences(expected: Mapping[str, Shape], seen: Mapping[str, Shape]) -> list[str]:
     """How two sets of named shapes differ. A scalar may have the shape () or (1,)."""
+    if expected == seen:
+        return []
     return [
         *(f"{name} is missing" for name in expected if name not in seen),
         *(f"{name} is unexpected" for name in seen if name not in expected),
@@ -113,6 +134,11 @@ def checked_update(before: Tensors, after: Tensors) -> Tensors:
     ]:
         raise NonFiniteError(f"The update has non-finite values in {listing(broken)}.")
     return update
+
+
+def _npy(array: np.ndarray) -> bytes:
+    _, header = _header(array.dtype, array.shape)
+    return header + (array.data if array.flags.c_contiguous else array.tobytes())
 
 
 @functools.lru_cache(maxsize=1024)

@@ -92,10 +92,9 @@ class Layout:
     def to_state(self, tensors: Tensors) -> Tensors:
         """The part of the state that `tensors` sets: no frozen or tied entry."""
         state = {}
-        for name, array in self.floored(tensors).items():
-            if name in self._specs:
-                spec = self._specs[name]
-                with np.errstate(over="ignore", invalid="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
+            for name, array in self.floored(tensors).items():
+                if (spec := self._specs.get(name)) is not None:
                     # An aggregator returns a counter as a float, perhaps a noisy one.
                     values = np.rint(array) if name in self.counters else array
                     state[name] = values.astype(spec.dtype, copy=False).reshape(spec.shape)

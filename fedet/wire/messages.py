@@ -4,14 +4,15 @@ A legacy message holds its arrays by position, in records with fixed names such 
 `fitins.parameters`. A Message-API one holds them by name, in records that its author names.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
 from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import Tensors, from_record, to_record
+from fedet.wire.arrays import Shape, Tensors, from_record, make_array, to_record
 from fedet.wire.flower import (
     ErrorCode,
     RecordDictProto,
@@ -35,6 +36,12 @@ _LEGACY_RECORDS = (
     "evaluateres.loss",
 )
 _OK = Status(Code.OK, "Success")
+_Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
+
+
+def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
+    """As `content.array_records` and its like, which take ten times as long."""
+    return {key: record for key, record in content.items() if isinstance(record, kind)}
 
 
 def is_legacy(content: RecordDict) -> bool:
@@ -43,15 +50,19 @@ def is_legacy(content: RecordDict) -> bool:
 
 def array_key(content: RecordDict) -> str:
     """The name of a message's one `ArrayRecord`."""
-    keys = [key for key, record in content.items() if isinstance(record, ArrayRecord)]
+    keys = list(records(content, ArrayRecord))
     if len(keys) != 1:
         raise StateError(f"The message must hold exactly one ArrayRecord, but holds {keys}.")
     return keys[0]
 
 
+def array_record(content: RecordDict) -> ArrayRecord:
+    return records(content, ArrayRecord)[array_key(content)]
+
+
 def read_arrays(content: RecordDict, names: Sequence[str] | None = None) -> Tensors:
     """A message's arrays. Those of a legacy message are called `names`, or "0", "1" and so on."""
-    tensors = from_record(content.array_records[array_key(content)])
+    tensors = from_record(array_record(content))
     if names is None or not is_legacy(content):
         return tensors
     if len(tensors) != len(names):
@@ -69,7 +80,7 @@ def write_arrays(content: RecordDict, tensors: Tensors) -> None:
 def read_config(content: RecordDict) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key in _config_keys(content):
-        config.update(content[key])
+        config.update(content[key].items())
     return config
 
 
@@ -82,7 +93,7 @@ def make_reply(
     tensors: Tensors | None,
     count: int,
     metrics: Mapping[str, Any],
-    kind: type[Array] = Array,
+    pack: Callable[[Tensors], ArrayRecord] = to_record,
 ) -> RecordDict:
     """The content that answers `request` in its own API. A score has no `tensors`."""
     if not is_legacy(request):
@@ -93,7 +104,7 @@ def make_reply(
         }
         content = RecordDict({"metrics": MetricRecord({**numeric, COUNT: count})})
         if tensors is not None:
-            content[array_key(request)] = to_record(tensors, kind)
+            content[array_key(request)] = pack(tensors)
         return content
     if tensors is None:
         others = {key: value for key, value in metrics.items() if key != EVAL_LOSS}
@@ -108,10 +119,10 @@ def make_reply(
 def read_metrics(content: RecordDict) -> dict[str, Any]:
     """A reply's metrics, with its count under `COUNT` and a legacy loss under `EVAL_LOSS`."""
     if not is_legacy(content):
-        records = list(content.metric_records.values())
-        if len(records) != 1:
-            raise FedetError(f"The reply must hold one MetricRecord, but holds {len(records)}.")
-        return dict(records[0])
+        found = list(records(content, MetricRecord).values())
+        if len(found) != 1:
+            raise FedetError(f"The reply must hold one MetricRecord, but holds {len(found)}.")
+        return dict(found[0].items())
     result: FitRes | EvaluateRes
     try:
         if "fitres.parameters" in content:
@@ -146,24 +157,46 @@ def error_reply(request: Message, reason: str) -> Message:
 
 
 def size(content: RecordDict) -> int:
-    """The bytes of a message's serialised content."""
+    """The bytes of a message's serialised content, counted without copying its arrays."""
+    total = 0
+    for item, record in zip(without_arrays(content).items, content.values(), strict=True):
+        length = item.ByteSize()
+        if isinstance(record, ArrayRecord):
+            entries = sum(
+                _entry_size(name, array.dtype, tuple(array.shape), array.stype, len(array.data))
+                for name, array in record.items()
+            )
+            length += _field_size(entries) - _field_size(0)
+        total += _field_size(length)
+    return total
+
+
+def without_arrays(content: RecordDict) -> RecordDictProto:
+    """The protobuf of `content`, in which each `ArrayRecord` is empty."""
     proto = RecordDictProto()
-    fill_proto(proto, content)
-    return int(proto.ByteSize())
-
-
-def fill_proto(proto: RecordDictProto, content: RecordDict) -> None:
-    """Serialise `content` in place. Flower copies the arrays once for each level of the proto."""
     for key, record in content.items():
-        if not isinstance(record, ArrayRecord):
-            proto.MergeFrom(serde.recorddict_to_proto(RecordDict({key: record})))
-            continue
-        target = proto.items.add(key=key).array_record
-        target.SetInParent()
-        for name, array in record.items():
-            value = target.items.add(key=name).value
-            value.dtype, value.stype, value.data = array.dtype, array.stype, array.data
-            value.shape.extend(array.shape)
+        item = proto.items.add(key=key)
+        if isinstance(record, ArrayRecord):
+            item.array_record.SetInParent()
+        elif isinstance(record, MetricRecord):
+            item.metric_record.CopyFrom(serde.metric_record_to_proto(record))
+        else:
+            item.config_record.CopyFrom(serde.config_record_to_proto(record))
+    return proto
+
+
+@functools.lru_cache(maxsize=4096)
+def _entry_size(name: str, dtype: str, shape: Shape, stype: str, length: int) -> int:
+    """What an array with `length` bytes of data adds to its record's protobuf."""
+    array = serde.array_to_proto(make_array(dtype, shape, stype, b"")).ByteSize()
+    key = len(name.encode())
+    array += length and _field_size(length)
+    return _field_size((key and _field_size(key)) + _field_size(array))
+
+
+def _field_size(length: int) -> int:
+    """A protobuf field is a tag, its length in groups of seven bits, and its bytes."""
+    return 1 + max(1, (length.bit_length() + 6) // 7) + length
 
 
 def _config_keys(content: RecordDict) -> list[str]:

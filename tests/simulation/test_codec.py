@@ -27,15 +27,29 @@ def refusal():
     return Message(Error(2, "No."), reply_to=empty())
 
 
+def wire(message):
+    return serde.message_to_proto(message).SerializeToString()
+
+
 @pytest.mark.parametrize("build", [full, empty, refusal])
-def test_the_bytes_and_the_message_are_flowers_own(build):
+def test_the_message_is_the_one_that_flower_would_deliver(build):
     claim_identity()
     message = build()
-    data = serde.message_to_proto(message).SerializeToString()
-    assert encode_message(message) == data
-    ours, theirs = decode_message(data), serde.message_from_proto(MessageProto.FromString(data))
-    assert serde.message_to_proto(ours).SerializeToString() == data
+    ours = decode_message(encode_message(message))
+    theirs = serde.message_from_proto(MessageProto.FromString(wire(message)))
+    assert wire(ours) == wire(message)
     assert ours.object_id == theirs.object_id
+
+
+def test_no_change_to_a_message_reaches_another():
+    claim_identity()
+    message = full()
+    packet, before = encode_message(message), wire(message)
+    for each in (message, decode_message(packet)):
+        each.content["arrays"]["b"].data = b""
+        each.content["config"]["names"].append("y")
+        del each.content["arrays"]["a"]
+    assert wire(decode_message(packet)) == before
 
 
 def test_requests_that_share_content_keep_their_own_addresses():
@@ -43,7 +57,8 @@ def test_requests_that_share_content_keep_their_own_addresses():
     shared, other = full().content, empty().content
     requests = [Message(each, node, "train") for node, each in enumerate([shared, shared, other])]
     encoded = list(encode_requests(zip("abc", requests, strict=True)))
-    for message_id, request, (node, data) in zip("abc", requests, encoded, strict=True):
+    for message_id, request, (node, packet) in zip("abc", requests, encoded, strict=True):
         expected = serde.message_to_proto(request)
         expected.metadata.message_id = message_id
-        assert (node, data) == (request.metadata.dst_node_id, expected.SerializeToString())
+        assert node == request.metadata.dst_node_id
+        assert wire(decode_message(packet)) == expected.SerializeToString()

@@ -9,7 +9,9 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 
 import fedet
+from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import LocalGrid, run_job
+from fedet.wire.flower import serde
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, assert_same, mlp, normed
 
@@ -83,13 +85,13 @@ def test_bytes_are_those_that_cross_the_grid():
     def execute(jobs):
         for job in jobs:
             outcome = run_job(app, job)
-            crossed.append((len(job.message), len(outcome.reply)))
+            both = map(decode_message, (job.message, outcome.reply))
+            crossed.append([serde.recorddict_to_proto(each.content).ByteSize() for each in both])
             yield outcome
 
     server = fedet.server_app(fleet.program(), compression="int8", evaluate_clients=True)
     record = server.start(LocalGrid(3, execute)).step()
-    envelopes = np.sum(crossed, axis=0) - (record.bytes_down, record.bytes_up)
-    assert ((envelopes > 0) & (envelopes < 64 * len(crossed))).all()
+    assert tuple(np.sum(crossed, axis=0)) == (record.bytes_down, record.bytes_up)
 
 
 def test_a_bad_partition_is_one_failed_client():

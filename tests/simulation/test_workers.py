@@ -101,6 +101,20 @@ def test_a_crash_or_a_hang_is_one_failed_client():
     assert_close(result.state_dict, fleet.fedavg(mlp, PARTS[:3], 1)[0])
 
 
+def test_a_crash_among_many_short_jobs_costs_only_its_own_client(tmp_path):
+    def crash(message, context, call_next):
+        number = message.content["config"]["server-round"]
+        (tmp_path / f"{number}-{context.node_id}").touch(exist_ok=False)
+        if number == 2 and context.node_id in (7, 41):
+            os._exit(3)
+        return call_next(message, context)
+
+    result = fleet.simulate(PARTS * 12, mods=[crash], workers=2)
+    assert [failure.client for failure in result.history[1].failures] == [7, 41]
+    assert [len(record.participants) for record in result.history] == [60, 58]
+    assert result.history[1].participants == tuple(sorted(result.history[1].participants))
+
+
 def test_a_worker_that_dies_while_idle_costs_no_client():
     def kill_the_workers(record):
         for worker in set(psutil.Process().children()) - others:

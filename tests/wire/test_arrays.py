@@ -6,7 +6,7 @@ from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
 
 from fedet import StateError
 from fedet.wire import messages
-from fedet.wire.arrays import QuickArray, from_npy, from_record, to_record
+from fedet.wire.arrays import from_npy, from_record, to_local_record, to_record
 from fedet.wire.flower import serde
 
 ARRAYS = {
@@ -29,11 +29,20 @@ def test_the_quick_ways_give_what_flowers_do():
     arrays = {name: array.copy(order="C") for name, array in ARRAYS.items()}
     theirs = ArrayRecord({name: Array(array) for name, array in arrays.items()})
     assert to_record(arrays).object_id == theirs.object_id
-    for name, quick in to_record(arrays, QuickArray).items():
-        np.testing.assert_array_equal(quick.numpy(), arrays[name], strict=True)
-        assert quick.numpy().flags.writeable
-    content = RecordDict({"arrays": theirs, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
-    assert messages.size(content) == len(serde.recorddict_to_proto(content).SerializeToString())
+    for name, local in to_local_record(arrays).items():
+        np.testing.assert_array_equal(local.numpy(), arrays[name], strict=True)
+        assert not np.shares_memory(local.numpy(), arrays[name])
+        assert local.data == theirs[name].data
+        local.data = Array(np.ones(2)).data
+        np.testing.assert_array_equal(local.numpy(), np.ones(2), strict=True)
+
+
+@pytest.mark.parametrize("name", ["", "é" * 70])
+def test_a_size_is_flowers_on_both_sides_of_each_step_in_a_length_prefix(name):
+    for length in (*range(200), *range(16200, 16400), 2**21 - 1, 2**21):
+        arrays = ArrayRecord({name: Array("uint8", (length,), "raw", bytes(length))})
+        content = RecordDict({name: arrays, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
+        assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize()
 
 
 def header(shape, descr="<f4"):
