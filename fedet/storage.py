@@ -18,6 +18,8 @@ from fedet.errors import FedetError
 
 __all__ = ["read_tensors", "write_atomic", "write_tensors"]
 
+Tensors = dict[str, np.ndarray]
+
 _HEADER_KEY = "fedet"
 _DIGEST_KEY = "fedet-sha256"
 
@@ -71,7 +73,7 @@ def write_tensors(
 
 def read_tensors(
     path: str | os.PathLike[str], *, kind: str, version: int
-) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+) -> tuple[Tensors, dict[str, Any]]:
     """Read a file of `write_tensors`: its tensors, in the order written, and its `info`.
 
     A damaged file, one of another `kind` and one newer than `version` are refused.

@@ -4,6 +4,7 @@ Run it with `python simulations/flower_engine.py`. It needs `pip install '.[demo
 """
 
 import os
+import site
 import tempfile
 from pathlib import Path
 
@@ -62,4 +63,7 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
+        # Unless its home has this file, Ray probes cloud metadata addresses, even with reports off.
+        Path(temporary, "ray_bootstrap_config.yaml").write_text("{}\n")
+        os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=temporary)
         main(Path(temporary))

@@ -167,8 +167,8 @@ class Checkup:
 
     def _scan(self) -> str:
         trainer = self._trainer
-        has_targets = trainer is None or trainer.manifest.features != trainer.manifest.inputs
-        arrays = load_arrays(_given(self._examples), y="y" if has_targets else None)
+        targets = "y" if trainer is None else trainer.manifest._target_name
+        arrays = load_arrays(_given(self._examples), y=targets)
         trainer = _given(trainer)
         source, size = trainer._source(arrays), trainer.manifest.batch_size
         for start in range(0, len(source), size):

@@ -91,8 +91,7 @@ class ExecuTorchClient(NumPyClient):
         )
         self._program = self._load(source, method, threads)
         self._layout = self._program.layout(patterns_of(personal))
-        manifest = self._program.manifest
-        targets = None if manifest.features == manifest.inputs else "y"
+        targets = self._program.manifest._target_name
         train, test = (
             load_arrays(data, y=targets) if isinstance(data, str | os.PathLike) else data
             for data in (train, test)

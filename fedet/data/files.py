@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -107,11 +107,12 @@ def _from_zip(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> 
 
 def _mapped(name: str, file: IO[bytes], end: int) -> np.ndarray:
     shape, fortran, dtype = _header(name, file, end)
-    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = file.tell()
+    memory = np.memmap(file, mode="r")  # It knows its file, so a worker can map the same one.
     if hasattr(mmap, "MADV_RANDOM") and len(memory) > _free_memory():
         # Reading ahead of shuffled rows would fill memory with pages that are never used.
-        memory.madvise(mmap.MADV_RANDOM)
-    return np.ndarray(shape, dtype, memory, file.tell(), order="F" if fortran else "C")
+        cast(mmap.mmap, memory.base).madvise(mmap.MADV_RANDOM)
+    return np.ndarray(shape, dtype, memory, start, order="F" if fortran else "C")
 
 
 def _header(name: str, file: IO[bytes], end: int) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from fedet.device import programs
 from fedet.device.limits import Limits, admit, load_within, with_file
 from fedet.device.programs import Shelf
-from fedet.device.state import DiskStore, Tensors
+from fedet.device.state import DiskStore
 from fedet.errors import ConfigError, DeclinedError, FedetError, ProgramError, StateError
 from fedet.program import Program
 from fedet.runtime import Trainer
+from fedet.storage import Tensors
 
 
 class Device:

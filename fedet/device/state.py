@@ -9,9 +9,7 @@ import numpy as np
 
 from fedet.device.programs import checked_digest
 from fedet.errors import FedetError, StateError
-from fedet.storage import read_tensors, write_tensors
-
-Tensors = dict[str, np.ndarray]
+from fedet.storage import Tensors, read_tensors, write_tensors
 
 KINDS = {
     "personal": "personal state",

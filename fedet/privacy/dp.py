@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import numbers
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from flwr.serverapp.strategy import (
 )
 
 from fedet.errors import ConfigError
-from fedet.runtime.options import flag, whole
+from fedet.runtime.options import flag, require_positive, whole
 from fedet.wire.arrays import Tensors, as_float
 from fedet.wire.flower import differential_privacy
 
@@ -152,16 +151,6 @@ def secret_noise() -> Iterator[None]:
         yield
     finally:
         np.random.set_state(state)
-
-
-def require_positive(name: str, value: object, *, below: float = math.inf) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or not 0 < float(value) < below
-    ):
-        limit = "" if below == math.inf else f" and below {below}"
-        raise ConfigError(f"{name} is {value!r}, but must be a number above 0{limit}.")
 
 
 def _deltas(before: Tensors, after: Tensors) -> list[np.ndarray]:

@@ -13,8 +13,7 @@ from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
 
 from fedet.errors import ConfigError, StateError
-from fedet.privacy.dp import require_positive
-from fedet.runtime.options import whole
+from fedet.runtime.options import require_positive, whole
 from fedet.wire import messages
 from fedet.wire.arrays import Tensors, from_npy
 from fedet.wire.flower import recorddict_compat, secaggplus_constants, workflow_constants
@@ -176,7 +175,7 @@ class _Relay:
     def configure_fit(self, *_: Any) -> list[tuple[Any, FitIns]]:
         instructions = []
         for request in self._requests:
-            record = request.content.array_records[messages.array_key(request.content)]
+            record = messages.array_record(request.content)
             parameters = recorddict_compat.arrayrecord_to_parameters(record, keep_input=True)
             proxy = SimpleNamespace(node_id=request.metadata.dst_node_id)
             instructions.append((proxy, FitIns(parameters, messages.read_config(request.content))))

@@ -107,6 +107,11 @@ class Manifest:
         return tuple(spec for spec in self.inputs if spec.name.split(".")[0] == "x")
 
     @property
+    def _target_name(self) -> str | None:
+        """What the targets are called in a file of examples, if the program takes any."""
+        return None if self.features == self.inputs else "y"
+
+    @property
     def is_stock(self) -> bool:
         return not self.versions
 

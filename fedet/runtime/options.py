@@ -23,6 +23,12 @@ def real(name: str, value: Any, high: float = float(np.finfo(np.float32).max)) -
     return float(value)
 
 
+def require_positive(name: str, value: object, *, below: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < below:
+        limit = "" if below == math.inf else f" and below {below}"
+        raise ConfigError(f"{name} is {value!r}, but must be a number above 0{limit}.")
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ConfigError(f"{name} must be True or False, not {value!r}.")

@@ -9,8 +9,8 @@ import numpy as np
 from fedet.errors import NonFiniteError
 from fedet.runtime import bindings
 from fedet.runtime.options import FitOptions
+from fedet.storage import Tensors
 
-Tensors = dict[str, np.ndarray]
 Update = Callable[[Tensors], None]
 
 

@@ -9,9 +9,8 @@ from fedet.client.client import Metrics
 from fedet.client.loaded import LoadedProgram
 from fedet.errors import ConfigError
 from fedet.privacy import SecAgg
-from fedet.privacy.dp import require_positive
 from fedet.runtime.metrics import check_metrics
-from fedet.runtime.options import flag, whole
+from fedet.runtime.options import flag, require_positive, whole
 from fedet.server import strategies, strategy_state
 from fedet.server.history import RoundRecord
 from fedet.wire import Config, Layout, RoundConfig

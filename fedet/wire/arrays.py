@@ -10,8 +10,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord
 
 from fedet.errors import NonFiniteError, StateError
+from fedet.storage import Tensors
 
-Tensors = dict[str, np.ndarray]
 Shape = tuple[int, ...]
 
 _NUMPY = "numpy.ndarray"
