@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedet.data import iid
+from fedet.data import iid, load_arrays
 from fedet.simulation.parcel import Parcel
 
 
@@ -42,3 +42,14 @@ def test_a_mapped_file_travels_by_name_where_that_is_safe(tmp_path, mode, same_m
     assert (size > x.nbytes / 10) == copied
     for theirs, ours in zip(received, views, strict=True):
         np.testing.assert_array_equal(theirs, ours)
+
+
+@pytest.mark.parametrize("name", ["", "both.npz"])
+def test_the_files_of_load_arrays_are_not_copied(tmp_path, name):
+    x, y = np.asfortranarray(np.random.default_rng(0).random((1000, 50))), np.arange(1000)
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "y.npy", y)
+    np.savez(tmp_path / "both.npz", x=x, y=y)
+    received, size = through_a_file(load_arrays(tmp_path / name))
+    assert size < y.nbytes
+    np.testing.assert_equal(received, (x, y))
