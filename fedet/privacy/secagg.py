@@ -147,7 +147,10 @@ def check_step(request: RecordDict, reply: RecordDict) -> None:
         raise StateError(f"The reply is not the {step} step of SecAgg+. Add secaggplus_mod.")
     if step == stage.COLLECT_MASKED_VECTORS:
         expected = [(1,), *(array.shape for array in messages.read_arrays(request).values())]
-        masked = [from_npy(data) for data in answer[key.MASKED_PARAMETERS]]
+        parts = answer[key.MASKED_PARAMETERS]
+        if not isinstance(parts, list) or not all(isinstance(data, bytes) for data in parts):
+            raise StateError("The masked update is not a list of arrays.")
+        masked = [from_npy(data) for data in parts]
         if [(a.shape or (1,), a.dtype.kind) for a in masked] != [(s, "i") for s in expected]:
             raise StateError("The masked update does not have the shapes of the request.")
 

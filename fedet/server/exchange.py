@@ -165,7 +165,7 @@ class Exchange:
         replies: dict[int, Message] = {}
         lacking = []
         for reply in self._transmit(list(asked.values())):
-            if (node := reply.metadata.src_node_id) not in asked:
+            if (node := reply.metadata.src_node_id) not in asked or node in replies:
                 continue
             if wants_program(reply):
                 lacking.append(asked[node])

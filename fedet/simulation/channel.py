@@ -17,6 +17,7 @@ class Channel:
     """
 
     def __init__(self, end: socket.socket) -> None:
+        end.setblocking(True)  # Whatever `socket.setdefaulttimeout` made of it.
         with contextlib.suppress(OSError):
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._socket, self._reader = end, end.makefile("rb")

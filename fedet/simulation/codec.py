@@ -5,10 +5,11 @@ twice. With small clients that takes longer than their training. Bytes cannot ch
 they are shared.
 """
 
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flwr.app import ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Message
 
 from fedet.wire.arrays import Shape, make_array
 from fedet.wire.flower import MessageProto, serde
@@ -53,6 +54,14 @@ def decode_message(packet: Packet) -> Message:
     return message
 
 
+def _fields(array: Array) -> tuple[str, Shape, str, bytes]:
+    """An array's fields, if the protobuf could hold them."""
+    dtype, stype, data = array.dtype, array.stype, array.data
+    if not (isinstance(dtype, str) and isinstance(stype, str) and isinstance(data, bytes)):
+        raise TypeError("An Array's dtype and stype must be strings, and its data bytes.")
+    return dtype, tuple(map(operator.index, array.shape)), stype, data
+
+
 def _head(message: Message, message_id: str) -> bytes:
     proto = MessageProto(metadata=serde.metadata_to_proto(message.metadata))
     proto.metadata.message_id = message_id
@@ -63,7 +72,7 @@ def _body(message: Message) -> Body:
     if message.has_error():
         return Body(MessageProto(error=serde.error_to_proto(message.error)).SerializeToString())
     arrays = tuple(
-        (key, name, array.dtype, tuple(array.shape), array.stype, bytes(array.data))
+        (key, name, *_fields(array))
         for key, record in message.content.items()
         if isinstance(record, ArrayRecord)
         for name, array in record.items()

@@ -51,7 +51,10 @@ def run_job(app: App, job: Job) -> Outcome:
     node_config = {"partition-id": job.node, "num-partitions": job.population}
     context = Context(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
     try:
-        reply = encode_message(app(message, context))
+        asked, answer = message.metadata.message_id, app(message, context)
+        if (answer.metadata.src_node_id, answer.metadata.reply_to_message_id) != (job.node, asked):
+            raise ValueError("The app's answer is no reply. Build it with reply_to=message.")
+        reply = encode_message(answer)
         state = _encode_state(context.state)
     except Exception as error:
         return failed(job, reason_for(error))

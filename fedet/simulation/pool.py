@@ -45,6 +45,7 @@ class Pool:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         # An outcome, None from a worker that has become ready, or what ended a worker's thread.
         self._news: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
+        self._unanswered = 0
         self._longest: dict[int, float] = {}
         self._usual = math.inf  # A running mean of the seconds that a job takes.
         self._threads: list[threading.Thread] = []
@@ -58,11 +59,12 @@ class Pool:
         self._listen()
 
     def __call__(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
-        count = 0
+        while self._unanswered:  # The last caller stopped listening.
+            self._next_outcome()
         for job in jobs:
             self._jobs.put(job)
-            count += 1
-        for _ in range(count):
+            self._unanswered += 1
+        while self._unanswered:
             yield self._next_outcome()
 
     def cost(self, node: int) -> float:
@@ -79,6 +81,7 @@ class Pool:
     def _next_outcome(self) -> Outcome:
         while (outcome := self._listen()) is None:
             pass
+        self._unanswered -= 1
         return outcome
 
     def _listen(self) -> Outcome | None:

@@ -17,7 +17,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedet.errors import FedetWarning
 from fedet.simulation.channel import Channel
 from fedet.simulation.grid import Job, Outcome
 from fedet.simulation.parcel import Parcel, Span
@@ -84,9 +83,9 @@ class _Process:
         with self._talking(self._patience) as channel:
             channel.send(jobs)  # One pickle holds one copy of the model that they share.
             for _ in jobs:
-                outcome, messages = channel.receive()
-                for message in messages:
-                    warnings.warn(message, FedetWarning, stacklevel=1)
+                outcome, caught = channel.receive()
+                for text, category in caught:
+                    warnings.warn(text, category, stacklevel=1)
                 yield outcome
 
     def close(self) -> None:

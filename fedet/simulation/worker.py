@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 
+from fedet.errors import FedetWarning
 from fedet.runtime import bindings
 from fedet.simulation.channel import Channel
 from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
@@ -31,6 +32,9 @@ def load_app(parcel: Parcel) -> App:
 def main(descriptor: int, parcel_file: int) -> None:
     """Say whether the app loaded, and then answer each job with its outcome and its warnings."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    # A process that a client starts must not keep the socket open, and so hide this one's crash.
+    os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=lambda: os.dup2(0, descriptor, inheritable=False))
     parent = Channel(socket.socket(fileno=descriptor))
     with contextlib.suppress(EOFError):
         spans = parent.receive()
@@ -50,8 +54,14 @@ def _serve(app: App, parent: Channel) -> None:
             for job in parent.receive():
                 outcome = run_job(app, job)
                 sys.stdout.flush()
-                parent.send((outcome, [str(warning.message) for warning in caught]))
+                parent.send((outcome, list(map(_portable, caught))))
                 caught.clear()
+
+
+def _portable(warning: warnings.WarningMessage) -> tuple[str, type]:
+    """A warning's text, and the nearest category that the parent is sure to have."""
+    known = (c for c in warning.category.__mro__ if c is FedetWarning or c.__module__ == "builtins")
+    return str(warning.message), next(known)
 
 
 def _exit_with_parent() -> None:

@@ -4,15 +4,15 @@ A legacy message holds its arrays by position, in records with fixed names such 
 `fitins.parameters`. A Message-API one holds them by name, in records that its author names.
 """
 
-import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
 from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import Shape, Tensors, from_record, make_array, to_record
+from fedet.wire.arrays import Tensors, from_record, to_record
 from fedet.wire.flower import (
     ErrorCode,
     RecordDictProto,
@@ -162,10 +162,7 @@ def size(content: RecordDict) -> int:
     for item, record in zip(without_arrays(content).items, content.values(), strict=True):
         length = item.ByteSize()
         if isinstance(record, ArrayRecord):
-            entries = sum(
-                _entry_size(name, array.dtype, tuple(array.shape), array.stype, len(array.data))
-                for name, array in record.items()
-            )
+            entries = sum(itertools.starmap(_entry_size, record.items()))
             length += _field_size(entries) - _field_size(0)
         total += _field_size(length)
     return total
@@ -185,18 +182,22 @@ def without_arrays(content: RecordDict) -> RecordDictProto:
     return proto
 
 
-@functools.lru_cache(maxsize=4096)
-def _entry_size(name: str, dtype: str, shape: Shape, stype: str, length: int) -> int:
-    """What an array with `length` bytes of data adds to its record's protobuf."""
-    array = serde.array_to_proto(make_array(dtype, shape, stype, b"")).ByteSize()
-    key = len(name.encode())
-    array += length and _field_size(length)
-    return _field_size((key and _field_size(key)) + _field_size(array))
+def _entry_size(name: str, array: Array) -> int:
+    """What an array adds to its record's protobuf, in which an empty field takes no room."""
+    shape = sum(map(_number_size, array.shape))
+    lengths = len(array.dtype.encode()), shape, len(array.stype.encode()), len(array.data)
+    value = _field_size(sum(map(_field_size, filter(None, lengths))))
+    return _field_size(value + (_field_size(len(name.encode())) if name else 0))
 
 
 def _field_size(length: int) -> int:
-    """A protobuf field is a tag, its length in groups of seven bits, and its bytes."""
-    return 1 + max(1, (length.bit_length() + 6) // 7) + length
+    """A protobuf field is a tag, its length, and its bytes."""
+    return 1 + _number_size(length) + length
+
+
+def _number_size(number: int) -> int:
+    """Seven bits go in a byte, and a negative number has 64."""
+    return 10 if number < 0 else (int(number).bit_length() + 6) // 7 or 1
 
 
 def _config_keys(content: RecordDict) -> list[str]:

@@ -94,6 +94,22 @@ def test_bytes_are_those_that_cross_the_grid():
     assert tuple(np.sum(crossed, axis=0)) == (record.bytes_down, record.bytes_up)
 
 
+def test_what_flower_could_not_send_fails_only_its_own_client():
+    def spoil(message, context, call_next):
+        if context.node_id == 3:
+            return message
+        reply = call_next(message, context)
+        if context.node_id == 4:
+            reply.content["arrays"]["head.bias"].dtype = np.dtype("f4")
+        return reply
+
+    record = fleet.simulate([*PARTS, *PARTS[:2]], rounds=1, mods=[spoil]).history[0]
+    assert record.participants == (0, 1, 2)
+    echoed, malformed = (failure.reason for failure in record.failures)
+    assert "no reply" in echoed
+    assert "must be strings" in malformed
+
+
 def test_a_bad_partition_is_one_failed_client():
     x, y = PARTS[0]
     parts = [*PARTS, (x[:0], y[:0]), (x[:, :2], y), (x, y + 7), (x * np.nan, y), None, "text"]

@@ -3,18 +3,22 @@
 import importlib.metadata
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import numpy as np
 import psutil
 import pytest
 import torch
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAdam
 
 import fedet
+from fedet.simulation.engines import Engine
 from fedet.simulation.processes import usable_cores
 from tests import fleet
 from tests.fleet import assert_close, assert_same, mlp, normed
@@ -129,6 +133,52 @@ def test_a_worker_that_dies_while_idle_costs_no_client():
 def test_a_warning_in_a_worker_reaches_the_caller():
     with pytest.warns(fedet.FedetWarning, match="last batch was skipped"):
         fleet.simulate(fleet.partitions(9), normed, rounds=1, workers=1)
+
+
+def test_a_warning_keeps_its_category():
+    def warn(message, context, call_next):
+        warnings.warn("hello", type("Own", (RuntimeWarning,), {}), stacklevel=1)
+        return call_next(message, context)
+
+    with pytest.warns(RuntimeWarning, match="hello"):
+        fleet.simulate(rounds=1, mods=[warn], workers=1)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers():
+    socket.setdefaulttimeout(30)
+    try:
+        result = fleet.simulate(PARTS, on_round=lambda _: time.sleep(0.1), workers=1)
+    finally:
+        socket.setdefaulttimeout(None)
+    assert [record.failures for record in result.history] == [(), ()]
+
+
+def test_a_forked_helper_does_not_hide_a_crash():
+    def crash(message, context, call_next):
+        if context.node_id == 1:
+            if not os.fork():
+                os.read(0, 1)  # It ends when the worker's standard input is closed.
+            os._exit(7)
+        return call_next(message, context)
+
+    result = fleet.simulate(rounds=1, mods=[crash], timeout=60, workers=1)
+    assert [failure.reason for failure in result.history[0].failures] == [
+        "The worker process exited with code 7."
+    ]
+
+
+def test_replies_that_nobody_read_do_not_answer_later_requests():
+    def build():
+        return lambda message, _: Message(message.content, reply_to=message)
+
+    def requests(number):
+        content = RecordDict({"config": ConfigRecord({"number": number})})
+        return [Message(content, node, "query") for node in range(4)]
+
+    with Engine("local", 1, 60).grid(build, 4) as grid:
+        next(iter(grid.stream(requests(1), timeout=None)))
+        replies = grid.send_and_receive(requests(2))
+    assert [reply.content["config"]["number"] for reply in replies] == [2] * 4
 
 
 class Unpicklable(list):

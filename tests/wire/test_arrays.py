@@ -40,7 +40,9 @@ def test_the_quick_ways_give_what_flowers_do():
 @pytest.mark.parametrize("name", ["", "é" * 70])
 def test_a_size_is_flowers_on_both_sides_of_each_step_in_a_length_prefix(name):
     for length in (*range(200), *range(16200, 16400), 2**21 - 1, 2**21):
-        arrays = ArrayRecord({name: Array("uint8", (length,), "raw", bytes(length))})
+        arrays = ArrayRecord(
+            {name: Array("uint8", (length, 0, -1)[: length % 4], "raw", bytes(length))}
+        )
         content = RecordDict({name: arrays, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
         assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize()
 
