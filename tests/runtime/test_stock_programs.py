@@ -11,6 +11,7 @@ from torch import nn
 from torch.export.experimental import _export_forward_backward
 
 import fedet
+from fedet.runtime import bindings
 
 
 class WithLoss(nn.Module):
@@ -112,6 +113,7 @@ def test_programs_that_cannot_train_are_refused(message, build):
         fedet.load(to_edge(build()).to_executorch().buffer)
 
 
+@pytest.mark.skipif(bindings.is_lean(), reason="TrainingModule needs outputs that are torch's")
 def test_the_stock_training_module_runs_a_fedet_program():
     model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.Dropout(0.5), nn.Linear(5, 3))
     program = fedet.export(model, nn.CrossEntropyLoss(), (X[:8], Y[:8]))
