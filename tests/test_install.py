@@ -49,6 +49,8 @@ def test_the_demo_runs_from_a_fresh_install(source, tmp_path):
         run(*install, f"fedet[demo] @ {url}", cwd=tmp_path)
         where = run(python, "-c", "import fedet; print(fedet.__file__)", cwd=tmp_path)
         assert Path(where.strip()).is_relative_to(environment)
+        # The resolver must not give up the lean runtime for a newer torch.
+        assert "executorch==1.6." in run(UV, "pip", "freeze", "--python", python, cwd=tmp_path)
 
         # With workers named, a worker that cannot start is an error and not a warning.
         output = run(fedet, "demo", "--workers", "2", "--run-dir", "run", cwd=tmp_path)
