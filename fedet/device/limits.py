@@ -16,6 +16,7 @@ import psutil
 from fedet.device.programs import is_digest
 from fedet.errors import ConfigError, DeclinedError
 from fedet.program import Program, load
+from fedet.program.file import weights_beside
 from fedet.runtime.options import flag, whole
 
 _VERSION = 1
@@ -99,7 +100,8 @@ def load_within(
 ) -> Program:
     """`fedet.load`, but files that are too large are refused before they are read."""
     with contextlib.suppress(OSError, TypeError, ValueError):  # `load` says what is wrong.
-        size = sum(Path(file).stat().st_size for file in (path, ptd) if file is not None)
+        files = path, weights_beside(path) if ptd is None else ptd
+        size = sum(Path(file).stat().st_size for file in files if file is not None)
         _admit_sizes(limits, size, 0)
     return load(path, data=ptd)
 

@@ -118,10 +118,20 @@ def load(
     pte = _read(source)
     if not isinstance(source, str | os.PathLike):
         return Program(pte, None if data is None else _read(data))
-    if data is None and not pte.endswith(_SEAL):
-        beside = Path(source).with_suffix(".ptd"), Path(source).with_name(_STOCK_PTD)
-        data = next(filter(Path.is_file, beside), None)
+    if data is None:
+        data = weights_beside(source)
     return Program(pte, None if data is None else _read(data), _name=os.fspath(source))
+
+
+def weights_beside(path: str | os.PathLike[str]) -> Path | None:
+    """The .ptd that belongs to the stock program at `path`. An exported program has none."""
+    pte = Path(path)
+    found = next(filter(Path.is_file, (pte.with_suffix(".ptd"), pte.with_name(_STOCK_PTD))), None)
+    if found is None or not pte.is_file():
+        return None
+    with pte.open("rb") as file:
+        file.seek(max(0, pte.stat().st_size - len(_SEAL)))
+        return None if file.read() == _SEAL else found
 
 
 def _read(source: str | os.PathLike[str] | bytes) -> bytes:

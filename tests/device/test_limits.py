@@ -143,6 +143,17 @@ def test_a_huge_file_is_refused_unread(tmp_path):
             use(huge)
 
 
+@pytest.mark.parametrize("name", ["stock.ptd", "_default_external_constant.ptd"])
+def test_huge_weights_beside_a_stock_program_are_refused_unread(tmp_path, name):
+    device = fedet.Device(tmp_path / "device")
+    sparse(tmp_path / name, 10**12)
+    with pytest.raises(fedet.DeclinedError, match="max-program-size is 1,000,000,000"):
+        device.install(sparse(tmp_path / "stock.pte", 1000))
+    # An exported program holds its weights, so a stray .ptd does not count against it.
+    fleet.program().save(tmp_path / "stock.pte")
+    assert device.install(tmp_path / "stock.pte").digest == fleet.program().digest
+
+
 def test_the_server_learns_why_a_node_stopped(tmp_path):
     with_limits(tmp_path / "1", "max-epochs = 1")
     (record,) = run(nodes(tmp_path), config={"epochs": 3}).history
