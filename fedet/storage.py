@@ -14,11 +14,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from fedet.aliases import Tensors
 from fedet.errors import FedetError
 
 __all__ = ["read_tensors", "write_atomic", "write_tensors"]
-
-Tensors = dict[str, np.ndarray]
 
 _HEADER_KEY = "fedet"
 _DIGEST_KEY = "fedet-sha256"

@@ -7,11 +7,12 @@ import numpy as np
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import GetParametersIns, GetPropertiesIns
 
+from fedet.aliases import Tensors
 from fedet.client.client import ExecuTorchClient
 from fedet.client.store import residual_key
 from fedet.privacy.dp import LocalDP, clip
 from fedet.privacy.masking import Handler
-from fedet.wire import Tensors, messages
+from fedet.wire import messages
 from fedet.wire.arrays import checked_update
 from fedet.wire.compression import Compression
 from fedet.wire.config import COMPRESSION_KEY, PROGRAM_KEY

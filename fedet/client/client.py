@@ -13,6 +13,8 @@ from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedet._version import __version__
+from fedet.aliases import Config, Tensors
+from fedet.checks import whole
 from fedet.client.declining import DecliningClient, Interruptible
 from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
 from fedet.client.store import ContextStore, Store, personal_key, serving_context
@@ -26,8 +28,7 @@ from fedet.errors import ConfigError, DataError, ProgramError
 from fedet.program import Program
 from fedet.runtime import Trainer
 from fedet.runtime.metrics import check_metrics
-from fedet.runtime.options import whole
-from fedet.wire import Config, RoundConfig, Tensors
+from fedet.wire import RoundConfig
 from fedet.wire.arrays import as_float
 from fedet.wire.config import PROGRAM_KEY, derive_seed
 from fedet.wire.layout import patterns_of

@@ -6,13 +6,14 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 
+from fedet.aliases import Tensors
+from fedet.checks import whole
 from fedet.device import Device
 from fedet.device.limits import load_within
 from fedet.errors import ConfigError, ProgramError
 from fedet.program import Program, load
 from fedet.runtime import Trainer
-from fedet.runtime.options import whole
-from fedet.wire import Layout, Tensors
+from fedet.wire import Layout
 
 ProgramLike = Program | str | os.PathLike[str]
 

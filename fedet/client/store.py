@@ -6,7 +6,8 @@ from typing import Protocol, runtime_checkable
 from flwr.app import Context
 from flwr.clientapp import ClientApp
 
-from fedet.wire.arrays import Tensors, from_record, to_record
+from fedet.aliases import Tensors
+from fedet.wire.arrays import from_record, to_record
 
 
 @runtime_checkable

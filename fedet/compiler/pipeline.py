@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fedet.checks import flag
 from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Problems, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
@@ -13,7 +14,6 @@ from fedet.compiler.subject import Subject
 from fedet.compiler.survey import Survey, survey
 from fedet.errors import ProgramError
 from fedet.program import Program
-from fedet.runtime.options import flag
 
 
 def export(

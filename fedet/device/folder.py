@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from fedet.aliases import Tensors
 from fedet.device import programs
 from fedet.device.limits import Limits, admit, load_within, with_file
 from fedet.device.programs import Shelf
@@ -11,7 +12,6 @@ from fedet.device.state import DiskStore
 from fedet.errors import ConfigError, DeclinedError, FedetError, ProgramError, StateError
 from fedet.program import Program
 from fedet.runtime import Trainer
-from fedet.storage import Tensors
 
 
 class Device:

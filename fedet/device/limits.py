@@ -13,11 +13,11 @@ from typing import Any
 
 import psutil
 
+from fedet.checks import flag, whole
 from fedet.device.programs import is_digest
 from fedet.errors import ConfigError, DeclinedError
 from fedet.program import Program, load
 from fedet.program.file import weights_beside
-from fedet.runtime.options import flag, whole
 
 _VERSION = 1
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.device.programs import checked_digest
 from fedet.errors import FedetError, StateError
-from fedet.storage import Tensors, read_tensors, write_tensors
+from fedet.storage import read_tensors, write_tensors
 
 KINDS = {
     "personal": "personal state",

@@ -16,9 +16,10 @@ from flwr.serverapp.strategy import (
     Strategy,
 )
 
+from fedet.aliases import Tensors
+from fedet.checks import flag, require_positive, whole
 from fedet.errors import ConfigError
-from fedet.runtime.options import flag, require_positive, whole
-from fedet.wire.arrays import Tensors, as_float
+from fedet.wire.arrays import as_float
 from fedet.wire.flower import differential_privacy
 
 

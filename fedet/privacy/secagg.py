@@ -12,10 +12,11 @@ from flwr.common import FitIns
 from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
 
+from fedet.aliases import Tensors
+from fedet.checks import require_positive, whole
 from fedet.errors import ConfigError, StateError
-from fedet.runtime.options import require_positive, whole
 from fedet.wire import messages
-from fedet.wire.arrays import Tensors, from_npy
+from fedet.wire.arrays import from_npy
 from fedet.wire.flower import recorddict_compat, secaggplus_constants, workflow_constants
 
 # Flower quantises to int32 and masks in int64 whatever these are, so wide ones cost nothing.

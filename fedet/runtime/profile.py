@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from fedet.checks import whole
 from fedet.program import Manifest, Program
 from fedet.program.flatbuffer import Table
 from fedet.program.manifest import LABELS
 from fedet.runtime import bindings
-from fedet.runtime.options import whole
 from fedet.runtime.session import Session, draw
 from fedet.runtime.trainer import Trainer
 

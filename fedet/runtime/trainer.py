@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fedet.checks import flag, whole
 from fedet.data.batch import conform, source_for
 from fedet.data.source import Source, as_pair, leaves
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, NonFiniteError
 from fedet.program import Manifest, Program
 from fedet.runtime import bindings, inference
 from fedet.runtime.metrics import Metric, check_metrics
-from fedet.runtime.options import FitOptions, flag, whole
+from fedet.runtime.options import FitOptions
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
 from fedet.runtime.state import checked_state

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.errors import NonFiniteError
 from fedet.runtime import bindings
 from fedet.runtime.options import FitOptions
-from fedet.storage import Tensors
 
 Update = Callable[[Tensors], None]
 

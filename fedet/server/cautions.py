@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from fedet.aliases import Config
 from fedet.server import buffers, strategies
 from fedet.server.exchange import Exchange
 from fedet.server.plan import Plan
-from fedet.wire import Config
 from fedet.wire.arrays import listing
 from fedet.wire.config import canonical
 from fedet.wire.messages import COUNT

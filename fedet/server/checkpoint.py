@@ -10,9 +10,10 @@ import numpy as np
 from flwr.app import ArrayRecord
 from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError
 from fedet.storage import read_tensors, write_tensors
-from fedet.wire.arrays import Tensors, from_record, to_record
+from fedet.wire.arrays import from_record, to_record
 
 _KIND = "checkpoint"
 _VERSION = 1

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.privacy.dp import clip, distance, nonzero
 from fedet.server import strategies
 from fedet.server.exchange import Exchange
 from fedet.server.plan import Plan
-from fedet.wire import Tensors
 from fedet.wire.messages import COUNT
 
 

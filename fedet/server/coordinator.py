@@ -12,6 +12,7 @@ import numpy as np
 from flwr.serverapp import Grid
 from flwr.serverapp.exception import AggregationError, PrivacyBudgetExhausted
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError, FedetError, FedetWarning, NonFiniteError
 from fedet.privacy.dp import secret_noise
 from fedet.runtime.results import EvalResult
@@ -23,7 +24,7 @@ from fedet.server.exchange import Exchange
 from fedet.server.history import RoundRecord, RunResult, Stage, numbers, summarize, weighted_means
 from fedet.server.model import GlobalModel
 from fedet.server.plan import Plan
-from fedet.wire import Tensors, messages
+from fedet.wire import messages
 from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY, derive_seed, merged
 from fedet.wire.delivery import Courier
 from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS

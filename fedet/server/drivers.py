@@ -9,10 +9,10 @@ from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarra
 from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
+from fedet.aliases import Config, Tensors
 from fedet.errors import ConfigError, FedetError, StateError
 from fedet.server import strategies
 from fedet.server.history import Stage
-from fedet.wire import Config, Tensors
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import GridClientProxy, recorddict_compat
 

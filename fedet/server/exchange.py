@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.secagg import SecAgg, check_step, secure_mean
 from fedet.server.history import Failure, Stage
 from fedet.server.screening import Report, odd_metrics, read_report, read_update
-from fedet.wire import Layout, Tensors, messages
+from fedet.wire import Layout, messages
 from fedet.wire.arrays import listing, to_local_record, to_record
 from fedet.wire.config import COMPRESSION_KEY, WEIGHT_KEY
 from fedet.wire.delivery import Courier, wants_program

@@ -5,9 +5,10 @@ from typing import Any
 
 from flwr.app import ArrayRecord
 
+from fedet.aliases import Tensors
 from fedet.client.loaded import LoadedProgram, ProgramLike
 from fedet.errors import StateError
-from fedet.wire import Layout, Tensors
+from fedet.wire import Layout
 from fedet.wire.arrays import as_float, checked_update, from_record, to_record
 from fedet.wire.layout import patterns_of
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedet.aliases import Config
+from fedet.checks import flag, require_positive, whole
 from fedet.client.client import Metrics
 from fedet.client.loaded import LoadedProgram
 from fedet.errors import ConfigError
 from fedet.privacy import SecAgg
 from fedet.runtime.metrics import check_metrics
-from fedet.runtime.options import flag, require_positive, whole
 from fedet.server import strategies, strategy_state
 from fedet.server.history import RoundRecord
-from fedet.wire import Config, Layout, RoundConfig
+from fedet.wire import Layout, RoundConfig
 from fedet.wire.compression import Compression
 from fedet.wire.config import sendable
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from flwr.app import ConfigRecord, RecordDict
 
+from fedet.aliases import Tensors
 from fedet.errors import FedetError, ProgramError, StateError
-from fedet.wire import Tensors, compression, messages
+from fedet.wire import compression, messages
 from fedet.wire.arrays import checked_update, listing
 from fedet.wire.config import PROGRAM_KEY
 from fedet.wire.messages import COUNT

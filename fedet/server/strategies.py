@@ -10,8 +10,8 @@ import flwr.server.strategy
 import flwr.serverapp.strategy
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError
-from fedet.wire import Tensors
 from fedet.wire.compression import Compression
 from fedet.wire.messages import COUNT
 

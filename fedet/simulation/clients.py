@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from flwr.app import Context, Message, MessageType
 
+from fedet.aliases import Config
 from fedet.client import ExecuTorchClient, client_app
 from fedet.client.client import Metrics
 from fedet.data.files import load_arrays
@@ -21,7 +22,7 @@ from fedet.program import Program
 from fedet.simulation.clock import stamp
 from fedet.simulation.grid import App
 from fedet.simulation.seeding import seeded, with_seed
-from fedet.wire import Config, messages
+from fedet.wire import messages
 from fedet.wire.config import derive_seed
 
 

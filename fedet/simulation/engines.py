@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
-from fedet.runtime.options import whole
 from fedet.simulation.grid import App, LocalGrid
 from fedet.simulation.parcel import Parcel
 from fedet.simulation.pool import Pool, WorkerError

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from fedet.checks import flag
 from fedet.client.client import Metrics
 from fedet.client.loaded import ProgramLike, as_program
 from fedet.client.store import ContextStore, personal_key
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
 from fedet.privacy.mods import Mod, read_mods
-from fedet.runtime.options import flag
 from fedet.server import RoundRecord, RunResult, server_app, strategies
 from fedet.server.plan import ConfigLike, OnRound
 from fedet.simulation.clients import Clients, central_test, datasets_of, per_client

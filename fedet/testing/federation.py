@@ -8,15 +8,15 @@ from typing import Any
 
 from flwr.app import Context, MessageType
 
+from fedet.aliases import Tensors
+from fedet.checks import whole
 from fedet.client.app import FedetClientApp
 from fedet.client.loaded import ProgramLike
 from fedet.errors import ConfigError, FedetError
-from fedet.runtime.options import whole
 from fedet.server import RoundRecord, server_app
 from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
 from fedet.testing.faults import FAULTS, Spoiler
-from fedet.wire import Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from flwr.app import Array, ArrayRecord
 
+from fedet.aliases import Tensors
 from fedet.errors import NonFiniteError, StateError
-from fedet.storage import Tensors
 
 Shape = tuple[int, ...]
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import Array, ArrayRecord
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError, StateError
-from fedet.wire.arrays import Tensors, as_float
+from fedet.wire.arrays import as_float
 
 _KEY = "fedet-delta"
 _FORMAT = "fedet.delta.v1"

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from fedet.aliases import Config
+from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
 from fedet.program import Manifest
-from fedet.runtime.options import FitOptions, whole
-
-Config = Mapping[str, Any]
+from fedet.runtime.options import FitOptions
 
 # Keys that fedet's server sets for fedet's clients. Other clients ignore them.
 PROGRAM_KEY = "fedet-program"

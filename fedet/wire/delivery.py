@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, Error, Message, RecordDict
 
+from fedet.aliases import Config, Tensors
 from fedet.device import programs
 from fedet.errors import ProgramError
 from fedet.program import Program
-from fedet.wire.arrays import Tensors, from_record, to_record
-from fedet.wire.config import PROGRAM_KEY, Config
+from fedet.wire.arrays import from_record, to_record
+from fedet.wire.config import PROGRAM_KEY
 
 _SIZE_KEY = "fedet-program-size"
 _MEMORY_KEY = "fedet-program-memory"

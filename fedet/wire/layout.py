@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError, StateError
-from fedet.wire.arrays import Shape, Tensors, as_float, differences, listing, shapes
+from fedet.wire.arrays import Shape, as_float, differences, listing, shapes
 
 if TYPE_CHECKING:
     from fedet.program import Manifest

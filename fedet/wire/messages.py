@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
+from fedet.aliases import Tensors
 from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import Tensors, from_record, to_record
+from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import (
     ErrorCode,
     RecordDictProto,
