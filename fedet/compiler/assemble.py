@@ -12,23 +12,23 @@ from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import Argument, emit_method
 from fedet.compiler.capture.trace import Problems, Trace
 from fedet.compiler.ir.sizes import Varying, number, spread
-from fedet.compiler.subject import Subject, dtype_name
+from fedet.compiler.task import Task, dtype_name
 from fedet.program import Program
 from fedet.program import manifest as m
 from fedet.program.file import seal
 
 
 def assemble(
-    subject: Subject,
+    task: Task,
     training: Sequence[Trace],
     evaluation: Sequence[Trace],
     *,
     ordered: bool,
     delegate: bool,
 ) -> Program:
-    manifest = replace(_describe(subject, training, evaluation), ordered=ordered)
-    tensors = subject.tensors()
-    rows = number(range(1, subject.batch_size + 1))
+    manifest = replace(_describe(task, training, evaluation), ordered=ordered)
+    tensors = task.tensors()
+    rows = number(range(1, task.batch_size + 1))
     batch = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in manifest.inputs]
     state = [
         Argument(f"state {s.name}", s.shape, tensors[s.name].dtype, borrowed=s.trainable)
@@ -36,7 +36,7 @@ def assemble(
     ]
     container = Container()
 
-    weights = {f"state {name}": tensor for name, tensor in subject.parameters.items()}
+    weights = {f"state {name}": tensor for name, tensor in task.parameters.items()}
     arguments = [
         *batch,
         *(a for a in state if a.key not in weights),
@@ -47,7 +47,7 @@ def assemble(
     count = len(training[0].results)
     container.add_constant_method(m.GRADIENTS_INDEX + m.TRAIN, [count - len(weights)])
     container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
-    container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(subject.parameters))
+    container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(task.parameters))
 
     rest = [*state, *_noise_arguments(manifest.eval_noise)]
     features = batch[: len(manifest.features)]
@@ -71,15 +71,13 @@ def assemble(
     return Program(seal(container.to_bytes()))
 
 
-def _describe(
-    subject: Subject, training: Sequence[Trace], evaluation: Sequence[Trace]
-) -> m.Manifest:
+def _describe(task: Task, training: Sequence[Trace], evaluation: Sequence[Trace]) -> m.Manifest:
     for traces in (training, evaluation):
         if len({(trace.unused, tuple(trace.outputs)) for trace in traces}) > 1:
             raise Problems(["The model's outputs or layers change with the batch size. Fix them."])
-    tensors, changed = subject.tensors(), {*subject.parameters, *training[0].buffers}
+    tensors, changed = task.tensors(), {*task.parameters, *training[0].buffers}
     state = [
-        m.TensorSpec(name, tuple(t.shape), dtype_name(t.dtype), name in subject.parameters)
+        m.TensorSpec(name, tuple(t.shape), dtype_name(t.dtype), name in task.parameters)
         for name, t in tensors.items()
         if name in changed
     ]
@@ -87,24 +85,24 @@ def _describe(
     limits = training[0].graph.limits
     inputs = [
         replace(s, limit=limits[s.name][0], ignore=limits[s.name][1]) if s.name in limits else s
-        for s in subject.inputs
+        for s in task.inputs
     ]
     return m.Manifest(
         method=m.TRAIN,
-        batch_size=subject.batch_size,
+        batch_size=task.batch_size,
         inputs=tuple(inputs),
         state=tuple(state),
         state_dict=tuple(
             m.StateEntry(name, tuple(t.shape), dtype_name(t.dtype), sources.get(id(t)))
-            for name, t in subject.layout().items()
+            for name, t in task.state_dict().items()
         ),
         min_rows=min(trace.graph.sizes[0] for trace in training),
         min_eval_rows=min(trace.graph.sizes[0] for trace in evaluation),
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
-        noise=_noise(training, subject.batch_size),
-        eval_noise=_noise(evaluation, subject.batch_size),
-        outputs=_outputs(evaluation[0], subject.batch_size),
+        noise=_noise(training, task.batch_size),
+        eval_noise=_noise(evaluation, task.batch_size),
+        outputs=_outputs(evaluation[0], task.batch_size),
         accuracy=all(trace.counts for trace in evaluation),
         versions={
             "fedet": __version__,

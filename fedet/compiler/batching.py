@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fedet.compiler.capture.trace import Problems
-from fedet.compiler.eager import holding, seeded_loss
-from fedet.compiler.subject import Subject
+from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.task import Task
 from fedet.errors import FedetWarning
 
 
@@ -20,28 +20,28 @@ class Batching:
     """Whether something else refers to the rows by position, so that they cannot be shuffled."""
 
 
-def find_batching(subject: Subject) -> Batching:
-    """Also corrects ``subject.inputs`` where a shared mask is by chance as long as the batch."""
-    targets = [spec for spec in subject.inputs if spec.name.startswith("y") and spec.shape]
+def find_batching(task: Task) -> Batching:
+    """Also corrects ``task.inputs`` where a shared mask is by chance as long as the batch."""
+    targets = [spec for spec in task.inputs if spec.name.startswith("y") and spec.shape]
     if targets and not any(spec.batched for spec in targets):
         raise Problems(
             [
-                f"x has {subject.batch_size} rows, but {targets[0].name} has shape "
+                f"x has {task.batch_size} rows, but {targets[0].name} has shape "
                 f"{targets[0].shape}. The first axis of both must be the batch. Transpose a "
                 "time-major input inside forward, and flatten targets inside the loss."
             ]
         )
-    size, fewest = subject.batch_size, _fewest_rows(subject, training=True)
-    given = subject.inputs
+    size, fewest = task.batch_size, _fewest_rows(task, training=True)
+    given = task.inputs
     if fewest == size and any(spec.shape == (size, size) for spec in given[1:]):
         rest = [replace(s, batched=False) if s.shape == (size, size) else s for s in given[1:]]
-        subject.inputs = [given[0], *rest]
-        if (fewest := _fewest_rows(subject, training=True)) == size:
-            subject.inputs = given
+        task.inputs = [given[0], *rest]
+        if (fewest := _fewest_rows(task, training=True)) == size:
+            task.inputs = given
     # A trace of two or more rows serves one row too, even where PyTorch has no answer for it.
-    fewest_in_eval = 1 if fewest <= 2 else _fewest_rows(subject, training=False)
-    is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in subject.inputs)
-    matters = _order_matters(subject)
+    fewest_in_eval = 1 if fewest <= 2 else _fewest_rows(task, training=False)
+    is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in task.inputs)
+    matters = _order_matters(task)
     if matters and not is_suspect:
         warnings.warn(
             "The loss changes with the order of the example's rows. If they are time steps, put "
@@ -52,30 +52,30 @@ def find_batching(subject: Subject) -> Batching:
     return Batching(fewest, fewest_in_eval, matters and is_suspect)
 
 
-def _fewest_rows(subject: Subject, *, training: bool) -> int:
-    for rows in range(1, subject.batch_size):
+def _fewest_rows(task: Task, *, training: bool) -> int:
+    for rows in range(1, task.batch_size):
         try:
-            with holding(subject, {}, training=training):
-                loss = seeded_loss(subject, subject.batch(rows))
+            with with_state(task, {}, training=training):
+                loss = seeded_loss(task, task.batch(rows))
                 if training:
-                    torch.autograd.grad(loss, [*subject.parameters.values()], allow_unused=True)
+                    torch.autograd.grad(loss, [*task.parameters.values()], allow_unused=True)
         except Exception:
             continue
         return rows
-    return subject.batch_size
+    return task.batch_size
 
 
-def _order_matters(subject: Subject) -> bool:
+def _order_matters(task: Task) -> bool:
     """False also where it cannot be told, because the loss is random or eval mode fails."""
-    batch, generator = subject.batch(subject.batch_size), torch.Generator().manual_seed(0)
+    batch, generator = task.batch(task.batch_size), torch.Generator().manual_seed(0)
     if batch[0].is_floating_point() and (batch[0] == batch[0][:1]).all():  # Rows that are alike.
         batch[0] += torch.rand(batch[0].shape, generator=generator)
-    moved = [t.roll(1, 0) if s.batched else t for s, t in zip(subject.inputs, batch, strict=True)]
+    moved = [t.roll(1, 0) if s.batched else t for s, t in zip(task.inputs, batch, strict=True)]
     try:
-        with holding(subject, {}, training=False):
-            loss = seeded_loss(subject, [tensor.clone() for tensor in batch])
-            if torch.allclose(seeded_loss(subject, moved), loss, rtol=1e-5, atol=1e-6):
+        with with_state(task, {}, training=False):
+            loss = seeded_loss(task, [tensor.clone() for tensor in batch])
+            if torch.allclose(seeded_loss(task, moved), loss, rtol=1e-5, atol=1e-6):
                 return False
-            return torch.equal(seeded_loss(subject, batch, seed=1), loss)
+            return torch.equal(seeded_loss(task, batch, seed=1), loss)
     except Exception:
         return False

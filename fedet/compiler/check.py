@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from fedet.compiler.eager import Arrays, run_eager
-from fedet.compiler.subject import Subject
+from fedet.compiler.task import Task
 from fedet.errors import FedetError
 from fedet.program import Program
 from fedet.program.manifest import EVALUATE, PREDICT
@@ -19,8 +19,8 @@ _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 
 
 class Checker:
-    def __init__(self, subject: Subject, program: Program) -> None:
-        self._subject, self._manifest = subject, program.manifest
+    def __init__(self, task: Task, program: Program) -> None:
+        self._task, self._manifest = task, program.manifest
         self._session = Session(program, self._manifest)
         self._rng = np.random.default_rng(0)
         self._exported = self._session.snapshot()
@@ -46,7 +46,7 @@ class Checker:
         noise = draw(manifest.noise if training else manifest.eval_noise, rows, self._rng)
 
         def oracle(weights: Arrays) -> Arrays:
-            results = run_eager(self._subject, weights, rows, noise, training=training)
+            results = run_eager(self._task, weights, rows, noise, training=training)
             outputs = [] if training else list(results.items())[1:]
             return results | {f"predicted {name}": output for name, output in outputs}
 
@@ -71,7 +71,7 @@ class Checker:
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
     ) -> list[np.ndarray]:
         session, manifest = self._session, self._manifest
-        batch = [tensor.numpy() for tensor in self._subject.batch(rows)]
+        batch = [tensor.numpy() for tensor in self._task.batch(rows)]
         session.restore(state)
         if not training:
             features = batch[: len(manifest.features)]

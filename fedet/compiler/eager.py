@@ -9,7 +9,7 @@ import torch
 
 from fedet.compiler.internals import TorchDispatchMode
 from fedet.compiler.ops.random import FORMULAS
-from fedet.compiler.subject import Subject
+from fedet.compiler.task import Task
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,11 +35,11 @@ class SharedNoise(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
+def with_state(task: Task, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
     """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
-    tensors = subject.tensors() | subject.strays()
+    tensors = task.tensors() | task.unregistered_tensors()
     originals = {name: tensor.data for name, tensor in tensors.items()}
-    with subject.borrowed(training=training):
+    with task.running(training=training):
         try:
             for name, tensor in tensors.items():
                 tensor.data = torch.tensor(state[name]) if name in state else tensor.data.clone()
@@ -49,15 +49,15 @@ def holding(subject: Subject, state: Mapping[str, np.ndarray], *, training: bool
                 tensor.data = originals[name]
 
 
-def seeded_loss(subject: Subject, batch: Sequence[torch.Tensor], seed: int = 0) -> Any:
+def seeded_loss(task: Task, batch: Sequence[torch.Tensor], seed: int = 0) -> Any:
     """The loss of ``batch``, with random numbers that follow from ``seed``."""
     torch.default_generator.manual_seed(seed)
     with SharedNoise(None, seed):
-        return subject.call(batch)[0]
+        return task.call(batch)[0]
 
 
 def run_eager(
-    subject: Subject,
+    task: Task,
     state: Mapping[str, np.ndarray],
     rows: int,
     noise: Sequence[np.ndarray] | None,
@@ -65,13 +65,13 @@ def run_eager(
     training: bool,
 ) -> Arrays:
     """The loss and outputs, and in training the new buffers and the gradients, in that order."""
-    with holding(subject, state, training=training):
+    with with_state(task, state, training=training):
         with SharedNoise(noise):
-            loss, outputs = subject.call(subject.batch(rows))
+            loss, outputs = task.call(task.batch(rows))
         results = {"the loss": loss} | {f"output {name}": t for name, t in outputs.items()}
         if training:
-            parameters = subject.parameters
-            results |= {f"buffer {n}": subject.tensor(n) for n in state if n not in parameters}
+            parameters = task.parameters
+            results |= {f"buffer {n}": task.tensor(n) for n in state if n not in parameters}
             gradients = torch.autograd.grad(loss, [*parameters.values()], materialize_grads=True)
             results |= {
                 f"the gradient of {n}": g for n, g in zip(parameters, gradients, strict=True)

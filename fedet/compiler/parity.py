@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fedet.compiler.check import ROUNDING, TOLERANCE, differences, nudged
-from fedet.compiler.eager import Arrays, SharedNoise, holding
+from fedet.compiler.eager import Arrays, SharedNoise, with_state
 from fedet.compiler.pipeline import export
-from fedet.compiler.subject import Subject
+from fedet.compiler.task import Task
 from fedet.program import Program
 from fedet.program.manifest import NoiseSpec
 from fedet.runtime import Trainer
@@ -35,18 +35,18 @@ def check_parity(
     masks. It compares the mean loss and the state, relative to each tensor's largest magnitude.
     """
     program = export(model, loss, example, optimize=optimize)
-    subject, trainer = Subject(model, loss, example), Trainer(program)
-    size, subject.inputs = subject.batch_size, list(program.manifest.inputs)
+    task, trainer = Task(model, loss, example), Trainer(program)
+    size, task.inputs = task.batch_size, list(program.manifest.inputs)
     short = max(size // 2, program.manifest.min_rows)
-    parts = zip(subject.inputs, subject.batch(size), subject.batch(short), strict=True)
-    data = subject.pair([torch.cat([a, b]) if spec.batched else a for spec, a, b in parts])
+    parts = zip(task.inputs, task.batch(size), task.batch(short), strict=True)
+    data = task.pair([torch.cat([a, b]) if spec.batched else a for spec, a, b in parts])
     start = trainer.state_dict()
     fit = trainer.fit(
         data, epochs=_EPOCHS, lr=lr, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY, shuffle=False
     )
 
     def oracle(state: Arrays) -> Arrays:
-        return _train_eagerly(subject, state, [size, short] * _EPOCHS, program.manifest.noise, lr)
+        return _train_eagerly(task, state, [size, short] * _EPOCHS, program.manifest.noise, lr)
 
     rng = np.random.default_rng(0)
     actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
@@ -59,23 +59,23 @@ def check_parity(
 
 
 def _train_eagerly(
-    subject: Subject, state: Arrays, batches: list[int], noise: Sequence[NoiseSpec], lr: float
+    task: Task, state: Arrays, batches: list[int], noise: Sequence[NoiseSpec], lr: float
 ) -> Arrays:
     total, (_, rng) = 0.0, random_streams(0)
-    parameters = list(subject.parameters.values())
+    parameters = list(task.parameters.values())
     gradients = [parameter.grad for parameter in parameters]
-    with holding(subject, state, training=True):
+    with with_state(task, state, training=True):
         optimizer = torch.optim.SGD(parameters, lr, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
         try:
             for rows in batches:
                 optimizer.zero_grad()
                 with SharedNoise(draw(noise, rows, rng)):
-                    loss = subject.call(subject.batch(rows))[0]
+                    loss = task.call(task.batch(rows))[0]
                 loss.backward()
                 optimizer.step()
                 total += loss.item() * rows
         finally:
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
-        results = {name: subject.tensor(name).detach().numpy().copy() for name in state}
+        results = {name: task.tensor(name).detach().numpy().copy() for name in state}
     return results | {"the mean loss": np.array(total / sum(batches))}

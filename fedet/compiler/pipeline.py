@@ -1,4 +1,4 @@
-"""`export`: survey, trace, assemble, check."""
+"""`export`: dry run, trace, assemble, check."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,8 +10,8 @@ from fedet.checks import flag
 from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Problems, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
-from fedet.compiler.subject import Subject
-from fedet.compiler.survey import Survey, survey
+from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.task import Task
 from fedet.errors import ProgramError
 from fedet.program import Program
 
@@ -43,40 +43,40 @@ def export(
     >>> [tensor.name for tensor in program.manifest.state]
     ['weight', 'bias']
     """
-    subject, optimize = Subject(model, loss, example), flag("optimize", optimize)
-    facts = survey(subject)
+    task, optimize = Task(model, loss, example), flag("optimize", optimize)
+    facts = dry_run(task)
     try:
-        traces = _trace_both(subject, facts)
+        traces = _trace_both(task, facts)
     except MoreBuffers as more:
         names = (*facts.buffers, *more.args)
-        facts = replace(facts, buffers=tuple(name for name in subject.tensors() if name in names))
-        traces = _trace_both(subject, facts)
-    program, mismatches = _build(subject, facts, traces, optimize)
-    if mismatches and all(rows == 1 for _, rows in mismatches) and subject.batch_size > 1:
+        facts = replace(facts, buffers=tuple(name for name in task.tensors() if name in names))
+        traces = _trace_both(task, facts)
+    program, mismatches = _build(task, facts, traces, optimize)
+    if mismatches and all(rows == 1 for _, rows in mismatches) and task.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
         for training, _ in mismatches:
-            parts = (range(2, subject.batch_size + 1), [1])
+            parts = (range(2, task.batch_size + 1), [1])
             traces[training] = [
                 trace
                 for sizes in parts
-                for trace in trace_all(subject, sizes, facts.buffers, training=training)
+                for trace in trace_all(task, sizes, facts.buffers, training=training)
             ]
-        program, mismatches = _build(subject, facts, traces, optimize)
+        program, mismatches = _build(task, facts, traces, optimize)
     if mismatches:
         raise Problems(next(iter(mismatches.values())))
     return program
 
 
-def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
+def _trace_both(task: Task, facts: DryRun) -> dict[bool, list[Trace]]:
     """The traces for training and for evaluation, or an error with the problems of both."""
     traces, problems = {}, list(facts.problems)
     for training, fewest in (
         (True, facts.batching.min_rows),
         (False, facts.batching.min_eval_rows),
     ):
-        sizes = range(fewest, subject.batch_size + 1)
+        sizes = range(fewest, task.batch_size + 1)
         try:
-            traces[training] = trace_all(subject, sizes, facts.buffers, training=training)
+            traces[training] = trace_all(task, sizes, facts.buffers, training=training)
         except Problems as error:
             if not training and not problems:
                 hint = "This is in eval mode, where the model and the loss must work as well."
@@ -89,13 +89,13 @@ def _trace_both(subject: Subject, facts: Survey) -> dict[bool, list[Trace]]:
 
 
 def _build(
-    subject: Subject, facts: Survey, traces: dict[bool, list[Trace]], optimize: bool
+    task: Task, facts: DryRun, traces: dict[bool, list[Trace]], optimize: bool
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
     ordered = facts.batching.ordered
-    program = assemble(subject, traces[True], traces[False], ordered=ordered, delegate=optimize)
+    program = assemble(task, traces[True], traces[False], ordered=ordered, delegate=optimize)
     try:
-        checker = Checker(subject, program)
+        checker = Checker(task, program)
     except ProgramError as error:
         reason = f"ExecuTorch cannot run the program ({error.__cause__})."
         return program, {(True, program.manifest.min_rows): [reason]}

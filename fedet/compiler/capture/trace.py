@@ -18,7 +18,7 @@ from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
-from fedet.compiler.subject import Subject
+from fedet.compiler.task import Task
 from fedet.errors import ExportError
 
 _log = logging.getLogger("fedet.compiler")
@@ -56,14 +56,14 @@ class MoreBuffers(BaseException):
 
 
 def trace_all(
-    subject: Subject, sizes: Iterable[int], buffers: Collection[str], *, training: bool
+    task: Task, sizes: Iterable[int], buffers: Collection[str], *, training: bool
 ) -> list[Trace]:
     """Traces that cover ``sizes`` between them, largest batch first. Mostly one does."""
     traces, left = [], tuple(sizes)
     attempt, patched = left, False
     while left:
         try:
-            traces.append(_trace(subject, attempt, buffers, training, patched))
+            traces.append(_trace(task, attempt, buffers, training, patched))
             attempt = left = tuple(size for size in left if size not in attempt)
         except Narrowed as narrowed:
             _log.debug("A trace holds only for batch sizes %s", narrowed.sizes, exc_info=True)
@@ -73,14 +73,14 @@ def trace_all(
 
 
 def _trace(
-    subject: Subject, sizes: tuple[int, ...], buffers: Collection[str], training: bool, patch: bool
+    task: Task, sizes: tuple[int, ...], buffers: Collection[str], training: bool, patch: bool
 ) -> Trace:
-    batch, layers = BatchSize(sizes), Layers(subject.model)
+    batch, layers = BatchSize(sizes), Layers(task.model)
     recorder = Recorder(batch, layers)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(subject.borrowed(training=training))
+        stack.enter_context(task.running(training=training))
         stack.enter_context(layers.watching())
-        stack.enter_context(traceable_averages(subject.model))
+        stack.enter_context(traceable_averages(task.model))
         stack.enter_context(without_value_checks())
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(FakeTensorMode(shape_env=batch.env, allow_non_fake_inputs=True))
@@ -88,7 +88,7 @@ def _trace(
         if patch:
             stack.enter_context(symbolic_len())
         try:
-            trace = _run(subject, batch, recorder, layers, buffers, training)
+            trace = _run(task, batch, recorder, layers, buffers, training)
             batch.confirm()
         except Refusal:
             raise Problems(recorder.problems) from None
@@ -109,42 +109,42 @@ def _trace(
 
 
 def _run(
-    subject: Subject,
+    task: Task,
     batch: BatchSize,
     recorder: Recorder,
     layers: Layers,
     buffers: Collection[str],
     training: bool,
 ) -> Trace:
-    graph, tensors = recorder.graph, subject.tensors()
+    graph, tensors = recorder.graph, task.tensors()
 
     def given(key: str, shape: Shape, dtype: torch.dtype) -> Value:
         return Value.of(graph.add(INPUT, (key,), map(batch.resolve, shape), dtype))
 
-    for name in (*subject.parameters, *buffers):
+    for name in (*task.parameters, *buffers):
         tensor = tensors[name]
         recorder.declare(tensor, given(f"state {name}", tensor.shape, tensor.dtype))
     inputs = []
-    for spec, example in zip(subject.inputs, subject.example.values(), strict=True):
+    for spec, example in zip(task.inputs, task.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
         value = given(spec.name, inputs[-1].shape, example.dtype)
         value.node.wild = not spec.finite
         recorder.bind(inputs[-1], value)
 
     found: dict[str, torch.Tensor | None] = {}
-    accuracy, counts = Accuracy(recorder.read, subject.example), None
+    accuracy, counts = Accuracy(recorder.read, task.example), None
     with recorder:
         with Replacing(None if training else accuracy.observe):
-            loss, outputs = subject.call(inputs)
+            loss, outputs = task.call(inputs)
         if training:
             layers.follow_backward(loss)
             with Replacing(None):  # A checkpointed layer runs its forward pass again.
-                parameters = [*subject.parameters.values()]
+                parameters = [*task.parameters.values()]
                 results = torch.autograd.grad(loss, parameters, allow_unused=True)
-            found = dict(zip(subject.parameters, results, strict=True))
+            found = dict(zip(task.parameters, results, strict=True))
         else:
             classes = graph.extents.get("y")
-            counts = accuracy.counts([*outputs.values()], subject.pair(inputs)[1], classes)
+            counts = accuracy.counts([*outputs.values()], task.pair(inputs)[1], classes)
 
     if training:
         written = {id(tensor) for tensor in recorder.overwritten}
@@ -153,12 +153,12 @@ def _run(
             f"{name}: forward changes this parameter in place. Remove the write, such as an "
             "embedding's max_norm."
             for name in missed
-            if name in subject.parameters
+            if name in task.parameters
         ]
         recorder.problems += [
             f"{name}: a step changes this tensor, which is no buffer of the model. Register it "
             "there with register_buffer."
-            for name, tensor in subject.strays().items()
+            for name, tensor in task.unregistered_tensors().items()
             if id(tensor) in written
         ]
         if missed and not recorder.problems:
@@ -172,7 +172,7 @@ def _run(
         loss=recorder.read(loss).reshape().dense(),
         outputs={name: recorder.read(output).dense() for name, output in outputs.items()},
         buffers={
-            name: cast(recorder.read(subject.tensor(name)), tensors[name].dtype).dense()
+            name: cast(recorder.read(task.tensor(name)), tensors[name].dtype).dense()
             for name in (buffers if training else ())
         },
         gradients={name: gradient.dense() for name, gradient in gradients.items()},

@@ -12,63 +12,63 @@ from torch import nn
 from fedet.compiler.batching import Batching, find_batching
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.trace import Problems
-from fedet.compiler.eager import holding, seeded_loss
-from fedet.compiler.subject import Subject, dtype_name
+from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.task import Task, dtype_name
 from fedet.errors import FedetWarning
 
 
 @dataclass(frozen=True)
-class Survey:
+class DryRun:
     buffers: tuple[str, ...]
     """The tensors, other than trainable ones, that a training step changes."""
     batching: Batching
     problems: tuple[str, ...]
 
 
-def survey(subject: Subject) -> Survey:
+def dry_run(task: Task) -> DryRun:
     """Raises `Problems` if there is no point in tracing; else returns any beside the facts."""
-    problems, layers = _static_problems(subject), Layers(subject.model)
-    if any(tensor.device.type != "cpu" for tensor in subject.tensors().values()):
+    problems, layers = _static_problems(task), Layers(task.model)
+    if any(tensor.device.type != "cpu" for tensor in task.tensors().values()):
         raise Problems([*problems, "The model is not on the CPU. Call model.cpu()."])
-    if any(map(nn.parameter.is_lazy, subject.tensors().values())):
+    if any(map(nn.parameter.is_lazy, task.tensors().values())):
         raise Problems([*problems, "The model has lazy parameters. Call it once before export."])
     try:
         with layers.watching():
-            buffers, found = _probe(subject)
+            buffers, found = _probe(task)
     except Problems as error:
         raise Problems(problems + error.problems) from None
     except Exception as error:
         cause = f"{layers.current} fails on the example in PyTorch itself: {error!r}"
         raise Problems([*problems, cause]) from error
-    _warn_if_all_eval(subject.model)
-    return Survey(buffers, find_batching(subject), (*problems, *found))
+    _warn_if_all_eval(task.model)
+    return DryRun(buffers, find_batching(task), (*problems, *found))
 
 
-def _static_problems(subject: Subject) -> list[str]:
+def _static_problems(task: Task) -> list[str]:
     problems = [
         f"{name} is a trainable {dtype_name(p.dtype)} weight, and ExecuTorch trains only float32. "
         "Call model.float(), or freeze it."
-        for name, p in subject.parameters.items()
+        for name, p in task.parameters.items()
         if p.dtype != torch.float32
     ]
-    if not subject.parameters:
+    if not task.parameters:
         problems.append("Nothing is trainable. Set requires_grad=True on at least one parameter.")
-    if isinstance(subject.loss, nn.Module):
-        own = set(subject.model.parameters())
+    if isinstance(task.loss, nn.Module):
+        own = set(task.model.parameters())
         problems += [
             f"The loss has a trainable parameter {name}. Move it into the model, or freeze it."
-            for name, p in subject.loss.named_parameters()
+            for name, p in task.loss.named_parameters()
             if p.requires_grad and p not in own
         ]
     return problems
 
 
-def _probe(subject: Subject) -> tuple[tuple[str, ...], list[str]]:
+def _probe(task: Task) -> tuple[tuple[str, ...], list[str]]:
     """Take a step twice from the same tensors, and see what changes."""
-    with holding(subject, {}, training=True):
-        before = {n: (t, t._version, t.detach().clone()) for n, t in subject.tensors().items()}
-        outside = _outside_state(subject)
-        loss = seeded_loss(subject, subject.batch(subject.batch_size))
+    with with_state(task, {}, training=True):
+        before = {n: (t, t._version, t.detach().clone()) for n, t in task.tensors().items()}
+        outside = _outside_state(task)
+        loss = seeded_loss(task, task.batch(task.batch_size))
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
             raise Problems(
@@ -80,7 +80,7 @@ def _probe(subject: Subject) -> tuple[tuple[str, ...], list[str]]:
             )
         problems, changed = [], []
         for name, (tensor, version, value) in before.items():
-            now = subject.tensor(name)
+            now = task.tensor(name)
             if now.shape != value.shape:
                 raise Problems([f"{name} changes its shape in forward. Give it a fixed shape."])
             if now is not tensor or now._version != version or not _same(now, value):
@@ -89,34 +89,32 @@ def _probe(subject: Subject) -> tuple[tuple[str, ...], list[str]]:
         if not loss.isfinite():
             problems.append(f"The loss is {loss.item()} on the example. Export with sound data.")
         else:
-            problems += _hidden_state(subject, loss, outside)
-    return tuple(name for name in changed if name not in subject.parameters), problems
+            problems += _hidden_state(task, loss, outside)
+    return tuple(name for name in changed if name not in task.parameters), problems
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def _outside_state(subject: Subject) -> dict[Any, Any]:
+def _outside_state(task: Task) -> dict[Any, Any]:
     """What a step may change that is no tensor of the model: generators, and modules' numbers."""
     state: dict[Any, Any] = {
         "Python's random": random.getstate(),
         "NumPy's random": str([np.asarray(part).tolist() for part in np.random.get_state()]),
     }
-    for module in subject.modules():
+    for module in task.modules():
         state |= {(module, k): v for k, v in vars(module).items() if type(v) in (int, float)}
     return state
 
 
-def _hidden_state(subject: Subject, loss: torch.Tensor, before: dict[Any, Any]) -> list[str]:
+def _hidden_state(task: Task, loss: torch.Tensor, before: dict[Any, Any]) -> list[str]:
     """Problems with state that a trace would freeze. ``before`` is from before the first step."""
 
     def repeats() -> bool:
-        return torch.allclose(
-            seeded_loss(subject, subject.batch(subject.batch_size)), loss, 1e-6, 0
-        )
+        return torch.allclose(seeded_loss(task, task.batch(task.batch_size)), loss, 1e-6, 0)
 
-    changed = {k: now for k, now in _outside_state(subject).items() if now != before.get(k, now)}
+    changed = {k: now for k, now in _outside_state(task).items() if now != before.get(k, now)}
     if generators := [key for key in changed if isinstance(key, str)]:
         return [f"forward uses {generators[0]}, which export would freeze. Draw with torch.rand."]
     if repeats():

@@ -27,7 +27,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Subject:
+class Task:
     def __init__(self, model: nn.Module, loss: Callable[..., torch.Tensor], example: Any) -> None:
         if not isinstance(model, nn.Module) or not callable(loss):
             raise ExportError(
@@ -41,7 +41,7 @@ class Subject:
         if not isinstance(example, tuple | list) or len(example) != 2:
             raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
         self.model, self.loss = model, loss
-        self._order = list(self.layout())
+        self._order = list(self.state_dict())
         x = map_leaves(_as_tensor, _tuples(example[0]), "x")
         y = map_leaves(_as_tensor, _tuples(example[1]), "y")
         self._x, self._y = x, y
@@ -65,17 +65,17 @@ class Subject:
         roots = (root for root in (self.model, self.loss) if isinstance(root, nn.Module))
         return [module for root in roots for module in root.modules()]
 
-    def layout(self) -> dict[str, torch.Tensor]:
+    def state_dict(self) -> dict[str, torch.Tensor]:
         """The tensors of ``model.state_dict()`` themselves."""
         entries = self.model.state_dict(keep_vars=True).items()
         return {name: tensor for name, tensor in entries if isinstance(tensor, torch.Tensor)}
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Every parameter and buffer in the order of `layout`, a tied one under its first name."""
+        """Parameters and buffers in the order of `state_dict`, a tied one under its first name."""
         found = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
         return {name: found[name] for name in self._order if name in found} | found
 
-    def strays(self) -> dict[str, torch.Tensor]:
+    def unregistered_tensors(self) -> dict[str, torch.Tensor]:
         """Tensors that no state holds: plain attributes, and the loss's buffers."""
         found = {
             f"{type(module).__name__}.{name} of module {i}": value
@@ -115,7 +115,7 @@ class Subject:
         return self.loss(output, y), outputs
 
     @contextlib.contextmanager
-    def borrowed(self, *, training: bool) -> Iterator[None]:
+    def running(self, *, training: bool) -> Iterator[None]:
         """Run on the plain code paths, then put back modes, attributes and random state."""
         saved = [(part, copy.copy(part)) for m in self.modules() for part in _containers(vars(m))]
         fast_path = torch.backends.mha.get_fastpath_enabled()
@@ -126,6 +126,7 @@ class Subject:
             torch.random.fork_rng(devices=[]),
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
+            torch.backends.opt_einsum.flags(enabled=False),
             sdpa_kernel(SDPBackend.MATH),
         ):
             try:
