@@ -3,11 +3,13 @@
 import hashlib
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fedet.errors import ProgramError
 from fedet.program import stock
+from fedet.program.headers import read_ptd, read_pte
 from fedet.program.manifest import GRADIENTS_INDEX, MANIFEST, Manifest
 from fedet.program.methods import read_methods
 from fedet.storage import write_atomic
@@ -110,17 +112,21 @@ def load(
 ) -> Program:
     """Read and verify a program, made by `fedet.export` or by ExecuTorch's own recipe.
 
+    A file is refused from its first bytes if it is of another kind, if its length disagrees with
+    its header, or if it is larger than 16 GiB or than the free memory.
+
     Args:
         source: The path of a .pte file, or its contents.
         data: The .ptd file of a stock program with external weights. The default is the file of
             the same name beside ``source``, or else of the name that the recipe gives it.
     """
-    pte = _read(source)
+    pte = _read(source, read_pte)
     if not isinstance(source, str | os.PathLike):
-        return Program(pte, None if data is None else _read(data))
+        return Program(pte, None if data is None else _read(data, read_ptd))
     if data is None:
         data = weights_beside(source)
-    return Program(pte, None if data is None else _read(data), _name=os.fspath(source))
+    ptd = None if data is None else _read(data, read_ptd)
+    return Program(pte, ptd, _name=os.fspath(source))
 
 
 def weights_beside(path: str | os.PathLike[str]) -> Path | None:
@@ -134,10 +140,5 @@ def weights_beside(path: str | os.PathLike[str]) -> Path | None:
         return None if file.read() == _SEAL else found
 
 
-def _read(source: str | os.PathLike[str] | bytes) -> bytes:
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    try:
-        return Path(source).read_bytes()
-    except (OSError, TypeError, ValueError) as error:
-        raise ProgramError(f"Cannot read a program from {source!r}: {error}") from error
+def _read(source: str | os.PathLike[str] | bytes, read: Callable[[Any], bytes]) -> bytes:
+    return bytes(source) if isinstance(source, bytes | bytearray | memoryview) else read(source)
