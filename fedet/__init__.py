@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedet.device import Device, Limits
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
-    from fedet.runtime import EvalResult, FitResult, Trainer
+    from fedet.runtime import EvalResult, FitResult, Trainer, metric_on
     from fedet.server import Failure, RoundRecord, RunResult, initial_arrays, server_app
     from fedet.simulation import SavedRun, load_run, simulate
 
@@ -37,6 +37,7 @@ _HOMES = {
     "EvalResult": "runtime",
     "FitResult": "runtime",
     "Trainer": "runtime",
+    "metric_on": "runtime",
     "Device": "device",
     "Limits": "device",
     "ExecuTorchClient": "client",
@@ -85,6 +86,7 @@ __all__ = [
     "initial_arrays",
     "load",
     "load_run",
+    "metric_on",
     "server_app",
     "simulate",
 ]

@@ -21,9 +21,12 @@ def export(
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The .pte file to write.")],
     optimize: Annotated[bool, typer.Option(help="Run on XNNPACK.")] = True,
+    accuracy_of: Annotated[
+        str | None, typer.Option(help="The output to report accuracy of, by key or position.")
+    ] = None,
 ) -> None:
     """Compile a PyTorch model and its loss into a training program."""
-    program = fedet.export(*_call(factory), optimize=optimize)
+    program = fedet.export(*_call(factory), optimize=optimize, accuracy_of=accuracy_of)
     program.save(output)
     print(f"Saved {output} ({len(program.to_bytes()):,} bytes), checked against eager PyTorch.")
 

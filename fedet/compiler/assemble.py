@@ -11,6 +11,7 @@ from fedet._version import __version__
 from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import Argument, emit_method
 from fedet.compiler.capture.trace import Problems, Trace
+from fedet.compiler.dry_run import DryRun
 from fedet.compiler.ir.sizes import Varying, number, spread
 from fedet.compiler.task import Task, dtype_name
 from fedet.program import Program
@@ -20,13 +21,13 @@ from fedet.program.file import seal
 
 def assemble(
     task: Task,
+    facts: DryRun,
     training: Sequence[Trace],
     evaluation: Sequence[Trace],
     *,
-    ordered: bool,
     delegate: bool,
 ) -> Program:
-    manifest = replace(_describe(task, training, evaluation), ordered=ordered)
+    manifest = _describe(task, facts, training, evaluation)
     tensors = task.tensors()
     rows = number(range(1, task.batch_size + 1))
     batch = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in manifest.inputs]
@@ -52,8 +53,9 @@ def assemble(
     rest = [*state, *_noise_arguments(manifest.eval_noise)]
     features = batch[: len(manifest.features)]
     branches = [
-        (t.graph, [*t.results, t.counts] if manifest.accuracy and t.counts else t.results)
+        (t.graph, [*t.results, counts] if manifest.accuracy and counts else t.results)
         for t in evaluation
+        for counts in [t.accuracy.counts]
     ]
     emit_method(container, m.EVALUATE, [*batch, *rest], {}, branches, delegate=delegate)
     branches = [(trace.graph, trace.results[1:]) for trace in evaluation]
@@ -71,7 +73,9 @@ def assemble(
     return Program(seal(container.to_bytes()))
 
 
-def _describe(task: Task, training: Sequence[Trace], evaluation: Sequence[Trace]) -> m.Manifest:
+def _describe(
+    task: Task, facts: DryRun, training: Sequence[Trace], evaluation: Sequence[Trace]
+) -> m.Manifest:
     for traces in (training, evaluation):
         if len({(trace.unused, tuple(trace.outputs)) for trace in traces}) > 1:
             raise Problems(["The model's outputs or layers change with the batch size. Fix them."])
@@ -103,7 +107,8 @@ def _describe(task: Task, training: Sequence[Trace], evaluation: Sequence[Trace]
         noise=_noise(training, task.batch_size),
         eval_noise=_noise(evaluation, task.batch_size),
         outputs=_outputs(evaluation[0], task.batch_size),
-        accuracy=all(trace.counts for trace in evaluation),
+        ordered=facts.batching.ordered,
+        accuracy=facts.accuracy and all(trace.accuracy.counts for trace in evaluation),
         versions={
             "fedet": __version__,
             "executorch": metadata.version("executorch"),

@@ -23,6 +23,8 @@ class DryRun:
     """The tensors, other than trainable ones, that a training step changes."""
     batching: Batching
     problems: tuple[str, ...]
+    accuracy: bool = False
+    """Whether evaluation counts accuracy, which is known once the model has been traced."""
 
 
 def dry_run(task: Task) -> DryRun:

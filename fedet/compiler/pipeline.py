@@ -11,6 +11,7 @@ from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Problems, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.scoring import reports_accuracy
 from fedet.compiler.task import Task
 from fedet.errors import ProgramError
 from fedet.program import Program
@@ -22,6 +23,7 @@ def export(
     example: tuple[Any, Any],
     *,
     optimize: bool = True,
+    accuracy_of: str | int | None = None,
 ) -> Program:
     """Compile ``loss(model(x), y)`` and its gradients into a program, and check it against eager.
 
@@ -33,6 +35,9 @@ def export(
         example: A batch ``(x, y)``, whose length is the program's largest batch size. ``x`` may be
             a tuple or a dict of tensors, which become the model's arguments.
         optimize: Whether to run on XNNPACK. Without it the program has no delegate, and is slow.
+        accuracy_of: The output whose accuracy evaluation reports, by key or position. The default
+            is the one that the loss compares with the labels. If that leaves doubt, there is no
+            accuracy, and a warning says why.
 
     Raises:
         ExportError: The model cannot be trained on ExecuTorch. It lists each cause that was found.
@@ -43,7 +48,7 @@ def export(
     >>> [tensor.name for tensor in program.manifest.state]
     ['weight', 'bias']
     """
-    task, optimize = Task(model, loss, example), flag("optimize", optimize)
+    task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     facts = dry_run(task)
     try:
         traces = _trace_both(task, facts)
@@ -51,6 +56,7 @@ def export(
         names = (*facts.buffers, *more.args)
         facts = replace(facts, buffers=tuple(name for name in task.tensors() if name in names))
         traces = _trace_both(task, facts)
+    facts = replace(facts, accuracy=reports_accuracy(task, traces[False]))
     program, mismatches = _build(task, facts, traces, optimize)
     if mismatches and all(rows == 1 for _, rows in mismatches) and task.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
@@ -92,8 +98,7 @@ def _build(
     task: Task, facts: DryRun, traces: dict[bool, list[Trace]], optimize: bool
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
-    ordered = facts.batching.ordered
-    program = assemble(task, traces[True], traces[False], ordered=ordered, delegate=optimize)
+    program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
     try:
         checker = Checker(task, program)
     except ProgramError as error:

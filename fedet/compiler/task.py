@@ -28,7 +28,15 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class Task:
-    def __init__(self, model: nn.Module, loss: Callable[..., torch.Tensor], example: Any) -> None:
+    """A model, its loss and an example batch. ``accuracy_of`` names the model's prediction."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., torch.Tensor],
+        example: Any,
+        accuracy_of: str | int | None = None,
+    ) -> None:
         if not isinstance(model, nn.Module) or not callable(loss):
             raise ExportError(
                 "export takes a torch.nn.Module and a function of (output, y), not a "
@@ -41,6 +49,7 @@ class Task:
         if not isinstance(example, tuple | list) or len(example) != 2:
             raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
         self.model, self.loss = model, loss
+        self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
         self._order = list(self.state_dict())
         x = map_leaves(_as_tensor, _tuples(example[0]), "x")
         y = map_leaves(_as_tensor, _tuples(example[1]), "y")
@@ -104,15 +113,18 @@ class Task:
     def call(self, batch: Sequence[torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
         """The loss, and the model's output tensors by position or key."""
         x, y = self.pair(batch)
+        output = self.forward(x)
+        # Copies, since the loss may write to what it is given.
+        outputs = {name: tensor.clone() for name, tensor in output_tensors(output).items()}
+        return self.loss(output, y), outputs
+
+    def forward(self, x: Any) -> Any:
         args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
         try:
             inspect.signature(self.model.forward).bind(*args, **kwargs)
         except TypeError:  # Then the model takes the tuple or dict whole.
             args, kwargs = (x,), {}
-        output = self.model(*args, **kwargs)
-        found = tree_flatten_with_path(_plain(output))[0]
-        outputs = {_label(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
-        return self.loss(output, y), outputs
+        return self.model(*args, **kwargs)
 
     @contextlib.contextmanager
     def running(self, *, training: bool) -> Iterator[None]:
@@ -147,6 +159,12 @@ def _containers(part: Any, depth: int = 3) -> Iterator[Any]:
         yield part
         for item in (part.values() if isinstance(part, dict) else part) if depth > 1 else ():
             yield from _containers(item, depth - 1)
+
+
+def output_tensors(output: Any) -> dict[str, torch.Tensor]:
+    """The tensors in what a model returned, by position or key."""
+    found = tree_flatten_with_path(_plain(output))[0]
+    return {_label(path): leaf for path, leaf in found if isinstance(leaf, torch.Tensor)}
 
 
 def _plain(output: Any) -> Any:

@@ -1,6 +1,7 @@
 """Local training on the ExecuTorch runtime."""
 
+from fedet.runtime.metrics import metric_on
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.trainer import Trainer
 
-__all__ = ["EvalResult", "FitResult", "Trainer"]
+__all__ = ["EvalResult", "FitResult", "Trainer", "metric_on"]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from fedet.data.batch import InputSpec, conform
 from fedet.data.source import Source, leaves, map_leaves
 from fedet.errors import ConfigError, DataError, FedetWarning, NonFiniteError, ProgramError
 from fedet.program.manifest import EVALUATE, PREDICT, Manifest
-from fedet.runtime.metrics import Metric, apply_metric
+from fedet.runtime.metrics import Metric, Output, apply_metric, check_metrics, output_of
 from fedet.runtime.results import EvalResult
 from fedet.runtime.session import Session, draw
 
@@ -20,28 +20,34 @@ _BLOCK_BYTES = 1 << 20
 
 
 def evaluate(
-    session: Session, manifest: Manifest, source: Source, metrics: dict[str, Metric]
+    session: Session,
+    manifest: Manifest,
+    source: Source,
+    metrics: Mapping[str, Metric] | None,
+    weights: Mapping[str, np.ndarray] | None = None,
 ) -> EvalResult:
+    """Score ``source``. ``weights`` stand in for the live tensors of their names."""
+    metrics = check_metrics(metrics, has_accuracy=manifest.accuracy)
     usable = _usable(manifest, len(source))
-    index, axis = _choose(manifest, None) if metrics else (0, 0)
+    wanted = {name: _wanted(manifest, metric) for name, metric in metrics.items()}
     total, weight, correct, counted = 0.0, 0, 0, 0
-    kept: list[np.ndarray] = []
+    kept: dict[int, list[np.ndarray]] = {i: [] for chosen in wanted.values() for i, _ in chosen}
     targets: list[Any] = []
-    rng = np.random.default_rng(0)
+    rng, others = np.random.default_rng(0), [weights] if weights else []
     for batches, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
         for arrays, rows in batches:
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
             else:
                 noise = draw(manifest.eval_noise, rows, rng)
-                loss, *outputs = session.infer(EVALUATE, arrays, noise)
+                loss, *outputs = session.infer(EVALUATE, arrays, noise, *others)
             hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
             # Where every target is ignored, the mean loss is 0 / 0.
             if count or not (manifest.accuracy and math.isnan(loss.item())):
                 total, weight = total + loss.item() * rows, weight + rows
-            if metrics:
-                kept.append(outputs[index].copy())
+            for index, parts in kept.items():
+                parts.append(outputs[index].copy())
         if metrics:
             targets.append(y)
     if not weight:
@@ -49,23 +55,29 @@ def evaluate(
     if not math.isfinite(total):
         raise NonFiniteError(f"The evaluation loss is {total}. Check the weights and the data.")
     scores = {"accuracy": correct / counted} if counted else {}
-    if metrics:
-        named = [leaves(y, "y") for y in targets]
-        y = map_leaves(lambda name, _: np.concatenate([p[name] for p in named]), targets[0], "y")
-        output = _join(kept, axis)
-        scores |= {name: apply_metric(name, f, output, y) for name, f in metrics.items()}
+    named = [leaves(y, "y") for y in targets]
+    for name, metric in metrics.items():  # Each gets arrays of its own, which it may write to.
+        y = map_leaves(lambda key, _: np.concatenate([p[key] for p in named]), targets[0], "y")
+        joined = tuple(_join(kept[index], axis) for index, axis in wanted[name])
+        several = isinstance(output_of(metric), tuple)
+        scores[name] = apply_metric(name, metric, joined if several else joined[0], y)
     return EvalResult(total / weight, usable, scores)
 
 
 def predict(
-    session: Session, manifest: Manifest, source: Source, output: str | int | None
+    session: Session,
+    manifest: Manifest,
+    source: Source,
+    output: Output | None,
+    weights: Mapping[str, np.ndarray] | None = None,
 ) -> np.ndarray:
+    """An output for all of ``source``. ``weights`` stand in for the live tensors of their names."""
     index, axis = _choose(manifest, output)
     if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
         raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
-    rng = np.random.default_rng(0)
+    rng, others = np.random.default_rng(0), [weights] if weights else []
     parts = [
-        session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng))[index].copy()
+        session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng), *others)[index].copy()
         for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
         for arrays, rows in batches
     ]
@@ -109,7 +121,12 @@ def _blocks(
         yield batches, y
 
 
-def _choose(manifest: Manifest, output: str | int | None) -> tuple[int, int]:
+def _wanted(manifest: Manifest, metric: Metric) -> list[tuple[int, int]]:
+    asked = output_of(metric)
+    return [_choose(manifest, name) for name in (asked if isinstance(asked, tuple) else [asked])]
+
+
+def _choose(manifest: Manifest, output: Output | None) -> tuple[int, int]:
     """The position and the batch axis of an output."""
     if manifest.is_stock:
         raise ProgramError(

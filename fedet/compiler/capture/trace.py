@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fedet.compiler.capture.accuracy import Accuracy
+from fedet.compiler.capture.accuracy import Accuracy, AccuracyFinder
 from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.recorder import Recorder, Refusal
@@ -26,7 +26,7 @@ _log = logging.getLogger("fedet.compiler")
 
 @dataclass(frozen=True)
 class Trace:
-    """A graph and its results. Buffers and gradients belong to training, ``counts`` to eval."""
+    """A graph and its results. Buffers and gradients belong to training, accuracy to eval."""
 
     graph: Graph
     loss: Node
@@ -34,8 +34,7 @@ class Trace:
     buffers: dict[str, Node]
     gradients: dict[str, Node]
     unused: tuple[str, ...]
-    counts: Node | None
-    """A classifier's hits, and the number of its targets."""
+    accuracy: Accuracy
 
     @property
     def results(self) -> list[Node]:
@@ -132,9 +131,9 @@ def _run(
         recorder.bind(inputs[-1], value)
 
     found: dict[str, torch.Tensor | None] = {}
-    accuracy, counts = Accuracy(recorder.read, task.example), None
+    finder, accuracy = AccuracyFinder(task, recorder.read), Accuracy()
     with recorder:
-        with Replacing(None if training else accuracy.observe):
+        with Replacing(None), contextlib.nullcontext() if training else finder.lineage:
             loss, outputs = task.call(inputs)
         if training:
             layers.follow_backward(loss)
@@ -143,8 +142,8 @@ def _run(
                 results = torch.autograd.grad(loss, parameters, allow_unused=True)
             found = dict(zip(task.parameters, results, strict=True))
         else:
-            classes = graph.extents.get("y")
-            counts = accuracy.counts([*outputs.values()], task.pair(inputs)[1], classes)
+            with Replacing(None):
+                accuracy = finder.find(loss, outputs, task.pair(inputs)[1])
 
     if training:
         written = {id(tensor) for tensor in recorder.overwritten}
@@ -177,7 +176,7 @@ def _run(
         },
         gradients={name: gradient.dense() for name, gradient in gradients.items()},
         unused=tuple(name for name, gradient in found.items() if gradient is None),
-        counts=None if counts is None else recorder.read(counts).dense(),
+        accuracy=accuracy,
     )
 
 
