@@ -22,7 +22,7 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
     console = Console(markup=False, highlight=False)
     console.print(f"{path}: {decimal(len(program.to_bytes()))}")
     console.print(f"SHA-256 {program.digest}", soft_wrap=True)
-    for manifest in map(program._manifest, [method] if method else program.methods):
+    for manifest in map(program.manifest_of, [method] if method else program.methods):
         inputs, state = (
             table("Input", "Shape", "Type", "Values"),
             table("Tensor", "Shape", "Type", "Role"),

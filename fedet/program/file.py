@@ -3,19 +3,20 @@
 import hashlib
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from fedet.errors import ProgramError
-from fedet.program import stock
+from fedet.program import recipe
 from fedet.program.headers import read_ptd, read_pte
 from fedet.program.manifest import GRADIENTS_INDEX, MANIFEST, Manifest
-from fedet.program.methods import read_methods
+from fedet.program.methods import Method, read_methods
 from fedet.storage import write_atomic
 
 _SEAL = b"fedet-sha256"
-_STOCK_PTD = "_default_external_constant.ptd"
+_RECIPE_PTD = "_default_external_constant.ptd"
 _TRAILER = hashlib.sha256().digest_size + len(_SEAL)
 
 
@@ -50,7 +51,7 @@ class Program:
             manifests = [Manifest.from_json(str(self._methods[MANIFEST].outputs[0]))]
         else:
             joint = [name for name in self._methods if GRADIENTS_INDEX + name in self._methods]
-            manifests = [stock.describe(name, self._methods) for name in joint]
+            manifests = [recipe.describe(name, self._methods) for name in joint]
         if not manifests:
             raise ProgramError(
                 f"{_name} is inference-only: none of its methods {list(self._methods)} has "
@@ -71,7 +72,17 @@ class Program:
     @property
     def manifest(self) -> Manifest:
         """The manifest of the only training method, or else of ``forward``."""
-        return self._manifest(None)
+        return self.manifest_of(None)
+
+    @property
+    def signatures(self) -> Mapping[str, Method]:
+        """The inputs and outputs of every method in the file, by name."""
+        return MappingProxyType(self._methods)
+
+    @property
+    def ptd(self) -> bytes | None:
+        """The contents of the .ptd file, if the program keeps weights in one."""
+        return self._ptd
 
     @property
     def working_memory(self) -> int:
@@ -91,7 +102,8 @@ class Program:
             write_atomic(Path(path).with_suffix(".ptd"), self._ptd)
         write_atomic(Path(path), self._pte)
 
-    def _manifest(self, method: str | None) -> Manifest:
+    def manifest_of(self, method: str | None) -> Manifest:
+        """The manifest of the training method with this name. None stands for `manifest`."""
         name = method or (self.methods[0] if len(self.methods) == 1 else "forward")
         if name not in self._manifests:
             raise ProgramError(
@@ -99,6 +111,8 @@ class Program:
                 f"Choose one of {list(self.methods)} with method=."
             )
         return self._manifests[name]
+
+    _manifest = manifest_of
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Program, (self._pte, self._ptd)
@@ -132,7 +146,7 @@ def load(
 def weights_beside(path: str | os.PathLike[str]) -> Path | None:
     """The .ptd that belongs to the stock program at `path`. An exported program has none."""
     pte = Path(path)
-    found = next(filter(Path.is_file, (pte.with_suffix(".ptd"), pte.with_name(_STOCK_PTD))), None)
+    found = next(filter(Path.is_file, (pte.with_suffix(".ptd"), pte.with_name(_RECIPE_PTD))), None)
     if found is None or not pte.is_file():
         return None
     with pte.open("rb") as file:

@@ -95,10 +95,12 @@ class Manifest:
 
     @property
     def parameters(self) -> tuple[TensorSpec, ...]:
+        """The trainable tensors of the state."""
         return tuple(spec for spec in self.state if spec.trainable)
 
     @property
     def buffers(self) -> tuple[TensorSpec, ...]:
+        """The tensors of the state that a step updates without a gradient."""
         return tuple(spec for spec in self.state if not spec.trainable)
 
     @property
@@ -107,12 +109,15 @@ class Manifest:
         return tuple(spec for spec in self.inputs if spec.name.split(".")[0] == "x")
 
     @property
-    def _target_name(self) -> str | None:
+    def target_name(self) -> str | None:
         """What the targets are called in a file of examples, if the program takes any."""
         return None if self.features == self.inputs else "y"
 
+    _target_name = target_name
+
     @property
     def is_stock(self) -> bool:
+        """Whether ExecuTorch's own recipe made the program, and not `fedet.export`."""
         return not self.versions
 
     def to_json(self) -> str:
