@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.source import Source, as_array, as_source
+from fedet.data.source import Source, as_array, as_source, is_table, with_columns
 from fedet.errors import DataError
 
 
@@ -17,6 +17,8 @@ class InputSpec:
     ``shape`` is that of a full batch. An input that the model uses as an index has a ``limit``:
     its values lie in ``[0, limit)`` or equal ``ignore``. One that is not ``finite``, such as an
     attention mask, may hold ``-inf``. ``sample`` is a value that the model is known to take.
+    ``columns`` are the names of the table's columns that make up the input, in order, if the
+    program was exported on a table.
     """
 
     name: str
@@ -27,17 +29,24 @@ class InputSpec:
     ignore: int | None = None
     finite: bool = True
     sample: int = 0
+    columns: tuple[str, ...] | None = None
 
     def shape_for(self, rows: int) -> tuple[int, ...]:
         return (rows, *self.shape[1:]) if self.batched else self.shape
 
 
 def source_for(data: Any, specs: Sequence[InputSpec]) -> Source:
-    """``data`` as a source, in which an input with no batch axis goes whole into each batch."""
+    """``data`` as a source for a program with these inputs.
+
+    An input with no batch axis goes whole into each batch, and a table's columns come in the order
+    that the program names.
+    """
     by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
-    return as_source(
+    source = as_source(
         data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
     )
+    names = [name for spec in specs for name in spec.columns or ()]
+    return with_columns(source, names or None)
 
 
 def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np.ndarray:
@@ -63,6 +72,9 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
     """The arrays of one batch, in the order and dtypes of ``specs``, and its number of rows."""
     arrays, rows = [], None
     for spec, (name, value) in zip(specs, _match(given, specs), strict=True):
+        if is_table(value):
+            table = with_columns((value,), spec.columns)
+            value = table.take(np.arange(len(table)))[0]
         array = as_array(name, value)
         if spec.batched and rows is None and array.ndim:
             rows = len(array)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.source import Source, Subset, as_array, as_source, is_table, leaves
-from fedet.data.tables import column, examples_of
+from fedet.data.source import Source, Subset, as_array, as_source, leaves
+from fedet.data.tables import split_off, without
 from fedet.errors import ConfigError, DataError
 
 _ATTEMPTS = 100
@@ -107,16 +107,14 @@ def by_user(data: Any, users: Any) -> list[Subset]:
     """One partition for each user, in the sorted order of their ids.
 
     Args:
-        data: A pair of arrays, a map-style data set, or a table.
+        data: A pair of arrays, a map-style data set, a table, or what `table` returns.
         users: An id for each example, or the name of the table's column that holds them. That
-            column is then no part of the input.
+            column is then no part of the input, unless `table` was told to use it.
     """
     if isinstance(users, str):
-        ids, source = column(data, users), examples_of(data, ignore=[users])
+        ids, source = split_off(data, users)
     else:
-        named = [getattr(users, "name", None)]
-        ids = np.asarray(users)
-        source = examples_of(data, ignore=named) if is_table(data) else as_source(data)
+        ids, source = np.asarray(users), as_source(without(data, getattr(users, "name", None)))
     if ids.shape != (len(source),) or not len(source):
         raise DataError(
             f"by_user needs one id for each of the {len(source)} examples, but the ids have shape "

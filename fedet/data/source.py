@@ -1,99 +1,28 @@
 """Users' arrays and data sets behind one interface: a length, and rows by index."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedet.data.arrays import PAD_ADVICE, as_array, leaves, map_leaves
+from fedet.data.base import Source, Wrapper
+from fedet.data.frames import is_table
+from fedet.data.tables import from_pair, table
 from fedet.errors import DataError
 
-
-def leaves(tree: Any, name: str) -> dict[str, Any]:
-    """The arrays in nested tuples and dicts, under dotted names such as ``x.input_ids``."""
-    if type(tree) is not np.ndarray and isinstance(tree, Mapping | tuple):  # The first is quick.
-        items = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
-        return {k: v for key, item in items for k, v in leaves(item, f"{name}.{key}").items()}
-    return {} if tree is None else {name: tree}
-
-
-def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str) -> Any:
-    """``tree`` with each array replaced by ``function(its name, it)``."""
-    if type(tree) is np.ndarray:
-        return function(name, tree)
-    if isinstance(tree, Mapping):
-        return {key: map_leaves(function, item, f"{name}.{key}") for key, item in tree.items()}
-    if isinstance(tree, tuple):
-        items = (map_leaves(function, item, f"{name}.{i}") for i, item in enumerate(tree))
-        return getattr(tree, "_make", tuple)(items)  # A named tuple stays one.
-    return None if tree is None else function(name, tree)
-
-
-def as_array(name: str, value: Any) -> np.ndarray:
-    """``value`` as a numeric array, with no copy where it already is one."""
-    if type(value) is np.ndarray and value.dtype.kind in "biuf":
-        return value
-    try:
-        if hasattr(value, "detach"):
-            value = value.detach().cpu()
-            if str(value.dtype) == "torch.bfloat16":
-                value = value.float()
-        if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-            raise ValueError("it has masked entries")
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise DataError(
-            f"{name} is not a rectangular array of numbers ({error}). "
-            "Give several inputs as a tuple or a dict."
-        ) from error
-    if array.dtype.kind not in "biuf":
-        raise DataError(f"{name} has dtype {array.dtype}; convert it to real numbers.")
-    return array
-
-
-class Source(ABC):
-    """Examples that can be read a batch at a time."""
-
-    @abstractmethod
-    def __len__(self) -> int:
-        """The number of examples."""
-
-    @abstractmethod
-    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        """The examples at ``indices`` as ``(x, y)``, stacked along a new first axis."""
-
-    def targets(self, indices: np.ndarray) -> Any:
-        """The ``y`` of `take`, which some sources can read on its own."""
-        return self.take(indices)[1]
-
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        batch = self.take(np.array([range(len(self))[index]]))
-        return map_leaves(lambda _, array: array[0], batch, "")
-
-
-class _Arrays(Source):
-    def __init__(self, x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> None:
-        self._x, self._y = map_leaves(as_array, x, "x"), map_leaves(as_array, y, "y")
-        arrays = leaves(self._x, "x") | leaves(self._y, "y")
-        self._whole = {name for i, name in enumerate(arrays) if is_whole(i, name)}
-        counts = {n: a.shape[:1] for n, a in arrays.items() if n not in self._whole}
-        if len(set(counts.values())) != 1 or () in counts.values():
-            seen = ", ".join(f"{name} has shape {arrays[name].shape}" for name in counts)
-            raise DataError(f"Each array needs one row per example, but {seen or 'none is given'}.")
-        self._length = next(iter(counts.values()))[0]
-
-    def __len__(self) -> int:
-        return self._length
-
-    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        def rows(name: str, array: np.ndarray) -> np.ndarray:
-            if name in self._whole:
-                return array
-            # take is the faster, but would first copy all of an array that has another layout.
-            is_plain = array.flags.c_contiguous and array.flags.aligned
-            return array.take(indices, 0) if is_plain else array[indices]
-
-        return map_leaves(rows, self._x, "x"), map_leaves(rows, self._y, "y")
+__all__ = [
+    "Source",
+    "Subset",
+    "Wrapper",
+    "as_array",
+    "as_pair",
+    "as_source",
+    "is_table",
+    "leaves",
+    "map_leaves",
+    "with_columns",
+]
 
 
 class _Items(Source):
@@ -112,7 +41,8 @@ class _Items(Source):
                 return np.stack([as_array(name, row[name]) for row in rows])
             except (KeyError, ValueError) as error:
                 raise DataError(
-                    f"The data set's items differ in {name} ({error}). Give them one shape."
+                    f"The data set's items differ in {name} ({error}). {PAD_ADVICE}, "
+                    "and give all items the same inputs."
                 ) from error
 
         return map_leaves(stack, items[0][0], "x"), map_leaves(stack, items[0][1], "y")
@@ -129,11 +59,11 @@ class _Items(Source):
         return as_pair(item)
 
 
-class Subset(Source):
+class Subset(Wrapper):
     """The examples of ``data`` at ``indices``, or where that mask is true, with no copy."""
 
     def __init__(self, data: Any, indices: Collection[int] | np.ndarray) -> None:
-        self.source = as_source(data)
+        super().__init__(as_source(data))
         given, count = np.asarray(indices), len(self.source)
         if given.dtype == bool and given.shape == (count,):
             given = np.flatnonzero(given)
@@ -162,11 +92,19 @@ def as_pair(arrays: tuple[Any, ...] | list[Any]) -> tuple[Any, Any]:
     return (arrays[0] if len(arrays) == 2 else tuple(arrays[:-1])), arrays[-1]
 
 
-def is_table(data: Any) -> bool:
-    """Whether ``data`` is a pandas frame or a Hugging Face data set."""
-    kind = type(data)
-    is_frame = hasattr(kind, "iloc") and hasattr(kind, "columns")
-    return is_frame or (hasattr(kind, "with_format") and hasattr(kind, "select"))
+def with_columns(data: Any, names: Sequence[str] | None) -> Source:
+    """The examples of ``data``, with their feature columns in the order of ``names``.
+
+    Letter case and surrounding blanks do not count, unless they tell two columns apart. Data whose
+    columns have no names is read by position, as is all data if ``names`` is None.
+
+    Raises:
+        DataError: A column is missing or extra. The message names each.
+    """
+    source = as_source(data)
+    if names is None or source.columns is None or source.columns == tuple(names):
+        return source
+    return source.reordered(tuple(names))
 
 
 def as_source(data: Any, is_whole: Callable[[int, str], bool] = lambda *_: False) -> Source:
@@ -177,17 +115,15 @@ def as_source(data: Any, is_whole: Callable[[int, str], bool] = lambda *_: False
     if isinstance(data, Source):
         return data
     if is_table(data):
-        from fedet.data.tables import table  # It builds on this module.
-
         return table(data)
     is_items = isinstance(data, list) and (len(data) != 2 or all(type(i) is tuple for i in data))
     if isinstance(data, tuple | list) and data and not is_items:
-        return _Arrays(*as_pair(data), is_whole)
+        return from_pair(*as_pair(data), is_whole)
     is_dataset = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if is_dataset and not isinstance(data, str | bytes | Mapping) and not hasattr(data, "shape"):
         return _Items(data)
     raise DataError(
-        f"Data must be a pair (X, Y) or a map-style data set of (x, y) items, not a "
+        f"Data must be a pair (X, Y), a table or a map-style data set of (x, y) items, not a "
         f"{type(data).__name__}."
         + (" Pass the loader's .dataset." if hasattr(data, "dataset") else "")
     )

@@ -1,7 +1,4 @@
-"""Data with named columns: pandas frames, Hugging Face data sets and their partitioners.
-
-None of those libraries is imported here. Their objects are known by what they offer.
-"""
+"""The rows of a table as examples, and the partitions of a `flwr-datasets` partitioner."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.source import Source, as_array, as_source, is_table, leaves, map_leaves
+from fedet.data import frames
+from fedet.data.arrays import leaves, map_leaves
+from fedet.data.base import ArraySource, Source, Wrapper
+from fedet.data.columns import Groups, find_columns, folded
 from fedet.errors import DataError
 
 Transform = Callable[[Any], Any]
@@ -18,12 +18,13 @@ _LABEL_NAMES = ("label", "labels", "target", "y")
 
 
 def table(data: Any, *, x: Any = None, y: Any = None, transform: Transform | None = None) -> Source:
-    """The rows of a pandas frame or a Hugging Face data set, as examples.
+    """The rows of a table as examples.
 
+    A table is a pandas frame, a Hugging Face data set, an Arrow table or a NumPy structured array.
     A Hugging Face data set is read a batch at a time, with its own format or transform.
 
     Args:
-        data: The frame or data set.
+        data: The table.
         x: The input. A name is that column, and a list of names is those columns side by side.
             For a model with several inputs, give a tuple or a dict of either. The default is
             every column but the target.
@@ -31,7 +32,7 @@ def table(data: Any, *, x: Any = None, y: Any = None, transform: Transform | Non
             `labels`, `target` or `y`.
         transform: Turns each batch of inputs into what the model takes.
     """
-    return examples_of(data, x=x, y=y, transform=transform)
+    return _Table(data, x=x, y=y, transform=transform)
 
 
 def from_partitioner(
@@ -63,7 +64,41 @@ def is_partitioner(value: Any) -> bool:
     return hasattr(value, "load_partition") and hasattr(value, "is_dataset_assigned")
 
 
-def examples_of(
+def from_pair(x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> Source:
+    """Arrays as examples. A table among them is its columns side by side, and keeps their names."""
+
+    def values(_: str, leaf: Any) -> Any:
+        return frames.read_all(leaf) if frames.is_in_memory(leaf) else leaf
+
+    tables = {name: leaf for name, leaf in leaves(x, "x").items() if frames.is_in_memory(leaf)}
+    groups = {name: tuple(map(str, frames.names_of(leaf))) for name, leaf in tables.items()}
+    x, y = map_leaves(values, (x, y), "")
+    return ArraySource(x, y, is_whole, groups)
+
+
+def split_off(data: Any, name: Any) -> tuple[np.ndarray, Source]:
+    """One whole column of a table or of `table`'s result, and the examples without it."""
+    data, options = _origin(data)
+    if not frames.is_table(data):
+        raise DataError(
+            f"{name!r} can name a column only of a table, such as a pandas frame, or of what "
+            "fedet.data.table returns. Pass the values themselves, one for each example."
+        )
+    stored = find_columns([name], frames.stored_names(data))[name]
+    return frames.stored_column(data, stored), _examples(data, **options, ignore=[stored])
+
+
+def without(data: Any, name: Any) -> Any:
+    """A table's examples, with the column `name` left out of the default input."""
+    origin, options = _origin(data)
+    return _examples(origin, **options, ignore=[name]) if frames.is_table(origin) else data
+
+
+def _origin(data: Any) -> tuple[Any, dict[str, Any]]:
+    return data.origin if isinstance(data, _Table) and data.origin else (data, {})
+
+
+def _examples(
     data: Any,
     *,
     x: Any = None,
@@ -71,78 +106,69 @@ def examples_of(
     transform: Transform | None = None,
     ignore: Collection[Any] = (),
 ) -> Source:
-    """`table`, with the columns in `ignore` left out of the default input."""
-    if not is_table(data):
+    if not frames.is_table(data):
         raise DataError(
-            f"table takes a pandas DataFrame or one split of a Hugging Face data set, not a "
-            f"{type(data).__name__}."
+            "table takes a pandas DataFrame, one split of a Hugging Face data set, an Arrow table "
+            f"or a structured array, not a {type(data).__name__}."
         )
     if transform is not None and not callable(transform):
         raise DataError(f"transform is {transform!r:.80}, but must be a function of a batch.")
-    columns = list(data.columns if hasattr(data, "iloc") else data[:1])
-    x, y = map_leaves(_plain_names, (x, y), "")
-    if y is None:
-        y = _default_target(columns)
+    columns = frames.names_of(data)
+    x, y = _resolved((x, _default_target(columns) if y is None else y), columns)
     if x is None:
-        others = [name for name in columns if name not in _names(y) and name not in ignore]
-        x = others[0] if len(others) == 1 else others
-    _require_columns([*_names(x), *_names(y)], columns)
+        taken = {*_names(y), *ignore}
+        others = [name for name in columns if name not in taken]
+        x = _resolved(others[0] if len(others) == 1 else others, columns)
     if not _names(x):
         raise DataError(f"The table has no column for the input; its columns are {columns}.")
-    if hasattr(data, "iloc"):
-        source = as_source(map_leaves(lambda _, names: _from_frame(data, names), (x, y), ""))
+    groups = {name: tuple(map(str, _names(leaf))) for name, leaf in leaves(x, "x").items()}
+    source: Source
+    if frames.is_in_memory(data):
+        x, y = map_leaves(lambda _, names: frames.read(data, names), (x, y), "")
+        source = ArraySource(x, y, lambda *_: False, groups)
     else:
-        source = _HuggingFace(data, x, y)
+        source = _HuggingFace(data, x, y, groups)
     return source if transform is None else _Transformed(source, transform)
 
 
-def column(data: Any, name: str) -> np.ndarray:
-    """One whole column, as it is stored."""
-    if not is_table(data):
-        raise DataError(
-            f"{name!r} can name a column only of a pandas frame or a Hugging Face data set. "
-            "Pass the values themselves, one for each example."
-        )
-    if hasattr(data, "iloc"):
-        _require_columns([name], list(data.columns))
-        return np.asarray(data[name])
-    _require_columns([name], data.column_names)
-    # The NumPy format would round float64 to float32, and so merge ids that are close.
-    return np.asarray(data.with_format("pandas", columns=[name])[:][name])
+class _Table(Wrapper):
+    """What `table` returns. It remembers its table, so that `by_user` can read another column."""
+
+    origin: tuple[Any, dict[str, Any]] | None = None
+
+    def __init__(self, data: Any, **options: Any) -> None:
+        super().__init__(_examples(data, **options))
+        self.origin = data, options
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"origin": None}  # A worker needs only the examples.
 
 
 class _HuggingFace(Source):
-    def __init__(self, dataset: Any, x: Any, y: Any) -> None:
-        self._x, self._y = x, y
-        self._examples = self._targets = dataset
-        if dataset.format["type"] != "custom":
-            self._examples = dataset.with_format("numpy", columns=[*_names(x), *_names(y)])
-            self._targets = dataset.with_format("numpy", columns=_names(y))
+    def __init__(self, dataset: Any, x: Any, y: Any, groups: Groups) -> None:
+        self._x, self._y, self._length = x, y, len(dataset)
+        self._examples = frames.BatchReader(dataset, [*_names(x), *_names(y)])
+        self._targets = frames.BatchReader(dataset, _names(y))
+        self.name_columns(groups)
 
     def __len__(self) -> int:
-        return len(self._examples)
+        return self._length
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        batch = self._examples[indices.tolist()]
-        return _from_batch(batch, self._x), _from_batch(batch, self._y)
+        return self._examples.read(indices, (self._x, self._y))
 
     def targets(self, indices: np.ndarray) -> Any:
-        return _from_batch(self._targets[indices.tolist()], self._y)
+        return self._targets.read(indices, self._y)
 
 
-class _Transformed(Source):
+class _Transformed(Wrapper):
     def __init__(self, source: Source, transform: Transform) -> None:
-        self._source, self._transform = source, transform
-
-    def __len__(self) -> int:
-        return len(self._source)
+        super().__init__(source)
+        self._transform, self.may_draw = transform, True
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        x, y = self._source.take(indices)
+        x, y = self.source.take(indices)
         return self._transform(x), y
-
-    def targets(self, indices: np.ndarray) -> Any:
-        return self._source.targets(indices)
 
 
 class _Partitions(Sequence[Source]):
@@ -159,43 +185,13 @@ class _Partitions(Sequence[Source]):
         return self._read(self._partitioner.load_partition(chosen))
 
 
-def _from_frame(frame: Any, names: Any) -> np.ndarray:
-    if isinstance(names, list) and all(_is_plain(dtype) for dtype in frame.dtypes[names]):
-        values = frame[names].to_numpy()  # A view, if pandas keeps these columns in one block.
-        if values.dtype != object:
-            return values
-    return _from_batch(frame, names)
-
-
-def _is_plain(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-
-
-def _from_batch(batch: Any, wanted: Any) -> Any:
-    def read(_: str, names: Any) -> np.ndarray:
-        if not isinstance(names, list):
-            return _numbers(names, batch[names])
-        arrays = {name: _numbers(name, batch[name]) for name in names}
-        if deep := [name for name, array in arrays.items() if array.ndim != 1]:
-            raise DataError(
-                f"The column {deep[0]!r} holds arrays, so it cannot stand beside {len(names) - 1} "
-                "other(s). Name the input with x=, as a dict or a tuple if there are several."
-            )
-        return np.stack(list(arrays.values()), axis=1)
-
-    return map_leaves(read, wanted, "")
-
-
-def _numbers(name: Any, values: Any) -> np.ndarray:
-    values = values.to_numpy() if hasattr(values, "to_numpy") else values
-    if isinstance(values, np.ndarray) and values.dtype == object:
-        values = values.tolist()  # Each cell may hold an array.
-    return as_array(f"The column {name!r}", values)
-
-
-def _plain_names(_: str, names: Any) -> Any:
-    """An array of names, such as `frame.columns[:4]`, as a list."""
-    return names.tolist() if hasattr(names, "tolist") else names
+def _resolved(wanted: Any, columns: list[Any]) -> Any:
+    """`wanted` with each name as the table spells it. An array of names becomes a list."""
+    wanted = map_leaves(lambda _, n: n.tolist() if hasattr(n, "tolist") else n, wanted, "")
+    own = find_columns(_names(wanted), columns)
+    return map_leaves(
+        lambda _, n: [own[name] for name in n] if isinstance(n, list) else own[n], wanted, ""
+    )
 
 
 def _names(wanted: Any) -> list[Any]:
@@ -203,17 +199,14 @@ def _names(wanted: Any) -> list[Any]:
     return [name for group in groups for name in (group if isinstance(group, list) else [group])]
 
 
-def _default_target(columns: list[Any]) -> str:
-    found = [name for name in _LABEL_NAMES if name in columns]
+def _default_target(columns: list[Any]) -> Any:
+    found = [name for name in columns if name in _LABEL_NAMES]
+    if found in ([], ["y"]):
+        # A `y` beside a `Label` may be a coordinate, and so may a `Y` anywhere.
+        found = [n for n in columns if folded(n) in _LABEL_NAMES and str(n).strip() != "Y"]
     if len(found) != 1:
         raise DataError(
             f"It is not clear which of the columns {columns!s:.300} is the target. Name it with "
             "fedet.data.table(data, x=..., y=...)."
         )
     return found[0]
-
-
-def _require_columns(names: list[Any], columns: list[Any]) -> None:
-    known = set(columns)
-    if missing := [name for name in names if name not in known]:
-        raise DataError(f"There is no column {missing[0]!r}; the columns are {columns!s:.300}.")

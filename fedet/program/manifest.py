@@ -121,7 +121,11 @@ class Manifest:
         return not self.versions
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
+        fields = asdict(self)
+        for spec in fields["inputs"]:
+            if spec["columns"] is None:  # An older fedet can then read the program.
+                del spec["columns"]
+        return json.dumps({"format": FORMAT, **fields}, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedet.data.source import Source, Subset, _Arrays
+from fedet.data.source import Source, Wrapper
 from fedet.wire.config import derive_seed
 
 T = TypeVar("T")
@@ -35,25 +35,23 @@ def seeded(read: Callable[[], T], seed: int, own: Iterable[Any] = ()) -> T:
     return result if sys.modules.get("torch") is torch else seeded(read, seed, own)
 
 
-class SeededSource(Source):
+class SeededSource(Wrapper):
     """`source`, with each batch drawn from `seed`.
 
     A batch that is asked for again is drawn afresh, as in training, unless it is `repeatable`.
     """
 
     def __init__(self, source: Source, seed: int, *, repeatable: bool) -> None:
-        self._source, self._seed, self._repeatable = source, seed, repeatable
+        super().__init__(source)
+        self._seed, self._repeatable = seed, repeatable
         self._own = generators_in(source)
         self._batches = 0
 
-    def __len__(self) -> int:
-        return len(self._source)
-
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        return self._read(self._source.take, indices)
+        return self._read(self.source.take, indices)
 
     def targets(self, indices: np.ndarray) -> Any:
-        return self._read(self._source.targets, indices)
+        return self._read(self.source.targets, indices)
 
     def _read(self, read: Callable[[np.ndarray], T], indices: np.ndarray) -> T:
         self._batches += 1
@@ -63,10 +61,7 @@ class SeededSource(Source):
 
 def with_seed(source: Source, seed: int, *, repeatable: bool) -> Source:
     """A `SeededSource`, unless `source` is plain arrays, which draw nothing."""
-    inner = source
-    while type(inner) is Subset:
-        inner = inner.source
-    return source if type(inner) is _Arrays else SeededSource(source, seed, repeatable=repeatable)
+    return SeededSource(source, seed, repeatable=repeatable) if source.may_draw else source
 
 
 def generators_in(root: object) -> list[Any]:

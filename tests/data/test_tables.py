@@ -118,3 +118,38 @@ def test_a_partitioner_with_named_columns():
 def test_what_is_unclear_is_refused(call, text):
     with pytest.raises(fedet.DataError, match=text):
         call()
+
+
+def test_a_data_set_is_read_beside_torchvision_whatever_its_format():
+    pytest.importorskip("torchvision")
+    cube = datasets.Array2D((2, 2), "float32")
+    kinds = datasets.Features(x=cube, label=datasets.ClassLabel(num_classes=3))
+    data = datasets.Dataset.from_dict({"x": X.reshape(-1, 2, 2), "label": Y}, features=kinds)
+    for form in (None, "numpy", "torch", "pandas"):
+        x, y = table(data.select(range(59, -1, -1)).with_format(form)).take(ROWS)
+        np.testing.assert_array_equal(x, X[::-1][ROWS].reshape(-1, 2, 2), strict=True)
+        np.testing.assert_array_equal(y, Y[::-1][ROWS])
+
+
+RAGGED = {"ids": [[1, 2, 3], [1]], "label": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pd.DataFrame,
+        datasets.Dataset.from_dict,
+        lambda columns: tuple(columns.values()),
+        lambda columns: (np.array(columns["ids"], object), columns["label"]),
+        lambda columns: list(zip(*columns.values(), strict=True)),
+    ],
+)
+def test_sequences_of_different_lengths_get_the_advice_to_pad(make):
+    with pytest.raises(fedet.DataError, match="Pad sequences"):
+        iid(make(RAGGED), 1)[0].take(np.arange(2))
+
+
+@pytest.mark.parametrize("cells", [[1, None], [[1], None], [[1], [None]]])
+def test_a_missing_value_names_its_column(cells):
+    with pytest.raises(fedet.DataError, match="'ids' has missing values"):
+        table(datasets.Dataset.from_dict(RAGGED | {"ids": cells})).take(np.arange(2))
