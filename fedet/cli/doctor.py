@@ -19,7 +19,7 @@ def doctor(
     method: Method = None,
 ) -> None:
     """Tell whether this machine can train a program on its data, and what to fix if not."""
-    from fedet.cli.checkup import Checkup
+    from fedet.device.doctor import Doctor
 
     if data is not None and (data.is_dir() or data.suffix in (".npy", ".npz")):
         raise ConfigError(
@@ -27,10 +27,10 @@ def doctor(
             f"{path or 'PROGRAM'} {data}"
         )
     problems = 0
-    for finding in Checkup(path, examples, device, ptd=data, method=method).findings():
+    for finding in Doctor(path, examples, device, ptd=data, method=method).findings():
         problems += finding.status == "FAIL"
         # Line by line, so that a crash in native code shows how far things got.
-        print(f"{finding.status:<5} {finding.subject:<8} {finding.text}", flush=True)
+        print(f"{finding.status:<5} {finding.check:<9} {finding.text}", flush=True)
     print(f"\n{problems} problem(s) to fix." if problems else "\nNo problems.")
     if examples is None:
         print("Training was not tried. For that, run: fedet doctor PROGRAM EXAMPLES")

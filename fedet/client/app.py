@@ -15,7 +15,7 @@ from flwr.clientapp import ClientApp
 from fedet.client.bridge import Bridge
 from fedet.client.client import ExecuTorchClient
 from fedet.client.visit import Visit
-from fedet.device.fitness import require_fit
+from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
 from fedet.privacy.masking import is_first_step, is_secure, masking_mod
@@ -126,7 +126,7 @@ class FedetClientApp(ClientApp):
             if is_secure(message) and message.content.array_records:
                 client()  # A step that comes again, with the program, must find no trace of this.
             elif visit.device is not None and is_first_step(message):
-                require_fit(visit.device.limits)  # Leaving later costs the others a share.
+                require_ready(visit.device.limits)  # Leaving later costs the others a share.
             mods += [masking_mod, bridge.blank] if is_secure(message) else [bridge.compress]
             mods.append(functools.partial(bridge.protect, local_dp=options.local_dp))
         reply = make_ffn(bridge.answer, [*mods, *options.mods])(message, context)

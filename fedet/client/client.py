@@ -23,7 +23,7 @@ from fedet.data.batch import source_for
 from fedet.data.files import load_arrays
 from fedet.data.source import Source
 from fedet.device import Device, Limits
-from fedet.device.fitness import Watch, cap_threads, require_fit
+from fedet.device.readiness import StopCondition, cap_threads, require_ready
 from fedet.errors import ConfigError, DataError, ProgramError
 from fedet.program import Program
 from fedet.runtime import Trainer
@@ -135,7 +135,7 @@ class ExecuTorchClient(NumPyClient):
         """Train from `parameters`. The arrays returned mirror them in order and shape."""
         request, settings = self._read(parameters, config)
         limits, options = self._limits(), settings.fit_options()
-        watch = Watch(limits, settings.deadline_seconds, self._clock)
+        watch = StopCondition(limits, settings.deadline_seconds, self._clock)
         if limits and limits.max_epochs:
             options["epochs"] = min(settings.local_epochs, limits.max_epochs)
         with self._holding(request) as trainer:
@@ -179,7 +179,7 @@ class ExecuTorchClient(NumPyClient):
             if not self._sizes["test-examples"]:
                 raise DataError("This client has no examples to score. Give it some with test=.")
             if limits:
-                test = Interruptible(self._source(test), Watch(limits, None))
+                test = Interruptible(self._source(test), StopCondition(limits, None))
             score = trainer.evaluate(test, metrics=self._metrics)
         metrics: dict[str, Scalar] = {name: float(value) for name, value in score.metrics.items()}
         return float(score.loss), int(score.num_examples), metrics
@@ -188,7 +188,7 @@ class ExecuTorchClient(NumPyClient):
     def _store(self) -> Store:
         if self._own_store is not None:
             return self._own_store
-        return self._node_store if self._device is None else self._device._state
+        return self._node_store if self._device is None else self._device.state
 
     def _attach(self, visit: Visit) -> None:
         """Join a node. A client that was built before the message came needs this too."""
@@ -203,11 +203,11 @@ class ExecuTorchClient(NumPyClient):
                 "This client has no program. Give it one, or build it inside the client_fn of "
                 "fedet.client_app and run fedet.server_app, which sends its own."
             )
-        return self._device._only_installed()
+        return self._device.programs.only_installed()
 
     def _load(self, program: Program, method: str | None, threads: int | None) -> LoadedProgram:
         if self._device is not None:
-            self._device._admit(program)
+            self._device.programs.admit(program)
             limits = self._device.limits
             cap_threads(limits)
             if threads is not None and limits.threads is not None:
@@ -219,8 +219,8 @@ class ExecuTorchClient(NumPyClient):
         if self._device is None:
             return None
         limits = self._device.limits
-        self._device._admit(self._program.source)
-        require_fit(limits)
+        self._device.programs.admit(self._program.source)
+        require_ready(limits)
         cap_threads(limits)
         return limits
 
@@ -231,10 +231,10 @@ class ExecuTorchClient(NumPyClient):
         # A request's personal entries are only where a client starts from.
         with self._program.holding(sent | self._personal()) as trainer:
             if device is not None:
-                if self._brings_program and device._find(self._program.digest) is None:
-                    device._cache_program(self._program.source)
+                if self._brings_program and device.programs.find(self._program.digest) is None:
+                    device.programs.cache(self._program.source)
                 method, personal = trainer.manifest.method, self._layout.personal
-                device._save_global(self._program.digest, sent, method, personal)
+                device.programs.save_global(self._program.digest, sent, method, personal)
             yield trainer
 
     def _source(self, data: Any) -> Source:

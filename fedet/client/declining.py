@@ -20,7 +20,7 @@ from flwr.common import (
 )
 
 from fedet.data.source import Source
-from fedet.device.fitness import Watch
+from fedet.device.readiness import StopCondition
 from fedet.errors import DeclinedError, FedetError
 
 _log = logging.getLogger("flwr")
@@ -32,7 +32,7 @@ class Interruptible(Source):
     A score over the first rows alone would mislead, so an evaluation is whole or declined.
     """
 
-    def __init__(self, source: Source, watch: Watch) -> None:
+    def __init__(self, source: Source, watch: StopCondition) -> None:
         self._source, self._watch = source, watch
 
     def __len__(self) -> int:

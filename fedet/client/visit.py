@@ -8,8 +8,8 @@ from flwr.app import Context, Message
 
 from fedet.client.store import ContextStore, serving_context
 from fedet.device import Device, Limits
-from fedet.device.fitness import require_fit
 from fedet.device.limits import admit
+from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError, ProgramError
 from fedet.program import Program
 from fedet.wire import delivery, messages
@@ -67,13 +67,17 @@ class Visit:
             if device is None:
                 self.store[_PROGRAM] = self._delivered
             else:
-                device._cache_program(program)
+                device.programs.cache(program)
             return program
-        if kept := self._kept(offer.digest) if device is None else device._find(offer.digest):
+        if (
+            kept := self._kept(offer.digest)
+            if device is None
+            else device.programs.find(offer.digest)
+        ):
             return kept
         if device is not None:
-            device._require_room(offer.size)
-            require_fit(limits)
+            device.programs.require_room(offer.size)
+            require_ready(limits)
         raise delivery.ProgramWantedError(
             f"This client lacks the program {offer.digest[:12]}. Run fedet.server_app, which "
             "sends it, or put it on the device with `fedet install`."

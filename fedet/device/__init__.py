@@ -1,4 +1,4 @@
-"""A device's folder: its owner's limits, its programs and its state. None of it imports Flower."""
+"""A device's folder: its limits, programs, state and last rounds. None of it imports Flower."""
 
 from fedet.device.folder import Device
 from fedet.device.limits import Limits

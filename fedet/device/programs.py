@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedet.errors import ProgramError
 from fedet.program import Program
+from fedet.program.headers import read_ptd, read_pte
 
 _SUFFIXES = (".pte", ".ptd")
 _LONGEST_WRITE = 3600
@@ -31,7 +32,7 @@ def checked_digest(value: object) -> str:
 
 def parts(program: Program) -> list[bytes]:
     """The .pte, and the .ptd if the program has one."""
-    return [program.to_bytes(), *([] if program._ptd is None else [program._ptd])]
+    return [program.to_bytes(), *([] if program.ptd is None else [program.ptd])]
 
 
 def size(program: Program) -> int:
@@ -50,16 +51,16 @@ def verified(digest: str, pte: bytes, ptd: bytes | None = None) -> Program:
     return Program(pte, ptd)
 
 
-class Shelf:
+class ProgramFolder:
     """The programs in one folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def digests(self) -> list[str]:
         """The programs here, from the least recently used."""
         used = {}
-        for path in self.folder.glob("*.pte"):
+        for path in self.path.glob("*.pte"):
             with contextlib.suppress(OSError):  # Another process may remove it meanwhile.
                 used[path.stem] = path.stat().st_mtime_ns
         return sorted(filter(is_digest, used), key=used.__getitem__)
@@ -71,16 +72,20 @@ class Shelf:
         """The program, or None if it is absent or damaged."""
         pte, ptd = self._paths(digest)
         try:
-            return verified(digest, pte.read_bytes(), ptd.read_bytes() if ptd.exists() else None)
+            return verified(digest, read_pte(pte), read_ptd(ptd) if ptd.exists() else None)
         except (OSError, ProgramError):
             return None
 
     def put(self, program: Program) -> None:
         pte, ptd = self._paths(program.digest)
         program.save(pte)
-        if program._ptd is None:
+        if program.ptd is None:
             with contextlib.suppress(OSError):  # A stray one would spoil the digest for good.
                 ptd.unlink()
+
+    def remove(self, digest: str) -> None:
+        for path in self._paths(digest):
+            path.unlink(missing_ok=True)
 
     def touch(self, digest: str) -> None:
         with contextlib.suppress(OSError):
@@ -88,22 +93,22 @@ class Shelf:
 
     def trim(self, room: int, keep: Collection[str | None]) -> list[str]:
         """Remove the least recently used programs until the rest fit, and say which."""
-        for path in self.folder.glob(".*.tmp"):  # What a killed download left.
+        for path in self.path.glob(".*.tmp"):  # What a killed download left.
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > _LONGEST_WRITE:
                     path.unlink()
-        sizes = {digest: self._size(digest) for digest in self.digests()}
+        sizes = {digest: self.size(digest) for digest in self.digests()}
         total, removed = sum(sizes.values()), []
         for digest, count in sizes.items():
             if total > room and digest not in keep:
                 with contextlib.suppress(OSError):
-                    for path in self._paths(digest):
-                        path.unlink(missing_ok=True)
+                    self.remove(digest)
                     total -= count
                     removed.append(digest)
         return removed
 
-    def _size(self, digest: str) -> int:
+    def size(self, digest: str) -> int:
+        """The bytes of a program's files."""
         total = 0
         for path in self._paths(digest):
             with contextlib.suppress(OSError):
@@ -111,4 +116,4 @@ class Shelf:
         return total
 
     def _paths(self, digest: str) -> list[Path]:
-        return [self.folder / (checked_digest(digest) + suffix) for suffix in _SUFFIXES]
+        return [self.path / (checked_digest(digest) + suffix) for suffix in _SUFFIXES]

@@ -2,19 +2,19 @@
 
 import contextlib
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedet.aliases import Tensors
-from fedet.device.programs import checked_digest
+from fedet.device.programs import checked_digest, is_digest
 from fedet.errors import FedetError, StateError
 from fedet.storage import read_tensors, write_tensors
 
 KINDS = {
     "personal": "personal state",
     "residual": "compression residual",
+    "algorithm": "algorithm state",
     "global": "global model",
 }
 _LATEST = "latest program"
@@ -46,7 +46,9 @@ class DiskStore:
     def stored(self) -> list[str]:
         """The keys that have a file."""
         paths = (path for name in KINDS for path in self.folder.glob(f"*/{name}.safetensors"))
-        return sorted(f"{path.parent.name}.{path.stem}" for path in paths)
+        return sorted(
+            f"{path.parent.name}.{path.stem}" for path in paths if is_digest(path.parent.name)
+        )
 
     def latest(self) -> str | None:
         """The digest of the program whose global model came last."""
@@ -61,14 +63,21 @@ class DiskStore:
         The server has the original, so a damaged copy is simply replaced.
         """
         path, kind = self._place(f"{digest}.global")
-        _update(path, kind, tensors, {"method": method, "personal": sorted(personal)})
-        _update(self._latest, _LATEST, {}, {"program": digest})
+        info = {"method": method, "personal": sorted(personal)}
+        update = partial(write_tensors, version=_VERSION, only_if_changed=True)
+        update(path, tensors, kind=kind, info=info)
+        update(self._latest, {}, kind=_LATEST, info={"program": digest})
 
-    def remove_global(self, digest: str) -> None:
-        path, _ = self._place(f"{digest}.global")
+    def remove(self, digest: str, names: Collection[str]) -> None:
+        """Remove these `KINDS` of a program's state, and its folder if that is then empty."""
+        for name in names:
+            self.path(f"{digest}.{name}").unlink(missing_ok=True)
         with contextlib.suppress(OSError):
-            path.unlink()
-            path.parent.rmdir()
+            (self.folder / checked_digest(digest)).rmdir()
+
+    def path(self, key: str) -> Path:
+        """The file of a key."""
+        return self._place(key)[0]
 
     def _place(self, key: str) -> tuple[Path, str]:
         digest, _, name = key.partition(".")
@@ -85,12 +94,3 @@ def _read(path: Path, kind: str) -> tuple[Tensors, dict[str, Any]] | None:
         if isinstance(error.__cause__, FileNotFoundError):
             return None
         raise
-
-
-def _update(path: Path, kind: str, tensors: Tensors, info: dict[str, Any]) -> None:
-    with contextlib.suppress(FedetError):
-        old, old_info = read_tensors(path, kind=kind, version=_VERSION)
-        same_names = (old.keys(), old_info) == (tensors.keys(), info)
-        if same_names and all(np.array_equal(old[name], tensors[name]) for name in old):
-            return
-    write_tensors(path, tensors, kind=kind, version=_VERSION, info=info)

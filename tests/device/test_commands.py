@@ -42,7 +42,7 @@ def test_a_healthy_device_is_left_as_it_was(run, tmp_path):
     code, text = run(*DOCTOR)
     assert code == 0, text
     assert re.findall(r"^ok +(\w+)", text, re.MULTILINE) == [
-        "runtime", "flower", "limits", "fitness", "state", "program", "memory", "disk", "data",
+        "runtime", "flower", "limits", "readiness", "state", "program", "memory", "disk", "data",
         "training",
     ]  # fmt: skip
     for fact in ("max-memory = 500.0 MB", "All 30 examples", "part of the data", "No problems"):
@@ -52,7 +52,7 @@ def test_a_healthy_device_is_left_as_it_was(run, tmp_path):
 
 FAULTS = {
     "limits +.*Did you mean 'threads'": lambda: (DEVICE / "device.toml").write_text("thread = 1"),
-    "fitness +.*not ready: busy": lambda: with_limits(DEVICE, 'ready = "echo busy; false"'),
+    "readiness +.*not ready: busy": lambda: with_limits(DEVICE, 'ready = "echo busy; false"'),
     "state +.*personal.* is damaged": lambda: flip_a_bit(next(DEVICE.rglob("personal.*"))),
     "program +.*truncated or altered": lambda: flip_a_bit("model.pte"),
     "program +.*No such file": lambda: Path("model.pte").unlink(),

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import fedet
-from fedet.device import fitness
+from fedet.device import readiness
 from tests import fleet
 from tests.device.support import PARTS, contents, fit, nodes, run, with_limits
 from tests.fleet import assert_close, mlp
@@ -45,14 +45,14 @@ def sense(monkeypatch):
 )
 def test_sensors(sense, limits, readings, reason):
     sense(**readings)
-    found = fitness.unfit(fedet.Limits(**limits))
+    found = readiness.why_not_ready(fedet.Limits(**limits))
     assert found is None if reason is None else reason in found
 
 
-def test_a_system_with_no_sensors_is_fit(monkeypatch):
+def test_a_system_with_no_sensors_is_ready(monkeypatch):
     monkeypatch.delattr(psutil, "sensors_battery", raising=False)
     monkeypatch.setattr(psutil, "sensors_temperatures", lambda: float("N/A"), raising=False)
-    assert fitness.unfit(fedet.Limits(**STRICT)) is None
+    assert readiness.why_not_ready(fedet.Limits(**STRICT)) is None
 
 
 @pytest.mark.parametrize(
@@ -73,16 +73,16 @@ def test_a_system_with_no_sensors_is_fit(monkeypatch):
     ],
 )
 def test_the_owners_check(ready, reason):
-    found = fitness.unfit(fedet.Limits(ready=ready))
+    found = readiness.why_not_ready(fedet.Limits(ready=ready))
     assert found is None if reason is None else reason in found
 
 
 def test_a_command_that_hangs_is_a_no(monkeypatch):
-    monkeypatch.setattr(fitness, "_COMMAND_SECONDS", 0.01)
-    assert "took over" in fitness.unfit(fedet.Limits(ready="sleep 600"))
+    monkeypatch.setattr(readiness, "_COMMAND_SECONDS", 0.01)
+    assert "took over" in readiness.why_not_ready(fedet.Limits(ready="sleep 600"))
 
 
-def test_an_unfit_node_declines_before_it_fetches_anything_and_the_round_goes_on(tmp_path):
+def test_a_busy_node_declines_before_it_fetches_anything_and_the_round_goes_on(tmp_path):
     device = with_limits(tmp_path / "1", 'ready = "echo filming; false"')
     result = run(nodes(tmp_path))
     (failure,) = result.history[0].failures
@@ -116,7 +116,7 @@ def test_a_slow_check_takes_a_small_share_of_the_round():
         now[0] += 0.125
         return True
 
-    watch = fitness.Watch(fedet.Limits(ready=ready), None, lambda: now[0])
+    watch = readiness.StopCondition(fedet.Limits(ready=ready), None, lambda: now[0])
     for _ in range(80):
         now[0] += 0.25
         assert not watch()

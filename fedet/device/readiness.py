@@ -1,4 +1,4 @@
-"""Whether a device is fit to work now, and whether it still is."""
+"""Whether a device is ready to work now, and whether it still is."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _WORK_PER_LOOK = 50
 _LONGEST_GAP = 30.0
 
 
-def unfit(limits: Limits) -> str | None:
+def why_not_ready(limits: Limits) -> str | None:
     """Why the device may not work now, if so. A sensor that is absent never stops it."""
     if limits.require_mains or limits.min_battery is not None:
         charge = battery()
@@ -38,8 +38,8 @@ def unfit(limits: Limits) -> str | None:
     return None if limits.ready is None else _not_ready(limits.ready)
 
 
-def require_fit(limits: Limits) -> None:
-    if reason := unfit(limits):
+def require_ready(limits: Limits) -> None:
+    if reason := why_not_ready(limits):
         raise DeclinedError(f"The device declines: {reason}.")
 
 
@@ -49,7 +49,7 @@ def cap_threads(limits: Limits) -> None:
         bindings.set_thread_count(limits.threads)
 
 
-class Watch:
+class StopCondition:
     """The `should_stop` of one round's work.
 
     Attributes:
@@ -73,7 +73,7 @@ class Watch:
         elif limits and limits.max_seconds and now - self._started >= limits.max_seconds:
             self.reason = f"the device's max-seconds is {limits.max_seconds:g}"
         elif limits and now >= self._next_look:
-            self.reason = unfit(limits)
+            self.reason = why_not_ready(limits)
             done = self._clock()
             self._next_look = done + min(_WORK_PER_LOOK * (done - now), _LONGEST_GAP)
         return self.reason is not None

@@ -19,9 +19,11 @@ import psutil
 from rich.filesize import decimal
 
 from fedet.data import load_arrays
-from fedet.data.source import Source, Subset
-from fedet.device import Device, Limits, fitness, programs
-from fedet.device.limits import admit, load_within
+from fedet.data.batch import conform, source_for
+from fedet.data.source import Source, Subset, leaves
+from fedet.device import programs, readiness
+from fedet.device.folder import Device
+from fedet.device.limits import Limits, admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
 from fedet.program import Program
 from fedet.runtime import Trainer, bindings
@@ -33,7 +35,7 @@ _TRIAL_STEPS = 5
 @dataclass(frozen=True)
 class Finding:
     status: Literal["ok", "note", "FAIL", "skip"]
-    subject: str
+    check: str
     text: str
 
 
@@ -41,7 +43,7 @@ class _NeedsError(Exception):
     """A check cannot run, because one before it failed."""
 
 
-class Checkup:
+class Doctor:
     """Does what a round would do, step by step. Each check warns, raises or says what it saw."""
 
     def __init__(
@@ -64,25 +66,29 @@ class Checkup:
     def findings(self) -> Iterator[Finding]:
         checks: dict[str, Callable[[], str]] = {"runtime": _runtime, "flower": _flower}
         if self._folder is not None:
-            checks |= {"limits": self._read_limits, "fitness": self._fitness, "state": self._state}
+            checks |= {
+                "limits": self._read_limits,
+                "readiness": self._readiness,
+                "state": self._state,
+            }
         if self._path is not None:
             checks |= {"program": self._read_program, "memory": self._load}
         if self._folder is not None:
             checks["disk"] = self._disk
         if self._examples is not None:
             checks |= {"data": self._scan, "training": self._train}
-        for subject, check in checks.items():
+        for name, check in checks.items():
             with warnings.catch_warnings(record=True) as notes:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("always", FedetWarning)
                 try:
-                    finding = Finding("ok", subject, check())
+                    finding = Finding("ok", name, check())
                 except FedetError as error:
-                    finding = Finding("FAIL", subject, str(error))
+                    finding = Finding("FAIL", name, str(error))
                 except _NeedsError:
-                    finding = Finding("skip", subject, "Fix what failed above first.")
+                    finding = Finding("skip", name, "Fix what failed above first.")
             yield finding
-            yield from (Finding("note", subject, str(note.message)) for note in notes)
+            yield from (Finding("note", name, str(note.message)) for note in notes)
 
     def _read_limits(self) -> str:
         self._device = Device(_given(self._folder))
@@ -91,40 +97,40 @@ class Checkup:
             return f"The defaults: there is no {path}."
         return f"{path} sets {_described(self._limits) or 'nothing but defaults'}."
 
-    def _fitness(self) -> str:
+    def _readiness(self) -> str:
         _given(self._device)
-        limits, charge, degrees = self._limits, fitness.battery(), fitness.temperature()
+        limits, charge, degrees = self._limits, readiness.battery(), readiness.temperature()
         if charge is None and (limits.require_mains or limits.min_battery is not None):
             _note("No battery is reported, so min-battery and require-mains never apply.")
         if degrees is None and limits.max_temperature is not None:
             _note("No temperature is reported, so max-temperature never applies.")
-        fitness.require_fit(limits)
+        readiness.require_ready(limits)
         readings = [] if charge is None else [f"battery at {charge.percent:.0f}%"]
         readings += [] if degrees is None else [f"{degrees:.1f} °C"]
-        return ", ".join(["Fit to work now", *readings]) + "."
+        return ", ".join(["Ready to work now", *readings]) + "."
 
     def _state(self) -> str:
         device = _given(self._device)
-        keys, problems = device._state.stored(), []
+        keys, problems = device.state.stored(), []
         for key in keys:
             try:
-                device._state.read(key)
+                device.state.read(key)
             except FedetError as error:
                 if key.endswith(".global"):
                     _note(f"The global model of {key[:12]} is damaged; its next round replaces it.")
                 else:
                     problems.append(str(error))
         try:
-            device._state.latest()
+            device.state.latest()
         except FedetError:
             _note("The record of the latest program is damaged; the next round replaces it.")
         if problems:
             raise StateError(" ".join(problems))
-        for shelf in (device._installed, device._cache):
-            for digest in shelf.digests():
-                if shelf.get(digest) is None:
+        for folder in (device.programs.installed, device.programs.cached):
+            for digest in folder.digests():
+                if folder.get(digest) is None:
                     _note(
-                        f"{digest[:12]} in {shelf.folder} is damaged; a server must send it again."
+                        f"{digest[:12]} in {folder.path} is damaged; a server must send it again."
                     )
         return f"{len(keys)} stored file(s), and none that stops a round."
 
@@ -135,11 +141,11 @@ class Checkup:
             raise ConfigError(f"This user cannot write in {existing}. Give it to the node's user.")
         free, needed = shutil.disk_usage(existing).free, 1
         if (program := self._program) is not None:
-            state = program._manifest(self._method).state
+            state = program.manifest_of(self._method).state
             # The model, its residual, and one file that is being replaced.
             needed = 3 * sum(np.dtype(t.dtype).itemsize * math.prod(t.shape) for t in state)
-            if _given(self._device)._find(program.digest) is None:
-                _given(self._device)._require_room(programs.size(program))
+            if _given(self._device).programs.find(program.digest) is None:
+                _given(self._device).programs.require_room(programs.size(program))
                 needed += programs.size(program)
         if free < needed:
             raise ConfigError(
@@ -150,7 +156,7 @@ class Checkup:
 
     def _read_program(self) -> str:
         program = load_within(self._limits, _given(self._path), self._ptd)
-        program._manifest(self._method)
+        program.manifest_of(self._method)
         admit(self._limits, program.digest, programs.size(program), program.working_memory)
         self._program = program
         return f"{decimal(programs.size(program))}, digest {program.digest}."
@@ -161,20 +167,23 @@ class Checkup:
         seen = f"A step works in {decimal(needed)}, and {decimal(free)} is available."
         if needed > free:
             raise ConfigError(f"{seen} Stop other programs, or export with a smaller batch.")
-        fitness.cap_threads(self._limits)
+        readiness.cap_threads(self._limits)
         self._trainer = Trainer(program, method=self._method)
         return seen
 
     def _scan(self) -> str:
         trainer = self._trainer
-        targets = "y" if trainer is None else trainer.manifest._target_name
+        targets = "y" if trainer is None else trainer.manifest.target_name
         arrays = load_arrays(_given(self._examples), y=targets)
         trainer = _given(trainer)
-        source, size = trainer._source(arrays), trainer.manifest.batch_size
+        inputs, size = trainer.manifest.inputs, trainer.manifest.batch_size
+        if not len(source := source_for(arrays, inputs)):
+            raise DataError("The data has no examples.")
         for start in range(0, len(source), size):
             rows = np.arange(start, min(start + size, len(source)))
             try:
-                trainer._conform(*source.take(rows))
+                x, y = source.take(rows)
+                conform(leaves(x, "x") | leaves(y, "y"), inputs)
             except DataError as error:
                 raise DataError(f"Rows {rows[0]} to {rows[-1]}: {error}") from error
         self._source = source
@@ -209,7 +218,7 @@ def _runtime() -> str:
 
 def _flower() -> str:
     try:
-        importlib.import_module("fedet.client")
+        importlib.import_module("flwr.clientapp")
     except ImportError as error:
         raise ConfigError(f"Flower does not load ({error}). Install fedet again.") from error
     return f"Flower {importlib.metadata.version('flwr')}."
