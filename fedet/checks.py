@@ -1,12 +1,15 @@
 """Checks of arguments. Each returns the value in its plain type, or raises a `ConfigError`."""
 
 import math
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from fedet.errors import ConfigError
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -16,9 +19,10 @@ def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
-def real(name: str, value: Any, high: float = float(np.finfo(np.float32).max)) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= high:
-        raise ConfigError(f"{name} must be a number from 0 to {high:.3g}, not {value!r}.")
+def real(name: str, value: Any, high: float = _FLOAT32_MAX, *, signed: bool = False) -> float:
+    low = -high if signed else 0
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+        raise ConfigError(f"{name} must be a number from {low:.3g} to {high:.3g}, not {value!r}.")
     return float(value)
 
 
@@ -32,3 +36,19 @@ def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ConfigError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def patterns_in(name: str, value: Any) -> tuple[str, ...]:
+    """The patterns of tensors' names in an argument that takes one, several or None."""
+    given = () if value is None else [value] if isinstance(value, str) else value
+    patterns = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(
+            f"{name} is {value!r:.80}, but must be a pattern such as 'head.*', or a list."
+        )
+    return patterns
+
+
+def all_finite(array: np.ndarray) -> bool:
+    """Whether `array` holds no NaN and no infinity. It allocates nothing of the array's size."""
+    return not array.size or (math.isfinite(array.min()) and math.isfinite(array.max()))
