@@ -16,7 +16,7 @@ from fedet._version import __version__
 from fedet.aliases import Config, Tensors
 from fedet.checks import whole
 from fedet.client.declining import DecliningClient, Interruptible
-from fedet.client.loaded import LoadedProgram, ProgramLike, as_program
+from fedet.client.loaded import LoadedProgram, ProgramLike, as_program, layout_of
 from fedet.client.store import ContextStore, Store, personal_key, serving_context
 from fedet.client.visit import Visit, serving_device
 from fedet.data.batch import source_for
@@ -91,7 +91,7 @@ class ExecuTorchClient(NumPyClient):
             self._wanted_program(visit) if program is None else as_program(program, self._device)
         )
         self._program = self._load(source, method, threads)
-        self._layout = self._program.layout(patterns_of(personal))
+        self._layout = layout_of(self._program, patterns_of(personal))
         targets = self._program.manifest._target_name
         train, test = (
             load_arrays(data, y=targets) if isinstance(data, str | os.PathLike) else data
@@ -212,6 +212,7 @@ class ExecuTorchClient(NumPyClient):
             cap_threads(limits)
             if threads is not None and limits.threads is not None:
                 threads = min(whole("threads", threads, 1), limits.threads)
+        self._threads = threads
         return LoadedProgram.of(program, method=method, threads=threads)
 
     def _limits(self) -> Limits | None:
@@ -229,7 +230,7 @@ class ExecuTorchClient(NumPyClient):
         """The trainer with a request's model in it. The device keeps one that the trainer takes."""
         sent, device = self._layout.to_state(request), self._device
         # A request's personal entries are only where a client starts from.
-        with self._program.holding(sent | self._personal()) as trainer:
+        with self._program.use(sent | self._personal(), threads=self._threads) as trainer:
             if device is not None:
                 if self._brings_program and device.programs.find(self._program.digest) is None:
                     device.programs.cache(self._program.source)
@@ -245,6 +246,7 @@ class ExecuTorchClient(NumPyClient):
 
     def _read(self, parameters: Sequence[Any], config: Config) -> tuple[Tensors, RoundConfig]:
         settings = RoundConfig.parse(config)
+        settings.warn_of_unread(read_elsewhere=True)
         self._check_program(config)
         self._device = serving_device(self._device)
         if self._layout.personal and (context := serving_context()) is not None:

@@ -13,8 +13,8 @@ from fedet.compiler.task import Task
 from fedet.program import Program
 from fedet.program.manifest import NoiseSpec
 from fedet.runtime import Trainer
+from fedet.runtime.batches import random_streams
 from fedet.runtime.session import draw
-from fedet.runtime.trainer import random_streams
 
 _EPOCHS, _MOMENTUM, _WEIGHT_DECAY = 2, 0.9, 0.01
 

@@ -5,10 +5,13 @@ import functools
 import importlib.util
 import os
 import sys
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
 
 _PORTABLE_LIB = "executorch.extension.pybindings.portable_lib"
@@ -23,21 +26,31 @@ _CROSSED = [
 generation = 0
 """Counts thread pools. A loaded method points into the pool that it was loaded under."""
 
+_quiet_lock = threading.RLock()
+_pool_changes = threading.Condition()
+_pool_users: Counter[int] = Counter()
+"""How many `thread_pool` blocks each thread is inside."""
+
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Drop what native code writes to standard error, and the bindings' 'experimental' warnings."""
-    if sys.stderr is not None:
-        sys.stderr.flush()
-    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(null, 2)
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(null)
+    """Drop what native code writes to standard error, and the bindings' 'experimental' warnings.
+
+    Both belong to the whole process, so threads take turns. Otherwise one could save another's
+    silence, and restore that for good.
+    """
+    with _quiet_lock:
+        if sys.stderr is not None:
+            sys.stderr.flush()
+        saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+        try:
+            os.dup2(null, 2)
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+            os.close(null)
 
 
 @functools.cache
@@ -111,9 +124,45 @@ def thread_count() -> int:
 
 
 def set_thread_count(count: int) -> None:
+    """Resize the process's pool, once no other thread is inside `thread_pool`."""
+    with thread_pool(count):
+        pass
+
+
+@contextlib.contextmanager
+def thread_pool(count: int | None = None) -> Iterator[None]:
+    """Keep other threads from resizing the pool, which would free it under a running method.
+
+    Args:
+        count: The size that the pool must have. The default leaves it as it is.
+    """
+    count = None if count is None else whole("threads", count, 1, 1024)
+    me = threading.get_ident()
+    with _pool_changes:
+        if count is not None and count != thread_count():
+            _resize(count, me)
+        _pool_users[me] += 1
+    try:
+        yield
+    finally:
+        with _pool_changes:
+            _pool_users[me] -= 1
+            if not _pool_users[me]:
+                del _pool_users[me]
+                _pool_changes.notify_all()
+
+
+def _resize(count: int, me: int) -> None:
     global generation
-    if count != thread_count():
-        with quiet():
-            native()._unsafe_reset_threadpool(count)
-        _pool()[0] = count
-        generation += 1
+    depth = _pool_users.pop(me, 0)  # Or two threads that both resize would wait for each other.
+    try:
+        _pool_changes.notify_all()
+        _pool_changes.wait_for(lambda: not _pool_users or count == thread_count())
+        if count != thread_count():
+            with quiet():
+                native()._unsafe_reset_threadpool(count)
+            _pool()[0] = count
+            generation += 1
+    finally:
+        if depth:
+            _pool_users[me] = depth

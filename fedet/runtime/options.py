@@ -1,42 +1,151 @@
-"""The hyperparameters of local training, checked once."""
+"""The keywords of `Trainer.fit`, and the transforms that they are shorthand for."""
 
-from dataclasses import dataclass
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from fedet.checks import flag, real
+from fedet import optim
+from fedet.checks import flag, real, whole
 from fedet.errors import ConfigError
+from fedet.optim.base import Chain, TransformLike, Weights
+from fedet.optim.schedules import DECAYS, Schedule, WarmupThenDecay
+from fedet.program import Manifest
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_ADAMS = {"adam": optim.adam, "adamw": optim.adamw}
+_OF_THE_OPTIMIZER = (
+    "lr", "momentum", "dampening", "weight_decay", "nesterov", "betas", "eps", "lr_schedule",
+    "warmup_steps",
+)  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(kw_only=True)
 class FitOptions:
-    """How a gradient becomes a step."""
+    """The keywords of `Trainer.fit`, which documents them. Making one checks them."""
 
-    optimizer: str
-    lr: float
-    momentum: float
-    dampening: float
-    weight_decay: float
-    nesterov: bool
-    betas: tuple[float, float]
-    eps: float
-    proximal_mu: float
-    clip_norm: float | None
+    epochs: int = 1
+    steps: int | None = None
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    should_stop: Callable[[], bool] | None = None
+
+    batch_size: int | None = None
+    accumulate: int = 1
+    shuffle: bool = True
+    drop_last: bool = False
+    seed: int = 0
+
+    transform: TransformLike | None = None
+    proximal_mu: float = 0.0
+    proximal_exclude: Collection[str] = ()
+    clip_norm: float | None = None
+
+    optimizer: str | optim.Optimizer = "sgd"
+    lr: float = 0.01
+    lr_schedule: str | Schedule = "constant"
+    warmup_steps: int = 0
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        for name in ("lr", "momentum", "dampening", "weight_decay", "eps", "proximal_mu"):
-            object.__setattr__(self, name, real(name, getattr(self, name)))
-        object.__setattr__(self, "nesterov", flag("nesterov", self.nesterov))
-        real("dampening", self.dampening, 1)
-        if self.clip_norm is not None and real("clip_norm", self.clip_norm) == 0:
-            raise ConfigError("clip_norm must be above 0. Use None to switch clipping off.")
-        if self.optimizer not in ("sgd", "adamw"):
-            raise ConfigError(f"optimizer must be 'sgd' or 'adamw', not {self.optimizer!r}.")
-        if self.optimizer == "adamw" and (self.momentum or self.dampening or self.nesterov):
-            raise ConfigError("momentum, dampening and nesterov belong to SGD; AdamW takes betas.")
-        if self.nesterov and (self.momentum == 0 or self.dampening != 0):
+        for name, low in (("epochs", 1), ("accumulate", 1), ("seed", 0)):
+            setattr(self, name, whole(name, getattr(self, name), low))
+        for name in ("steps", "max_steps", "max_epochs"):
+            if (count := getattr(self, name)) is not None:
+                setattr(self, name, whole(name, count, 1))
+        flag("shuffle", self.shuffle)
+        flag("drop_last", self.drop_last)
+        if not (self.should_stop is None or callable(self.should_stop)):
+            raise ConfigError(f"should_stop must be a function, not {self.should_stop!r}.")
+        exclude = self.proximal_exclude
+        if isinstance(exclude, str) or not isinstance(exclude, Collection):
+            raise ConfigError(f"proximal_exclude must hold names, not be {exclude!r}.")
+        self.chain({})
+
+    def rows(self, manifest: Manifest) -> int:
+        """The rows of a full batch."""
+        size = manifest.batch_size if self.batch_size is None else self.batch_size
+        return whole("batch_size", size, manifest.min_rows, manifest.batch_size)
+
+    def chain(self, start: Weights) -> tuple[Chain, optim.Optimizer]:
+        """The transforms of a step, and its optimiser, for a `fit` that begins at `start`."""
+        links = list(optim.chain(*([] if self.transform is None else [self.transform])).links)
+        last = links.pop() if links and isinstance(links[-1], optim.Optimizer) else None
+        if mu := real("proximal_mu", self.proximal_mu):
+            anchor = {name: start[name] for name in start if name not in self.proximal_exclude}
+            links.append(optim.proximal(anchor, mu))
+        if self.clip_norm is not None:
+            if real("clip_norm", self.clip_norm) == 0:
+                raise ConfigError("clip_norm must be above 0. Use None to switch clipping off.")
+            links.append(optim.clip_by_global_norm(self.clip_norm))
+        if isinstance(last, optim.Optimizer):
+            self._require_defaults("transform", "optimizer", *_OF_THE_OPTIMIZER)
+            return optim.chain(*links), last
+        return optim.chain(*links), self._optimizer()
+
+    def _optimizer(self) -> optim.Optimizer:
+        if isinstance(self.optimizer, optim.Optimizer):
+            self._require_defaults("optimizer", *_OF_THE_OPTIMIZER)
+            return self.optimizer
+        if self.optimizer not in ("sgd", *_ADAMS):
             raise ConfigError(
-                f"nesterov needs momentum above 0 and no dampening, not momentum={self.momentum} "
-                f"and dampening={self.dampening}."
+                f"optimizer must be 'sgd', 'adam' or 'adamw', not {self.optimizer!r:.80}."
             )
-        is_pair = isinstance(self.betas, tuple | list) and len(self.betas) == 2
-        if not is_pair or any(real("betas", beta, 1) == 1 for beta in self.betas):
-            raise ConfigError(f"betas must be two numbers in [0, 1), not {self.betas!r}.")
+        shared: dict[str, Any] = {"weight_decay": self.weight_decay, "schedule": self._schedule()}
+        # Both are built, so that a bad value is refused whichever of them it belongs to.
+        adam = _ADAMS.get(self.optimizer, optim.adam)(
+            self.lr, betas=self.betas, eps=self.eps, **shared
+        )
+        if self.optimizer != "sgd" and (self.momentum or self.dampening or self.nesterov):
+            raise ConfigError(
+                "momentum, dampening and nesterov belong to SGD. Adam takes betas, which are "
+                "beta1 and beta2 in a round config."
+            )
+        sgd = optim.sgd(
+            self.lr,
+            momentum=self.momentum,
+            dampening=self.dampening,
+            nesterov=self.nesterov,
+            **shared,
+        )
+        return sgd if self.optimizer == "sgd" else adam
+
+    def _schedule(self) -> Schedule:
+        if callable(self.lr_schedule):
+            self._require_defaults("lr_schedule", "warmup_steps")
+            return self.lr_schedule
+        if self.lr_schedule not in list(DECAYS):
+            raise ConfigError(
+                f"lr_schedule must be one of {list(DECAYS)}, not {self.lr_schedule!r:.80}."
+            )
+        return WarmupThenDecay(self.lr_schedule, self.warmup_steps)
+
+    def _require_defaults(self, owner: str, *names: str) -> None:
+        """Refuse keywords that an object given as `owner` would silently override."""
+        for name in names:
+            if (value := getattr(self, name)) != getattr(FitOptions, name):
+                raise ConfigError(
+                    f"{name}={value!r:.80} has no effect, because what was given as {owner}= has "
+                    "its own. Set it there, and leave the keyword out."
+                )
+
+
+def takes(
+    options: Callable[_P, Any],
+) -> Callable[[Callable[..., _R]], Callable[Concatenate[Any, Any, _P], _R]]:
+    """Show the keywords of `options` in place of a method's ``**``, to `help` and to editors."""
+
+    def decorate(method: Any) -> Any:
+        own = inspect.signature(method)
+        keywords = inspect.signature(options).parameters.values()
+        method.__signature__ = own.replace(parameters=[*[*own.parameters.values()][:-1], *keywords])
+        return method
+
+    return decorate

@@ -1,6 +1,6 @@
 """What `Trainer.fit` and `Trainer.evaluate` return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,12 @@ class FitResult:
     skipped: int = 0
     """Last batches that were too short for the program, over all epochs."""
     stopped_early: bool = False
-    """Whether ``should_stop`` ended training with steps left to take."""
+    """Whether ``should_stop`` or ``max_epochs`` ended training with steps left to take."""
+    summed_lr: float = field(default=0.0, compare=False)
+    """The sum of the learning rates of the steps taken."""
+    effective_lr: float | None = field(default=None, compare=False)
+    """How far these steps of SGD, momentum included, move a weight whose gradient is always 1.
+    FedNova divides an update by it. It is None under Adam."""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """One loaded training method and its live state."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from fedet.aliases import Tensors
 from fedet.errors import DataError, ProgramError
 from fedet.program import Manifest, Program
 from fedet.program.manifest import BUFFERS, NoiseSpec
@@ -32,36 +35,73 @@ class Session:
         self._load()
 
     @property
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self) -> Tensors:
         """The live tensors: writing into them changes the model."""
         if self._generation != bindings.generation:
             self._reload()
         return self._state
 
-    def snapshot(self) -> dict[str, np.ndarray]:
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """Read-only views of `state`. They keep its memory alive, even if the method reloads."""
+        state, owner = self.state, (self._program, self.module)
+        return MappingProxyType({name: _view(array, owner) for name, array in state.items()})
+
+    def snapshot(self) -> Tensors:
         return {name: array.copy() for name, array in self._state.items()}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        """Set the whole state."""
+        if self._generation != bindings.generation:
+            self._load()
         for name, array in self._state.items():
             array[...] = state[name]
+
+    def buffers(self) -> Tensors:
+        """Copies of the buffers."""
+        return {name: self._state[name].copy() for name in self._buffer_names}
+
+    @contextlib.contextmanager
+    def trying(self, weights: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Put ``weights`` in place, and afterwards restore them and the buffers.
+
+        The training method reads its parameters from its own arena, so this has to copy them.
+        """
+        saved = self.buffers() | {name: self._state[name].copy() for name in weights}
+        try:
+            self._write(weights)
+            yield
+        finally:
+            self._write(saved)
 
     def forward_backward(
         self, batch: list[np.ndarray], noise: list[np.ndarray]
     ) -> list[np.ndarray]:
         """The loss and the model's outputs. Updates the buffers, and leaves the gradients."""
-        buffers = [self.state[name] for name in self._buffer_names]
-        method = self._manifest.method
-        outputs = self._guard(lambda m: m.forward_backward(method, batch + buffers + noise))
+        with bindings.thread_pool():
+            buffers = [self.state[name] for name in self._buffer_names]
+            method = self._manifest.method
+            outputs = self._guard(lambda m: m.forward_backward(method, batch + buffers + noise))
         split = len(outputs) - len(buffers)
         for buffer, value in zip(buffers, outputs[split:], strict=True):
             buffer[...] = value
         return outputs[:split]
 
     def infer(
-        self, method: str, batch: list[np.ndarray], noise: list[np.ndarray]
+        self,
+        method: str,
+        batch: list[np.ndarray],
+        noise: list[np.ndarray],
+        weights: Mapping[str, np.ndarray] | None = None,
     ) -> list[np.ndarray]:
-        inputs = [*batch, *self.state.values(), *noise]
-        return self._guard(lambda module: module.run(method, inputs))
+        """Run an eval-mode method. It reads checked ``weights`` in place of those live ones."""
+        with bindings.thread_pool():
+            state = self.state | {name: _as_input(a) for name, a in (weights or {}).items()}
+            return self._guard(lambda module: module.run(method, [*batch, *state.values(), *noise]))
+
+    def _write(self, weights: Mapping[str, np.ndarray]) -> None:
+        for name, array in weights.items():
+            self._state[name][...] = array
 
     def _guard(self, call: Callable[[Any], list[np.ndarray]]) -> list[np.ndarray]:
         if self._generation != bindings.generation:
@@ -76,10 +116,11 @@ class Session:
             ) from error
 
     def _reload(self) -> None:
-        state = self.snapshot()
+        state = {name: _view(array, self.module) for name, array in self._state.items()}
         self._load()
-        self.restore(state)
+        self._write(state)
 
+    @bindings.thread_pool()
     def _load(self) -> None:
         """Parameters only become visible as outputs, so run the method once on a dummy batch."""
         manifest, rows = self._manifest, self._manifest.min_rows
@@ -115,3 +156,15 @@ class Session:
         from fedet.runtime.training_module import TorchModule
 
         return TorchModule(native, self._names)
+
+
+def _view(array: np.ndarray, owner: object, *, writable: bool = False) -> np.ndarray:
+    """The memory of ``array``, in an array that keeps ``owner`` alive."""
+    interface = array.__array_interface__
+    interface["data"] = interface["data"][0], not writable
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def _as_input(array: np.ndarray) -> np.ndarray:
+    """The bindings want a writable array, though no method writes to the weights that it takes."""
+    return array if array.flags.writeable else _view(array, array, writable=True)

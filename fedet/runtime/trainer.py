@@ -1,25 +1,24 @@
 """Local epochs, evaluation and prediction on one program's live weights."""
 
 import contextlib
-import math
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from fedet.checks import flag, whole
+from fedet.aliases import Tensors
 from fedet.data.batch import conform, source_for
 from fedet.data.source import Source, as_pair, leaves
-from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, NonFiniteError
+from fedet.errors import ConfigError, DataError, FedetError, FedetWarning
 from fedet.program import Manifest, Program
-from fedet.runtime import bindings, inference
+from fedet.runtime import bindings, inference, loop
+from fedet.runtime.batches import Batch, Batches, rows_taken
 from fedet.runtime.metrics import Metric, check_metrics
-from fedet.runtime.options import FitOptions
+from fedet.runtime.options import FitOptions, takes
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
-from fedet.runtime.state import checked_state
-from fedet.runtime.updates import stepper
+from fedet.runtime.state import checked_state, require_finite
 
 _STOCK_DROPOUT = (
     "This stock program has dropout, which ExecuTorch scales wrongly, cannot seed, and leaves on "
@@ -46,7 +45,7 @@ class Trainer:
             )
         self._manifest = program._manifest(method)
         if threads is not None:
-            bindings.set_thread_count(whole("threads", threads, 1, 1024))
+            bindings.set_thread_count(threads)
         if self._manifest.is_stock and b"aten::native_dropout" in program.to_bytes():
             warnings.warn(_STOCK_DROPOUT, FedetWarning, stacklevel=2)
         self._session = Session(program, self._manifest)
@@ -58,6 +57,14 @@ class Trainer:
     def manifest(self) -> Manifest:
         """The names, shapes and inputs of the method that this trainer runs."""
         return self._manifest
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """Read-only views of the live state, which follow training. `state_dict` gives copies.
+
+        Ask again after a change of the thread count, which moves the state to new memory.
+        """
+        return self._session.weights
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the trainable parameters and updated buffers, by the model's own names."""
@@ -71,11 +78,12 @@ class Trainer:
         """The loss of ``(x, y)`` in training mode. Updates buffers, and takes no step."""
         arrays, rows = self._conform(*as_pair(batch or (None,)))
         if not self._manifest.min_rows <= rows <= self._manifest.batch_size:
-            raise DataError(f"The batch has {rows} rows, but {self._rows_taken()}.")
+            raise DataError(f"The batch has {rows} rows, but {rows_taken(self._manifest)}.")
+        noise = draw(self._manifest.noise, rows, self._rng)
         with self._all_or_nothing():
-            outputs = self._forward_backward(arrays, rows, self._rng)
+            outputs = loop.forward_backward(self._session, Batch(arrays, noise, rows))
             gradients = self._session.module.gradients()
-            _require_finite(gradients, "The gradient of")
+            require_finite(gradients, "The gradient of")
         self._outputs = tuple(output.copy() for output in outputs)
         self._gradients = {name: gradient.copy() for name, gradient in gradients.items()}
         return self._outputs[0].item()
@@ -91,116 +99,112 @@ class Trainer:
             raise FedetError("There are no gradients yet. Call forward_backward first.")
         return {name: gradient.copy() for name, gradient in self._gradients.items()}
 
-    def fit(
-        self,
-        data: Any,
-        *,
-        epochs: int = 1,
-        lr: float = 0.01,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        shuffle: bool = True,
-        seed: int = 0,
-        batch_size: int | None = None,
-        drop_last: bool = False,
-        max_steps: int | None = None,
-        optimizer: str = "sgd",
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        clip_norm: float | None = None,
-        proximal_mu: float = 0.0,
-        proximal_exclude: Collection[str] = (),
-        should_stop: Callable[[], bool] | None = None,
-    ) -> FitResult:
+    @takes(FitOptions)
+    def fit(self, data: Any, **options: Any) -> FitResult:
         """Run the plain PyTorch loop with a fresh optimiser. On any error, restore the state.
+
+        Each step's gradients go through ``transform``, the proximal term, clipping and the
+        optimiser, in that order. The optimiser applies the weight decay.
 
         Args:
             data: A pair of arrays or tensors, or a map-style data set of ``(x, y)`` items.
-            seed: Decides the order of the examples and the dropout masks.
+            epochs: Passes over the data.
+            steps: Take this many steps, over as many epochs as that needs, in place of ``epochs``.
+            max_steps: Take no more steps than this. The schedule runs over those that are left.
+            max_epochs: Stop early after this many passes, wherever the schedule has got to.
+            should_stop: Asked between steps. Training ends, keeping its work, when it says so.
             batch_size: Up to the exported size, which is the default.
-            max_steps: Stop after this many steps, over all epochs.
-            optimizer: ``"sgd"``, or ``"adamw"``, which takes ``betas`` and ``eps``. The other
-                hyperparameters mean what they do in ``torch.optim``.
-            clip_norm: Scale the gradients down to this joint L2 norm.
+            accumulate: The batches in a step, weighted by rows. An epoch's last may have fewer.
+            seed: Decides the order of the examples and the dropout masks.
+            transform: From `fedet.optim`, or a function of ``(gradients, step)``.
             proximal_mu: The strength of FedProx's pull to the weights that ``fit`` starts with.
                 The reported loss leaves the term out.
             proximal_exclude: Names that the proximal term leaves alone.
-            should_stop: Asked between steps. Training ends, keeping its work, when it says so.
+            clip_norm: Scale the gradients down to this joint L2 norm.
+            optimizer: ``"sgd"``, ``"adam"`` or ``"adamw"``, whose hyperparameters mean what they
+                do in ``torch.optim``. Or one from `fedet.optim`, which brings its own.
+            lr_schedule: ``"constant"``, ``"linear"`` or ``"cosine"``, as in transformers. Or a
+                function of the step's number and the number of steps, which multiplies ``lr``.
+            warmup_steps: The steps over which the rate first rises from 0.
         """
-        manifest = self._manifest
-        options = FitOptions(
-            optimizer, lr, momentum, dampening, weight_decay, nesterov, betas, eps, proximal_mu,
-            clip_norm,
-        )  # fmt: skip
-        size = manifest.batch_size if batch_size is None else batch_size
-        size = whole("batch_size", size, manifest.min_rows, manifest.batch_size)
-        limit = None if max_steps is None else whole("max_steps", max_steps, 1)
-        order, noise = random_streams(whole("seed", seed, 0))
-        if not (should_stop is None or callable(should_stop)):
-            raise ConfigError(f"should_stop must be a function, not {should_stop!r}.")
-        if isinstance(proximal_exclude, str) or not isinstance(proximal_exclude, Collection):
-            raise ConfigError(f"proximal_exclude must hold names, not be {proximal_exclude!r}.")
-        if manifest.ordered and shuffle:
-            raise ConfigError(
-                "This model's loss changes with the order of the rows, as when a graph's edges "
-                "refer to them, so shuffling would corrupt the data. Set shuffle to false."
-            )
-        source = self._source(data)
-        if len(source) < (size if flag("drop_last", drop_last) else manifest.min_rows):
-            cause = f"drop_last needs {size}" if drop_last else self._rows_taken()
-            raise DataError(f"The data has {len(source)} examples, but {cause}.")
-        batches = _batches(
-            len(source), size, whole("epochs", epochs, 1),
-            order if flag("shuffle", shuffle) else None, drop_last,
-        )  # fmt: skip
-        seen = np.zeros(len(source), dtype=bool)
-        total, count, steps, skipped, stopped = 0.0, 0, 0, 0, False
-        with self._all_or_nothing() as start:
-            state = self._session.state
-            names = [spec.name for spec in manifest.parameters if spec.name not in manifest.unused]
-            anchor = {name: start[name] for name in names if name not in proximal_exclude}
-            step = stepper(self._session.module, names, anchor, options)
-            for indices in batches:
-                if len(indices) < manifest.min_rows:
-                    skipped += 1
-                    continue
-                if stopped := bool(steps and should_stop and should_stop()):
-                    break
-                arrays, rows = self._conform(*source.take(indices))
-                total += self._forward_backward(arrays, rows, noise)[0].item() * rows
-                if self._session.state is not state:
-                    raise ConfigError("The thread count changed during fit. Set it beforehand.")
-                step()
-                seen[indices], count, steps = True, count + rows, steps + 1
-                if steps == limit:
-                    break
-        if skipped:
-            message = f"The short last batch was skipped: {self._rows_taken()}."
+        checked = FitOptions(**options)
+        if checked.steps is not None and checked.epochs != 1:
+            message = f"epochs={checked.epochs} is ignored, because steps={checked.steps} is set."
             warnings.warn(message, FedetWarning, stacklevel=2)
-        return FitResult(total / count, int(seen.sum()), steps, skipped, stopped)
+        batches = Batches(self._source(data), self._manifest, checked)
+        with bindings.thread_pool(), self._all_or_nothing() as start:
+            result = loop.train(self._session, self._manifest, batches, checked, start)
+        batches.warn_of_skipped()
+        return result
 
-    def evaluate(self, data: Any, *, metrics: Mapping[str, Metric] | None = None) -> EvalResult:
+    def gradients(
+        self,
+        data: Any,
+        *,
+        weights: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        seed: int = 0,
+    ) -> Tensors:
+        """The mean gradient of each parameter over ``data``. The state stays as it was.
+
+        The batches run in order and in training mode, and are weighted by their rows.
+
+        Args:
+            data: As for `fit`.
+            weights: Stand in for some or all of the live ones.
+            batch_size: Up to the exported size, which is the default.
+            seed: Decides the dropout masks.
+        """
+        source, names = self._source(data), [spec.name for spec in self._manifest.parameters]
+        options = FitOptions(
+            batch_size=batch_size, accumulate=len(source), shuffle=False, seed=seed
+        )
+        batches = Batches(source, self._manifest, options)
+        (rows,) = batches
+        with self._session.trying(self._stand_ins(weights)), np.errstate(all="ignore"):
+            _, means = loop.mean_gradients(self._session, batches.read(rows), names, len(rows))
+            gradients = {name: mean.copy() for name, mean in means.items()}
+        require_finite(gradients, "The gradient of")
+        batches.warn_of_skipped()
+        return gradients
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        metrics: Mapping[str, Metric] | None = None,
+        weights: Mapping[str, Any] | None = None,
+    ) -> EvalResult:
         """The loss in eval mode, and the accuracy of a classifier.
 
         Args:
             data: As for `fit`.
             metrics: Functions by name. Each is called once, with what `predict` gives for all of
                 ``data`` and with all of ``y``, and returns a number.
+            weights: Stand in for some or all of the live ones, which stay as they are.
         """
-        checked = check_metrics(metrics)
-        return inference.evaluate(self._session, self._manifest, self._source(data), checked)
+        checked, source, others = (
+            check_metrics(metrics),
+            self._source(data),
+            self._stand_ins(weights),
+        )
+        with self._session.trying(others):
+            return inference.evaluate(self._session, self._manifest, source, checked)
 
-    def predict(self, x: Any, *, output: str | int | None = None) -> np.ndarray:
+    def predict(
+        self, x: Any, *, output: str | int | None = None, weights: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
         """The model's output in eval mode, for any number of rows.
 
         Args:
             x: What the model takes, with one row per example.
             output: Which of several outputs, by position or key. The default is the first that
                 has a batch axis.
+            weights: Stand in for some or all of the live ones, which stay as they are.
         """
-        return inference.predict(self._session, self._manifest, self._source((x,)), output)
+        source, others = self._source((x,)), self._stand_ins(weights)
+        with self._session.trying(others):
+            return inference.predict(self._session, self._manifest, source, output)
 
     def _source(self, data: Any) -> Source:
         source = source_for(data, self._manifest.inputs)
@@ -211,53 +215,25 @@ class Trainer:
     def _conform(self, x: Any, y: Any) -> tuple[list[np.ndarray], int]:
         return conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
 
-    def _forward_backward(
-        self, arrays: list[np.ndarray], rows: int, rng: np.random.Generator
-    ) -> list[np.ndarray]:
-        outputs = self._session.forward_backward(arrays, draw(self._manifest.noise, rows, rng))
-        if not math.isfinite(loss := outputs[0].item()):
-            raise NonFiniteError(
-                f"The loss is {loss}. Lower lr, check the data's scale, or look for a batch "
-                "whose targets are all ignored."
-            )
-        return outputs
+    def _stand_ins(self, weights: Mapping[str, Any] | None) -> Tensors:
+        return {} if weights is None else checked_state(weights, self._manifest, partial=True)
 
-    def _rows_taken(self) -> str:
-        span = inference.rows_span(self._manifest.min_rows, self._manifest.batch_size)
-        return f"a training step of this program takes {span}"
+    def _starting_state(self) -> Mapping[str, np.ndarray]:
+        """The values that the live state has now, for a call that is about to change it."""
+        return self._session.snapshot()
 
     @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[dict[str, np.ndarray]]:
+    def _all_or_nothing(self) -> Iterator[Mapping[str, np.ndarray]]:
         """Restore the state if the block fails or leaves it non-finite.
 
         A non-finite gradient leaves a non-finite weight for good, so one look at the end does the
         work of a look at every gradient of every step.
         """
-        start = self._session.snapshot()
+        start = self._starting_state()
         try:
             with np.errstate(all="ignore"):
                 yield start
-            _require_finite(self._session.state, "After training,")
+            require_finite(self._session.state, "After training,")
         except BaseException:
             self._session.restore(start)
             raise
-
-
-def random_streams(seed: int) -> list[np.random.Generator]:
-    """Independent generators for the order of examples and for noise."""
-    return [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[i])) for i in range(2)]
-
-
-def _require_finite(tensors: Mapping[str, np.ndarray], context: str) -> None:
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise NonFiniteError(f"{context} {name} is not finite. Lower lr, or check the loss.")
-
-
-def _batches(
-    count: int, size: int, epochs: int, rng: np.random.Generator | None, drop_last: bool
-) -> Iterator[np.ndarray]:
-    for _ in range(epochs):
-        order = np.arange(count) if rng is None else rng.permutation(count)
-        for start in range(0, count - size + 1 if drop_last else count, size):
-            yield order[start : start + size]

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from executorch.extension.training import TrainingModule, get_sgd_optimizer
 
+from fedet.aliases import Tensors
+from fedet.optim.optimizers import SGD
 from fedet.runtime import bindings
-from fedet.runtime.options import FitOptions
 
 
 class TorchModule(TrainingModule):
@@ -43,15 +44,15 @@ class TorchModule(TrainingModule):
 
 
 def native_sgd(
-    module: TorchModule, names: Sequence[str], options: FitOptions
-) -> Callable[[], None]:
-    """A step of ExecuTorch's SGD on the parameters ``names``, with the latest gradients."""
+    module: TorchModule, names: Sequence[str], optimizer: SGD
+) -> Callable[[Tensors], None]:
+    """A step of ExecuTorch's SGD on the parameters ``names``, at a constant rate."""
     sgd = get_sgd_optimizer(
         {name: module.named_parameters()[name] for name in names},
-        options.lr,
-        options.momentum,
-        options.dampening,
-        options.weight_decay,
-        options.nesterov,
+        optimizer.lr,
+        optimizer.momentum,
+        optimizer.dampening,
+        optimizer.weight_decay,
+        optimizer.nesterov,
     )
-    return lambda: sgd.step({name: module.named_grads[name] for name in names})
+    return lambda gradients: sgd.step({name: torch.from_numpy(gradients[name]) for name in names})

@@ -11,7 +11,7 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedet.client.client import Metrics
-from fedet.client.loaded import LoadedProgram, ProgramLike
+from fedet.client.loaded import LoadedProgram, ProgramLike, layout_of
 from fedet.errors import FedetError, FedetWarning
 from fedet.privacy import SecAgg
 from fedet.server import cautions
@@ -76,7 +76,7 @@ def server_app(
     loaded = LoadedProgram.of(program, method=method)
     plan = Plan(
         program=loaded,
-        layout=loaded.layout(patterns_of(personal)),
+        layout=layout_of(loaded, patterns_of(personal)),
         rounds=rounds,
         strategy=default_strategy() if strategy is None else strategy,
         config=config,

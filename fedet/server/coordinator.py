@@ -218,7 +218,7 @@ class Coordinator:
 
     def _score(self) -> EvalResult:
         plan = self._plan
-        with plan.program.holding(plan.layout.to_state(self.model.arrays)) as trainer:
+        with plan.program.use(plan.layout.to_state(self.model.arrays)) as trainer:
             return trainer.evaluate(plan.test, metrics=plan.metrics)
 
     def _warn(self, found: Iterable[cautions.Caution]) -> None:

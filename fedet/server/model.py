@@ -6,7 +6,7 @@ from typing import Any
 from flwr.app import ArrayRecord
 
 from fedet.aliases import Tensors
-from fedet.client.loaded import LoadedProgram, ProgramLike
+from fedet.client.loaded import LoadedProgram, ProgramLike, layout_of
 from fedet.errors import StateError
 from fedet.wire import Layout
 from fedet.wire.arrays import as_float, checked_update, from_record, to_record
@@ -22,7 +22,7 @@ def initial_arrays(
     `ndarrays_to_parameters(arrays.to_numpy_ndarrays())`.
     """
     loaded = LoadedProgram.of(program, method=method)
-    return to_record(GlobalModel(loaded, loaded.layout(patterns_of(personal))).arrays)
+    return to_record(GlobalModel(loaded, layout_of(loaded, patterns_of(personal))).arrays)
 
 
 class GlobalModel:
@@ -53,7 +53,7 @@ class GlobalModel:
                 f"The initial weights are not arrays of numbers ({error}). Pass a state_dict()."
             ) from error
         self.arrays: Tensors = {name: array.copy() for name, array in tensors.items()}
-        with program.holding(layout.to_state(self.arrays)):
+        with program.use(layout.to_state(self.arrays)):
             pass  # The trainer refuses a value that no client could load.
 
     def update(self, aggregate: Tensors) -> None:

@@ -76,5 +76,7 @@ class Plan:
     def round_config(self, number: int) -> dict[str, Any]:
         config = self.config(number) if callable(self.config) else self.config
         plain = sendable({} if config is None else config)
-        RoundConfig.parse(plain).check(self.program.manifest)
+        settings = RoundConfig.parse(plain)
+        settings.warn_of_unread(read_elsewhere=True)
+        settings.check(self.program.manifest)
         return plain

@@ -106,7 +106,7 @@ def test_a_bad_index_that_only_the_program_sees_changes_nothing(own_loss_case):
         {"seed": -1},
         {"shuffle": "no"},
         {"clip_norm": 0},
-        {"optimizer": "adam"},
+        {"optimizer": "lion"},
         {"optimizer": "adamw", "momentum": 0.9},
         {"betas": (0.9, 1)},
     ],

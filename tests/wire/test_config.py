@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from fedet import ConfigError, FedetWarning
-from fedet.wire.config import RoundConfig, merged, sendable
+from fedet.program import Manifest
+from fedet.runtime.options import FitOptions
+from fedet.wire.config import NEWER_KEYS, RoundConfig, canonical, merged, sendable
 
 
 def test_config_is_read_as_people_type_it():
@@ -44,20 +46,88 @@ def test_two_spellings_must_agree():
         RoundConfig.parse({"lr": 0.1, "learning-rate": 0.2})
 
 
-def test_a_near_miss_is_suggested():
-    with pytest.warns(FedetWarning, match="'momentun'.*Did you mean 'momentum'"):
-        assert RoundConfig.parse({"momentun": 0.9}).momentum == 0
-
-
-def test_usual_short_forms_are_read_or_suggested():
-    with pytest.warns(FedetWarning, match="'mu'.*Did you mean 'proximal-mu'"):
-        assert RoundConfig.parse({"num_epochs": 3, "mu": 0.1}) == RoundConfig(local_epochs=3)
-
-
 @pytest.mark.filterwarnings("error")
-def test_other_keys_are_left_alone():
-    others = {"clipping_norm": 1.0, "current_round": 2, "num-server-rounds": 3, "dataset": "x"}
-    assert RoundConfig.parse(others) == RoundConfig()
+def test_unknown_keys_are_kept_as_typed_and_parsing_never_warns():
+    theirs = {"Momentun": "0.9", "dataset": "x", "num-server-rounds": 3}
+    known = {"clipping_norm": 1.0, "current_round": 2, "fedet-program": "ab", "proximal_mu": 0}
+    assert RoundConfig.parse(theirs | known) == RoundConfig()
+    assert RoundConfig.parse(theirs | known).others == theirs
+
+
+@pytest.mark.parametrize("read_elsewhere", [False, True])
+@pytest.mark.parametrize(
+    ("config", "text"),
+    [
+        ({"momentun": 0.9}, "'momentun'.*Did you mean 'momentum'"),
+        ({"local_step": 9}, "'local_step'.*Did you mean 'local-steps'"),
+        ({"local-steps": 9, "epochs": 2}, "'local-epochs' is ignored, because 'local-steps'"),
+        ({"eps": 0.1}, "'eps' is ignored, because it belongs to Adam"),
+    ],
+)
+def test_typos_and_overridden_keys_are_always_named(config, text, read_elsewhere):
+    with pytest.warns(FedetWarning, match=text) as caught:
+        RoundConfig.parse(config).warn_of_unread(read_elsewhere)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("key", "ending"),
+    [
+        ("optim", "Did you mean 'optimizer'?"),
+        ("max_grad_norm", "Did you mean 'clip-norm'?"),
+        ("betas", "Did you mean 'beta1' and 'beta2'?"),
+        ("mu", "Did you mean 'proximal-mu'?"),
+        ("temperature", "nothing reads it."),
+        ("server-learning-rate", "nothing reads it."),
+    ],
+)
+def test_other_keys_are_named_unless_the_users_code_might_read_them(key, ending):
+    settings = RoundConfig.parse({key: 1, "num-server-rounds": 3, "clipping_norm": 1.0})
+    assert list(settings.unread(read_elsewhere=False)) == [key]
+    assert settings.unread(read_elsewhere=False)[key].endswith(ending)
+    assert settings.unread(read_elsewhere=True) == {}
+
+
+def test_the_defaults_are_those_of_fit():
+    assert FitOptions(**RoundConfig().fit_options()) == FitOptions()
+
+
+def test_each_new_key_reaches_fit():
+    config = {"local-steps": 50, "accumulate": "4", "lr_schedule": "Cosine", "warmup-steps": 10}
+    config |= {"optimizer": "Adam", "beta1": 0.8, "beta2": 0.9, "eps": "1e-6"}
+    settings = RoundConfig.parse(config | {"local-epochs": 3})
+    assert FitOptions(**settings.fit_options()) == FitOptions(
+        steps=50,
+        accumulate=4,
+        lr_schedule="cosine",
+        warmup_steps=10,
+        optimizer="adam",
+        betas=(0.8, 0.9),
+        eps=1e-6,
+    )
+    assert settings.newer_keys == NEWER_KEYS == {canonical(key) for key in config} - {"optimizer"}
+
+
+def test_a_newer_key_with_no_effect_needs_no_newer_client():
+    assert not RoundConfig.parse({"accumulate": 1, "lr-schedule": "constant", "eps": 1}).newer_keys
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "text"),
+    [
+        ("local-steps", 0, "local-steps"),
+        ("accumulate", 0, "accumulate"),
+        ("warmup-steps", -1, "warmup_steps"),
+        ("lr-schedule", "step", "'constant', 'linear', 'cosine'"),
+        ("beta2", 1, "betas"),
+        ("eps", -1, "eps"),
+        ("optimizer", "lion", "'sgd', 'adam' or 'adamw'"),
+        ("batch-size", 9, "batch-size"),
+    ],
+)
+def test_a_value_out_of_range_is_refused_before_any_client_sees_it(key, value, text):
+    with pytest.raises(ConfigError, match=text):
+        RoundConfig.parse({key: value}).check(Manifest("forward", 8, (), (), ()))
 
 
 def test_own_keys_win_under_any_spelling():

@@ -1,0 +1,125 @@
+"""The process's loaded programs: one copy of each, on which any number of clients take turns."""
+
+import contextlib
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedet.aliases import Tensors
+from fedet.errors import ConfigError, FedetError, ProgramError
+from fedet.program import Program, load
+from fedet.runtime import bindings
+from fedet.runtime.state import checked_state
+from fedet.runtime.trainer import Trainer
+
+ProgramLike = Program | str | os.PathLike[str]
+
+_KEPT = 4
+_cache: "OrderedDict[tuple[str, str], LoadedProgram]" = OrderedDict()
+_cache_lock = threading.Lock()
+
+
+def as_program(program: ProgramLike) -> Program:
+    """`program`, or the one in the file at that path."""
+    if isinstance(program, str | os.PathLike):
+        return load(program)
+    if not isinstance(program, Program):
+        raise ProgramError(
+            f"Expected a Program or the path of a .pte, not a {type(program).__name__}. "
+            "Make one with fedet.export(model, loss, (x, y))."
+        )
+    return program
+
+
+def clear() -> None:
+    """Drop every loaded program. One that is still in use is freed when its last user lets go."""
+    with _cache_lock:
+        _cache.clear()
+
+
+class _SharedTrainer(Trainer):
+    """A trainer that takes no snapshots, because each turn sets its whole state.
+
+    The arrays that were last loaded stand in for the snapshot of the next `fit`. After that there
+    is none: a later `fit` copies only what FedProx needs, and an error does not undo its steps.
+    """
+
+    loaded: Tensors | None = None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        checked = checked_state(state, self.manifest)
+        self._session.restore(checked)
+        self.loaded = checked
+
+    def _starting_state(self) -> Mapping[str, np.ndarray]:
+        start, self.loaded = self.loaded or self.weights, None
+        return start
+
+
+class LoadedProgram:
+    """A program in memory, with no weights of its own. Get one from `of`.
+
+    Attributes:
+        source: The `Program`.
+        initial: The state that it was exported with, read-only.
+    """
+
+    def __init__(self, program: Program, method: str | None) -> None:
+        self.source, self.digest = program, program.digest
+        self._trainer = _SharedTrainer(program, method=method)
+        self._lock, self._in_use = threading.RLock(), False
+        self.manifest = self._trainer.manifest
+        self.initial: Tensors = self._trainer.state_dict()
+        for array in self.initial.values():
+            array.flags.writeable = False
+
+    @classmethod
+    def of(
+        cls, program: ProgramLike, *, method: str | None = None, threads: int | None = None
+    ) -> "LoadedProgram":
+        """The process's copy of `program`, which is loaded on first use.
+
+        Args:
+            method: The training method, for a stock program that has several.
+            threads: The count that `use` will be given. A method is tied to the pool that it
+                was loaded under, so this spares the first turn from loading it again.
+        """
+        program = as_program(program)
+        if not isinstance(method, str | None):
+            raise ConfigError(f"method is {method!r:.80}, but must be one of {program.methods}.")
+        key = (program.digest, program._manifest(method).method)
+        with bindings.thread_pool(threads), _cache_lock:
+            loaded = _cache.pop(key) if key in _cache else cls(program, method)
+            _cache[key] = loaded
+            if len(_cache) > _KEPT:
+                _cache.popitem(last=False)
+        return loaded
+
+    @contextlib.contextmanager
+    def use(self, state: Mapping[str, Any], *, threads: int | None = None) -> Iterator[Trainer]:
+        """Take a turn on the trainer. Nothing passes from one turn to the next.
+
+        The state is copied once, into the program's arena. `Trainer.weights` shows the result
+        until the turn ends, so copy what must outlive it.
+
+        Args:
+            state: Some or all of the state; the rest takes its initial values. Leave these arrays
+                unchanged during the turn, because they serve as FedProx's anchor.
+            threads: The size of the process's thread pool for this turn. The default leaves it.
+        """
+        with bindings.thread_pool(threads), self._lock:
+            if self._in_use:
+                raise FedetError(
+                    "This program's shared trainer is already at work in this thread. To run the "
+                    "model from inside a data set or a metric, make a fedet.Trainer of your own."
+                )
+            self._in_use = True
+            try:
+                self._trainer.load_state_dict({**self.initial, **state})
+                yield self._trainer
+            finally:
+                self._in_use, self._trainer.loaded = False, None
