@@ -62,7 +62,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 import fedet
 from benchmarks.models import lenet
-from fedet.wire.delivery import Courier
+from fedet.wire.delivery import ProgramSender
 from fedet.wire.flower import TaskIdentity, serde
 
 model, loss, make_batch = lenet()
@@ -75,7 +75,7 @@ for name, tensor in zip("xy", batch):
     np.save(f"data/{name}.npy", tensor.numpy())
 
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-config = ConfigRecord({"momentum": 0.9, **Courier(program).offer})
+config = ConfigRecord({"momentum": 0.9, **ProgramSender(program).config})
 content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
 request = serde.message_to_proto(Message(content, 1, "train"))
 Path("request").write_bytes(request.SerializeToString())

@@ -20,6 +20,7 @@ from fedet.errors import (
 )
 
 if TYPE_CHECKING:
+    from fedet.algorithms import Algorithm
     from fedet.client import ExecuTorchClient, client_app
     from fedet.compiler import apply_state, export
     from fedet.device import Device, Limits
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from fedet.simulation import SavedRun, load_run, simulate
 
 _HOMES = {
+    "Algorithm": "algorithms",
     "apply_state": "compiler",
     "export": "compiler",
     "Program": "program",
@@ -56,6 +58,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "Algorithm",
     "ConfigError",
     "DataError",
     "DeclinedError",

@@ -1,30 +1,20 @@
-"""One ClientApp for legacy and Message strategies.
+"""One ClientApp for legacy and Message strategies."""
 
-An update passes outwards through: the client, the user's mods, clipping and local DP, and then
-either SecAgg+ or compression. Nothing can answer ahead of the steps that protect it.
-"""
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
-
-from flwr.app import ConfigRecord, Context, Message, MessageType
-from flwr.client.mod import make_ffn
+from flwr.app import ArrayRecord, Context, Message, MessageType
 from flwr.clientapp import ClientApp
 
-from fedet.client.bridge import Bridge
-from fedet.client.client import ExecuTorchClient
-from fedet.client.visit import Visit
-from fedet.device.readiness import require_ready
+from fedet.client.context import answering
+from fedet.client.handler import AppOptions, ClientFn, Handler
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
-from fedet.privacy.masking import is_first_step, is_secure, masking_mod
 from fedet.privacy.mods import Mod, read_mods
 from fedet.wire import messages
+from fedet.wire.arrays import serialise
 from fedet.wire.delivery import ProgramWantedError
 from fedet.wire.flower import MessageTypeLegacy
-
-ClientFn = Callable[[Context], ExecuTorchClient]
 
 _LEGACY_QUERIES = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
 
@@ -49,6 +39,9 @@ def client_app(
         local_dp: Clip and noise every update, and refuse to return weights in any other way.
         metric_names: New names for metrics, to match the other clients of a mixed fleet.
         mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
+
+    Example:
+        >>> app = fedet.client_app(lambda context: fedet.ExecuTorchClient(program, train=(x, y)))
     """
     if not callable(client_fn):
         raise ConfigError(
@@ -61,7 +54,7 @@ def client_app(
         mods, require_secagg=require_secagg, local_dp=local_dp
     )
     return FedetClientApp(
-        _Options(
+        AppOptions(
             client_fn=client_fn,
             require_secagg=require_secagg,
             local_dp=local_dp,
@@ -71,19 +64,10 @@ def client_app(
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Options:
-    client_fn: ClientFn
-    require_secagg: bool
-    local_dp: LocalDP | None
-    metric_names: dict[str, str]
-    mods: tuple[Mod, ...]
-
-
 class FedetClientApp(ClientApp):
     """The app that `client_app` builds. `@app.query()` adds handlers to it as usual."""
 
-    def __init__(self, options: _Options) -> None:
+    def __init__(self, options: AppOptions) -> None:
         super().__init__()
         self._options = options
         self.train()(self._serve)
@@ -111,40 +95,12 @@ class FedetClientApp(ClientApp):
         return FedetClientApp(replace(self._options, mods=(*self._options.mods, mod)))
 
     def _serve(self, message: Message, context: Context) -> Message:
-        options, visit = self._options, Visit(message, context)
-        # Three of the four SecAgg+ steps need no client, and so no program and no data.
-        client = functools.cache(lambda: self._client(context, visit))
-        bridge = Bridge(client, options.metric_names)
-        training = message.metadata.message_type == MessageType.TRAIN
-        mods: list[Mod] = []
-        if training:
-            if options.require_secagg and not is_secure(message):
-                raise ConfigError(
-                    "This client requires SecAgg+, and the request does not use it. "
-                    "Start the server with secagg=fedet.SecAgg()."
-                )
-            if is_secure(message) and message.content.array_records:
-                client()  # A step that comes again, with the program, must find no trace of this.
-            elif visit.device is not None and is_first_step(message):
-                require_ready(visit.device.limits)  # Leaving later costs the others a share.
-            mods += [masking_mod, bridge.blank] if is_secure(message) else [bridge.compress]
-            mods.append(functools.partial(bridge.protect, local_dp=options.local_dp))
-        reply = make_ffn(bridge.answer, [*mods, *options.mods])(message, context)
-        if bridge.details and reply.has_content():
-            reply.content[messages.DETAILS] = ConfigRecord(bridge.details)
+        with answering(message, context, has_mods=bool(self._options.mods)) as node:
+            reply = Handler(self._options, node, context).answer(message)
+        if reply.has_content():
+            for record in messages.records(reply.content, ArrayRecord).values():
+                serialise(record)
         return reply
-
-    def _client(self, context: Context, visit: Visit) -> ExecuTorchClient:
-        with visit.entered():
-            client = self._options.client_fn(context)
-        client = getattr(client, "numpy_client", client)  # Undoes .to_client().
-        if not isinstance(client, ExecuTorchClient):
-            raise ConfigError(
-                f"client_fn returned a {type(client).__name__}, but must return a "
-                "fedet.ExecuTorchClient."
-            )
-        client._attach(visit)
-        return client
 
     def _refuse_if_private(self, kind: str) -> None:
         options = self._options

@@ -3,40 +3,45 @@
 import contextlib
 import logging
 import os
-import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from flwr.app import Context
 from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedet._version import __version__
-from fedet.aliases import Config, Tensors
-from fedet.checks import whole
-from fedet.client.declining import DecliningClient, Interruptible
-from fedet.client.loaded import LoadedProgram, ProgramLike, as_program, layout_of
-from fedet.client.store import ContextStore, Store, personal_key, serving_context
-from fedet.client.visit import Visit, serving_device
+from fedet.algorithms import BUILT_IN
+from fedet.algorithms.base import Algorithm, check_algorithm
+from fedet.aliases import Config, Stage, Tensors
+from fedet.client import programs
+from fedet.client.algorithm import ClientHalf
+from fedet.client.context import NodeContext, find_node
+from fedet.client.device import allowed_threads, keep_model, limits_if_ready, logged
+from fedet.client.legacy import LegacyClient
+from fedet.client.store import ClientState, Store
+from fedet.client.work import Work
 from fedet.data.batch import source_for
 from fedet.data.files import load_arrays
-from fedet.data.source import Source
-from fedet.device import Device, Limits
-from fedet.device.readiness import StopCondition, cap_threads, require_ready
-from fedet.errors import ConfigError, DataError, ProgramError
-from fedet.program import Program
-from fedet.runtime import Trainer
-from fedet.runtime.metrics import check_metrics
-from fedet.wire import RoundConfig
+from fedet.data.source import Source, with_columns
+from fedet.device import Device
+from fedet.errors import ConfigError, DataError
+from fedet.runtime.cache import LoadedProgram, ProgramLike
+from fedet.runtime.metrics import Metric, check_metrics
+from fedet.wire import columns
 from fedet.wire.arrays import as_float
-from fedet.wire.config import PROGRAM_KEY, derive_seed
-from fedet.wire.layout import patterns_of
+from fedet.wire.config import PROGRAM_KEY, RoundConfig, derive_seed
+from fedet.wire.details import Details
 from fedet.wire.messages import TRAIN_LOSS
-
-Metrics = Mapping[str, Callable[[Any, Any], float]]
+from fedet.wire.schema import schema_of
 
 _log = logging.getLogger("flwr")
+_NO_DATA = {
+    "train": "This client has no examples to train on. Give it some with train=.",
+    "evaluate": "This client has no examples to score. Give it some with test=.",
+}
 
 
 class ExecuTorchClient(NumPyClient):
@@ -52,11 +57,15 @@ class ExecuTorchClient(NumPyClient):
         test: The examples that `evaluate` scores.
         personal: Patterns such as `"head.*"` for the tensors that never leave this client.
         metrics: Extra scores for `evaluate`, as `{name: fn(outputs, targets)}`.
+        algorithm: What the client does in a round. A server can name a built-in one, so only an
+            algorithm of your own must be given here.
+        context: The node's Flower `Context`, for its identity, its state and its device. The
+            default is that of the `ClientApp` which is answering a message.
         client_id: Tells this client's shuffling and dropout from that of the others.
-            `client_app` fills it in with the node's `partition-id`, or else its node id.
+            The default is the node's `partition-id`, or else its node id.
         device: The `Device` whose limits this client obeys, and whose folder keeps its state.
             Under any `ClientApp`, the one that the node config names as `fedet-device` wins.
-        store: Keeps personal tensors and compression residuals between rounds. By default the
+        store: Keeps personal tensors and all other state between rounds. By default the
             device does, or else the node's `context.state`, or else this object.
             `Device.latest_model` sees only the device's.
         method: The program's joint method, if it has several.
@@ -64,6 +73,12 @@ class ExecuTorchClient(NumPyClient):
 
     Attributes:
         parameter_names: The name of each array of `get_parameters`.
+
+    Example:
+        >>> client = fedet.ExecuTorchClient(program, train=(x, y))
+        >>> weights, examples, metrics = client.fit(client.get_parameters(), {"lr": 0.1})
+        >>> examples == len(x)
+        True
     """
 
     def __init__(
@@ -73,7 +88,9 @@ class ExecuTorchClient(NumPyClient):
         test: Any = None,
         *,
         personal: str | Iterable[str] = (),
-        metrics: Metrics | None = None,
+        metrics: Mapping[str, Metric] | None = None,
+        algorithm: Algorithm | None = None,
+        context: Context | None = None,
         client_id: int | str | None = None,
         device: Device | None = None,
         store: Store | None = None,
@@ -84,47 +101,38 @@ class ExecuTorchClient(NumPyClient):
             raise ConfigError(f"device is {device!r:.80}, but must be a fedet.Device(folder).")
         if store is not None and not isinstance(store, Store):
             raise ConfigError(f"store is {store!r:.80}, but must have a dict's get and [key] =.")
-        visit = Visit.current()
-        self._device = serving_device(device) if visit is None else visit.choose_device(device)
-        self._brings_program = program is not None
-        source = (
-            self._wanted_program(visit) if program is None else as_program(program, self._device)
-        )
-        self._program = self._load(source, method, threads)
-        self._layout = layout_of(self._program, patterns_of(personal))
-        targets = self._program.manifest._target_name
-        train, test = (
-            load_arrays(data, y=targets) if isinstance(data, str | os.PathLike) else data
-            for data in (train, test)
-        )
-        self._train, self._test = train, test
-        self._sizes = {"train-examples": self._count(train), "test-examples": self._count(test)}
-        self._metrics = check_metrics(metrics)
-        self._id = client_id
-        self._node: int | str = 0
-        self._own_store = store
-        self._node_store: Store = {}
-        self._clock: Callable[[], float] = time.monotonic  # A simulation has its own time.
-        self._stop_reason: str | None = None
+        if context is not None and not isinstance(context, Context):
+            raise ConfigError(f"context is {context!r:.80}, but must be the one client_fn gets.")
+        self._context, self._own_device, self._own_store = context, device, store
+        self._id, self._threads, self._algorithm = client_id, threads, check_algorithm(algorithm)
+        self._node = find_node(context) or NodeContext()
+        found = programs.find(program, self._node, self._device)
+        threads = allowed_threads(self._device, threads)
+        self._program = LoadedProgram.of(found, method=method, threads=threads)
+        self._schema = schema_of(self._program, personal)
+        self._metrics = check_metrics(metrics, has_accuracy=self._program.manifest.accuracy)
+        self._data = {"train": self._source(train), "evaluate": self._source(test)}
         self._latest: Tensors = {}
-        self.parameter_names = list(self._layout.shared)
+        self._details = self._new_details()
+        self.parameter_names = list(self._schema.shared)
 
     def to_client(self) -> Client:
         """This client for Flower's `start_client`. It outlives the rounds that it declines."""
-        return DecliningClient(self)
+        return LegacyClient(self)
 
     def get_properties(self, config: Config | None = None) -> dict[str, Scalar]:
         return {
             "fedet-version": __version__,
             "program-digest": self._program.digest,
             "batch-size": self._program.manifest.batch_size,
-            **self._sizes,
+            "train-examples": len(self._data["train"] or ()),
+            "test-examples": len(self._data["evaluate"] or ()),
         }
 
     def get_parameters(self, config: Config | None = None) -> NDArrays:
         """The shared float tensors, as float32 and at least 1-D."""
         state = self._program.initial | self._latest
-        return [as_float(state[name]).copy() for name in self._layout.shared]
+        return [as_float(state[name]).copy() for name in self._schema.shared]
 
     def state_dict(self) -> Tensors:
         """A copy of this client's whole state: its latest weights and its personal tensors."""
@@ -132,144 +140,121 @@ class ExecuTorchClient(NumPyClient):
         return {name: array.copy() for name, array in state.items()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """Train from `parameters`. The arrays returned mirror them in order and shape."""
-        request, settings = self._read(parameters, config)
-        limits, options = self._limits(), settings.fit_options()
-        watch = StopCondition(limits, settings.deadline_seconds, self._clock)
-        if limits and limits.max_epochs:
-            options["epochs"] = min(settings.local_epochs, limits.max_epochs)
-        with self._holding(request) as trainer:
-            if not self._sizes["train-examples"]:
-                raise DataError(
-                    "This client has no examples to train on. Give it some with train=."
-                )
-            result = trainer.fit(
-                self._train,
-                **options,
-                seed=self._seed(settings, request),
-                proximal_exclude=sorted(self._layout.personal & self._layout.trainable),
-                should_stop=watch if limits or settings.deadline_seconds else None,
-            )
-            state = trainer.state_dict()
-        if self._layout.personal:
-            kept = {name: array for name, array in state.items() if name in self._layout.personal}
-            # What another run's patterns made personal stays, for when they are used again.
-            key = personal_key(self._program.digest)
-            self._store[key] = (self._store.get(key) or {}) | kept
-        self._latest, self._stop_reason = state, watch.reason
-        if options["epochs"] < settings.local_epochs and result.steps != settings.max_steps:
-            self._stop_reason = watch.reason or f"the device's max-epochs is {options['epochs']}"
-        if limits and self._stop_reason:
-            _log.info("Training stopped after %d steps: %s.", result.steps, self._stop_reason)
-        metrics: dict[str, Scalar] = {
-            TRAIN_LOSS: float(result.loss),
-            "steps": int(result.steps),
-            "skipped": int(result.skipped),
-            "stopped_early": self._stop_reason is not None,
-        }
-        return list(self._layout.mirror(request, state).values()), int(result.num_examples), metrics
+        """Train from `parameters`. The arrays returned mirror them in order and shape.
+
+        Whatever the algorithm sends comes after them.
+        """
+        arrays, count, metrics = self._fit(parameters, config)
+        return [array.copy() for array in arrays], count, metrics
 
     def evaluate(
         self, parameters: NDArrays, config: Config
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Score `parameters`, with this client's personal tensors, on its test examples."""
-        request, _ = self._read(parameters, config)
-        limits, test = self._limits(), self._test
-        with self._holding(request) as trainer:
-            if not self._sizes["test-examples"]:
-                raise DataError("This client has no examples to score. Give it some with test=.")
-            if limits:
-                test = Interruptible(self._source(test), StopCondition(limits, None))
-            score = trainer.evaluate(test, metrics=self._metrics)
+        with self._working(self._schema.named(parameters), config, "evaluate") as (half, work, log):
+            score = half.evaluate(work)
+            log |= {"examples": score.num_examples, "loss": score.loss}
+        self._details.undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
         metrics: dict[str, Scalar] = {name: float(value) for name, value in score.metrics.items()}
-        return float(score.loss), int(score.num_examples), metrics
+        return float(score.loss), int(score.num_examples), metrics | half.metrics
 
-    @property
-    def _store(self) -> Store:
-        if self._own_store is not None:
-            return self._own_store
-        return self._node_store if self._device is None else self._device.state
-
-    def _attach(self, visit: Visit) -> None:
-        """Join a node. A client that was built before the message came needs this too."""
-        self._node, self._node_store = visit.node, visit.store
-        self._device = visit.choose_device(self._device)
-
-    def _wanted_program(self, visit: Visit | None) -> Program:
-        if visit is not None and (program := visit.program(self._device)) is not None:
-            return program
-        if self._device is None:
-            raise ProgramError(
-                "This client has no program. Give it one, or build it inside the client_fn of "
-                "fedet.client_app and run fedet.server_app, which sends its own."
-            )
-        return self._device.programs.only_installed()
-
-    def _load(self, program: Program, method: str | None, threads: int | None) -> LoadedProgram:
-        if self._device is not None:
-            self._device.programs.admit(program)
-            limits = self._device.limits
-            cap_threads(limits)
-            if threads is not None and limits.threads is not None:
-                threads = min(whole("threads", threads, 1), limits.threads)
-        self._threads = threads
-        return LoadedProgram.of(program, method=method, threads=threads)
-
-    def _limits(self) -> Limits | None:
-        """The device's limits, if it has agreed to work now."""
-        if self._device is None:
-            return None
-        limits = self._device.limits
-        self._device.programs.admit(self._program.source)
-        require_ready(limits)
-        cap_threads(limits)
-        return limits
+    def _fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
+        """`fit`, with arrays that must not be written to."""
+        request = self._schema.named(parameters)
+        with self._working(request, config, "train") as (half, work, log):
+            uploads, state = half.train(work), work.trainer.state_dict()
+            if personal := self._schema.personal:
+                self._state.keep_personal({n: array for n, array in state.items() if n in personal})
+            count, metrics = work.summary()
+            log |= {"examples": count, "loss": metrics.get(TRAIN_LOSS), "steps": metrics["steps"]}
+            if work.stop_reason:
+                log |= {"outcome": "stopped", "reason": work.stop_reason}
+        self._latest, self._details.stop_reason = state, work.stop_reason
+        if work.limits and work.stop_reason:
+            _log.info("Training stopped after %d steps: %s.", metrics["steps"], work.stop_reason)
+        update = self._schema.mirror(request, state) | uploads
+        return list(update.values()), count, metrics | half.metrics
 
     @contextlib.contextmanager
-    def _holding(self, request: Tensors) -> Iterator[Trainer]:
-        """The trainer with a request's model in it. The device keeps one that the trainer takes."""
-        sent, device = self._layout.to_state(request), self._device
-        # A request's personal entries are only where a client starts from.
-        with self._program.use(sent | self._personal(), threads=self._threads) as trainer:
-            if device is not None:
-                if self._brings_program and device.programs.find(self._program.digest) is None:
-                    device.programs.cache(self._program.source)
-                method, personal = trainer.manifest.method, self._layout.personal
-                device.programs.save_global(self._program.digest, sent, method, personal)
-            yield trainer
-
-    def _source(self, data: Any) -> Source:
-        return source_for(data, self._program.manifest.inputs)
-
-    def _count(self, data: Any) -> int:
-        return 0 if data is None else len(self._source(data))
-
-    def _read(self, parameters: Sequence[Any], config: Config) -> tuple[Tensors, RoundConfig]:
+    def _working(
+        self, request: Tensors, config: Config, stage: Stage
+    ) -> Iterator[tuple[ClientHalf, Work, dict[str, Any]]]:
+        """The algorithm, the trainer with the request's model in it, and the device's log entry."""
+        self._node = find_node(self._context) or self._node  # One client may serve many messages.
+        program, schema, device = self._program, self._schema, self._device
         settings = RoundConfig.parse(config)
-        settings.warn_of_unread(read_elsewhere=True)
-        self._check_program(config)
-        self._device = serving_device(self._device)
-        if self._layout.personal and (context := serving_context()) is not None:
-            self._node_store = ContextStore(context)
-        return self._layout.named(parameters), settings
-
-    def _check_program(self, config: Config) -> None:
-        wanted = config.get(PROGRAM_KEY, self._program.digest)
-        if wanted != self._program.digest:
-            raise ProgramError(
-                f"The server trains the program with digest {str(wanted)[:12]}, but this client "
-                f"has {self._program.digest[:12]}. Give both the same .pte file."
+        programs.require_same(program.digest, config)
+        half = ClientHalf(self._algorithm, config, self._node, self._state)
+        self._details = self._new_details()
+        self._note_unread(settings, config)
+        with contextlib.ExitStack() as stack:
+            log = stack.enter_context(logged(device, stage))
+            limits = limits_if_ready(device, program.source)
+            sent, threads = schema.to_state(request), allowed_threads(device, self._threads)
+            # A request's personal entries are only where a client starts from.
+            trainer = stack.enter_context(program.use(sent | self._personal(), threads=threads))
+            log |= {"program": program.digest, "server_round": settings.server_round}
+            if device is not None:
+                keep_model(device, program, sent, schema.personal)
+            work = Work(
+                trainer=trainer,
+                data=self._examples(stage, config),
+                start={name: sent[name] for name in schema.weights},
+                personal=sorted(schema.personal & schema.trainable),
+                settings=settings,
+                limits=limits,
+                metrics=self._metrics,
+                seed=self._seed(settings, request),
             )
+            yield half, work, log
+
+    @property
+    def _device(self) -> Device | None:
+        return self._node.device_or(self._own_device)
+
+    @property
+    def _state(self) -> ClientState:
+        store, device = self._own_store, self._device
+        if store is None:
+            store = self._node.store if device is None else device.state
+        return ClientState(store, self._program.digest)
+
+    def _source(self, data: Any) -> Source | None:
+        manifest = self._program.manifest
+        if isinstance(data, str | os.PathLike):
+            data = load_arrays(data, y=manifest.target_name)
+        return None if data is None else source_for(data, manifest.inputs)
+
+    def _examples(self, stage: Stage, config: Config) -> Source:
+        """The data, with a table's columns in the server's order, or else the training data's."""
+        if not self._data[stage]:
+            raise DataError(_NO_DATA[stage])
+        train = self._data["train"]
+        data = with_columns(
+            self._data[stage], columns.read(config) or (train.columns if train else None)
+        )
+        self._details.columns = list(data.columns or ())
+        return data
 
     def _personal(self) -> Tensors:
-        if not self._layout.personal:
-            return {}
-        stored = self._store.get(personal_key(self._program.digest)) or {}
-        return {name: array for name, array in stored.items() if name in self._layout.personal}
+        stored = self._state.personal() if self._schema.personal else {}
+        return {name: array for name, array in stored.items() if name in self._schema.personal}
+
+    def _new_details(self) -> Details:
+        return Details(program=self._program.digest, personal=sorted(self._schema.personal))
+
+    def _note_unread(self, settings: RoundConfig, config: Config) -> None:
+        """Warn of the config's idle keys, or leave that to fedet's server if it sent them."""
+        own = self._algorithm is not None and type(self._algorithm) not in BUILT_IN.values()
+        elsewhere = own or self._node.has_mods or type(self) is not ExecuTorchClient
+        if PROGRAM_KEY not in config:
+            settings.warn_of_unread(elsewhere)
+        elif not elsewhere:
+            self._details.unread = list(settings.others)
 
     def _seed(self, settings: RoundConfig, request: Tensors) -> int:
         moment = settings.server_round
         if moment is None:
             # A stock legacy server does not say which round it is, but its weights differ.
-            moment = zlib.crc32(np.ascontiguousarray(request[self._layout.shared[0]]).data)
-        return derive_seed(settings.seed, moment, self._node if self._id is None else self._id)
+            moment = zlib.crc32(np.ascontiguousarray(request[self._schema.shared[0]]).data)
+        return derive_seed(settings.seed, moment, self._node.id if self._id is None else self._id)

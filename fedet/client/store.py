@@ -1,13 +1,16 @@
-"""Where a client keeps tensors between rounds."""
+"""Where a client keeps tensors between rounds, and what it keeps there."""
 
-import inspect
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 from flwr.app import Context
-from flwr.clientapp import ClientApp
 
+from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
 from fedet.wire.arrays import from_record, to_record
+
+_LASTING = "personal"
 
 
 @runtime_checkable
@@ -38,21 +41,42 @@ class ContextStore:
         self._state[self.PREFIX + key] = to_record(tensors)
 
 
-def serving_context() -> Context | None:
-    """The context of the `ClientApp` that is answering a message in this thread, if one is.
+class ClientState:
+    """What a client keeps in a store for one program. docs/formats.md gives the names."""
 
-    A stock app builds a new client for each message and hands it no context, so the call stack
-    is the only way from a client to its node's state.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not ClientApp.__call__.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals["context"]
+    def __init__(self, store: Store, digest: str) -> None:
+        self._store, self._digest = store, digest
 
+    def personal(self) -> Tensors:
+        return self._get("personal")
 
-def personal_key(digest: str) -> str:
-    return f"{digest}.personal"
+    def keep_personal(self, tensors: Tensors) -> None:
+        # What another run's patterns made personal stays, for when they are used again.
+        self._store[f"{self._digest}.personal"] = self.personal() | tensors
 
+    def residual(self) -> Tensors:
+        return self._get("residual")
 
-def residual_key(digest: str) -> str:
-    return f"{digest}.residual"
+    def keep_residual(self, tensors: Tensors) -> None:
+        self._store[f"{self._digest}.residual"] = tensors
+
+    def of_algorithm(self, name: str, run: str) -> dict[str, Any]:
+        """A copy of an algorithm's state. Of one that another run left, only `"personal"`."""
+        stored, prefix = self._get("algorithm"), f"{name}/"
+        own = {k.removeprefix(prefix): a.copy() for k, a in stored.items() if k.startswith(prefix)}
+        state = nest(own)
+        if not state or stored[name].tobytes() == run.encode():
+            return state
+        return {key: value for key, value in state.items() if key == _LASTING}
+
+    def keep_for_algorithm(self, name: str, run: str, state: Mapping[str, Any]) -> None:
+        stored = self._get("algorithm")
+        if not state and name not in stored:
+            return
+        tensors = {k: array for k, array in stored.items() if k.partition("/")[0] != name}
+        tensors[name] = np.frombuffer(run.encode(), np.uint8)
+        tensors |= {f"{name}/{k}": np.array(a) for k, a in flatten(state, "client.state").items()}
+        self._store[f"{self._digest}.algorithm"] = tensors
+
+    def _get(self, kind: str) -> Tensors:
+        return self._store.get(f"{self._digest}.{kind}") or {}

@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from flwr.client.mod import secaggplus_mod
 
-from fedet.errors import ConfigError, DataError, FedetError
-from fedet.wire import messages
-from fedet.wire.arrays import checked_update
+from fedet.aliases import Tensors
+from fedet.errors import ConfigError, DataError
+from fedet.wire import legacy_form, messages
 from fedet.wire.config import WEIGHT_KEY
 from fedet.wire.flower import secaggplus_constants as constants
 
-Handler = Callable[[Message, Context], Message]
+Train = Callable[[Message], tuple[RecordDict, Tensors]]
 
 
 def is_secure(message: Message) -> bool:
@@ -26,35 +26,41 @@ def is_first_step(message: Message) -> bool:
     return bool(step.get(constants.Key.STAGE) == constants.Stage.SETUP)
 
 
-def masking_mod(message: Message, context: Context, call_next: Handler) -> Message:
-    """Answer one SecAgg+ step.
+def answer_masked(message: Message, context: Context, train: Train) -> Message:
+    """Answer one SecAgg+ step. `train` gets the strategy's request, in the step that holds it.
 
-    The server cannot screen a masked update, so the client does. One that fails raises, which
-    makes this client a dropout and leaves the sum of the others right.
+    The server cannot screen a masked update, so `train` must. One that fails raises, which makes
+    this client a dropout and leaves the sum of the others right.
     """
     _check_terms(message.content.config_records[constants.RECORD_KEY_CONFIGS])
 
-    def train(message: Message, context: Context) -> Message:
-        if not messages.is_legacy(message.content):
+    def fit(step: Message, context: Context) -> Message:
+        if not messages.is_legacy(step.content):
             raise ConfigError("SecAgg+ carries only legacy requests, and this one is not.")
-        before = messages.read_arrays(message.content)
-        weight = messages.read_config(message.content).get(WEIGHT_KEY)
-        reply = call_next(message, context)
-        if reply.has_error():
-            raise FedetError(reply.error.reason)
-        after = checked_update(before, messages.read_arrays(reply.content))
-        count = messages.read_metrics(reply.content)[messages.COUNT]
+        weight = messages.read_config(step.content).get(WEIGHT_KEY)
+        step.content = legacy_form.original_request(step.content)
+        content, update = train(step)
+        content = legacy_form.as_fitres(content)
+        count = messages.read_metrics(content)[messages.COUNT]
         if count < 1:
             raise DataError(f"The update reports {count} examples, so there is nothing to send.")
         if weight is not None:
-            messages.write_count(reply.content, count := weight)
+            count = weight
+            _hide_count(content, weight)
         terms = context.state.config_records[constants.RECORD_KEY_STATE]
-        _check_range(max(float(np.abs(a).max(initial=0)) for a in after.values()), count, terms)
+        _check_range(max(float(np.abs(a).max(initial=0)) for a in update.values()), count, terms)
         # Flower quantises in the dtype that it is given, and float32 has too few bits.
-        messages.write_arrays(reply.content, {k: v.astype(np.float64) for k, v in after.items()})
-        return reply
+        messages.write_arrays(content, {k: v.astype(np.float64) for k, v in update.items()})
+        return Message(content, reply_to=step)
 
-    return secaggplus_mod(message, context, train)
+    return secaggplus_mod(message, context, fit)
+
+
+def _hide_count(reply: RecordDict, weight: int) -> None:
+    messages.write_count(reply, weight)
+    for record in messages.records(reply, MetricRecord).values():
+        if messages.COUNT in record:
+            record[messages.COUNT] = weight
 
 
 def _check_terms(step: Mapping[str, Any]) -> None:

@@ -15,10 +15,10 @@ from flwr.clientapp import mod as current
 
 from fedet.errors import ConfigError
 from fedet.privacy.dp import LocalDP
-from fedet.privacy.masking import Handler
 from fedet.wire import messages
 from fedet.wire.flower import differential_privacy
 
+Handler = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Handler], Message]
 
 _MASKING = (legacy.secagg_mod, legacy.secaggplus_mod)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.common import FitIns
 from flwr.server import LegacyContext
@@ -15,13 +16,14 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from fedet.aliases import Tensors
 from fedet.checks import require_positive, whole
 from fedet.errors import ConfigError, StateError
-from fedet.wire import messages
-from fedet.wire.arrays import from_npy
-from fedet.wire.flower import recorddict_compat, secaggplus_constants, workflow_constants
+from fedet.wire import legacy_form
+from fedet.wire.arrays import from_npy, to_npy
+from fedet.wire.flower import secaggplus_constants, workflow_constants
 
 # Flower quantises to int32 and masks in int64 whatever these are, so wide ones cost nothing.
 _LEVELS = 2**30
 _MODULUS = 2**52
+_MASKED = secaggplus_constants.Key.MASKED_PARAMETERS
 
 Send = Callable[[list[Message]], list[Message]]
 
@@ -112,7 +114,7 @@ class SecAgg:
 
 def secure_mean(
     settings: SecAgg, requests: Sequence[Message], send: Send, server_round: int
-) -> Tensors | None:
+) -> list[np.ndarray] | None:
     """The weighted mean of the updates that answer `requests`, or None if too few clients stay.
 
     The requests may be of either API. `send` delivers each of the protocol's four steps.
@@ -146,14 +148,38 @@ def check_step(request: RecordDict, reply: RecordDict) -> None:
     answer: Any = reply.config_records.get(record, {})
     if not wanted <= set(answer):
         raise StateError(f"The reply is not the {step} step of SecAgg+. Add secaggplus_mod.")
-    if step == stage.COLLECT_MASKED_VECTORS:
-        expected = [(1,), *(array.shape for array in messages.read_arrays(request).values())]
-        parts = answer[key.MASKED_PARAMETERS]
+
+
+class MaskedSum:
+    """Adds up masked updates of `before` as they come, which Flower's workflow would all keep.
+
+    Each reply is left with zeros that they all share, until `release` gives one of them the sum.
+    Integers wrap at a multiple of the modulus, so the order does not matter.
+    """
+
+    def __init__(self, before: Tensors) -> None:
+        shapes = [(1,), *(array.shape for array in before.values())]  # The first is the weight.
+        self._sums = [np.zeros(shape, np.int64) for shape in shapes]
+        self._zeros = list(map(to_npy, self._sums))
+        self._last: ConfigRecord | None = None
+
+    def add(self, reply: RecordDict) -> None:
+        answer = reply.config_records[secaggplus_constants.RECORD_KEY_CONFIGS]
+        parts: Any = answer[_MASKED]
         if not isinstance(parts, list) or not all(isinstance(data, bytes) for data in parts):
             raise StateError("The masked update is not a list of arrays.")
-        masked = [from_npy(data) for data in parts]
-        if [(a.shape or (1,), a.dtype.kind) for a in masked] != [(s, "i") for s in expected]:
+        masked = list(map(from_npy, parts))
+        if [(a.shape or (1,), a.dtype.kind) for a in masked] != [
+            (s.shape, "i") for s in self._sums
+        ]:
             raise StateError("The masked update does not have the shapes of the request.")
+        for total, array in zip(self._sums, masked, strict=True):
+            total += array
+        answer[_MASKED], self._last = self._zeros, answer
+
+    def release(self) -> None:
+        if self._last is not None:
+            self._last[_MASKED], self._last = list(map(to_npy, self._sums)), None
 
 
 class _Workflow(SecAggPlusWorkflow):
@@ -174,18 +200,16 @@ class _Relay:
 
     def __init__(self, requests: Sequence[Message]) -> None:
         self._requests = requests
-        self.mean: Tensors | None = None
+        self.mean: list[np.ndarray] | None = None
 
     def configure_fit(self, *_: Any) -> list[tuple[Any, FitIns]]:
-        instructions = []
-        for request in self._requests:
-            record = messages.array_record(request.content)
-            parameters = recorddict_compat.arrayrecord_to_parameters(record, keep_input=True)
-            proxy = SimpleNamespace(node_id=request.metadata.dst_node_id)
-            instructions.append((proxy, FitIns(parameters, messages.read_config(request.content))))
-        return instructions
+        contents = {id(request.content): request.content for request in self._requests}
+        forms = {key: legacy_form.to_fitins(content) for key, content in contents.items()}
+        return [
+            (SimpleNamespace(node_id=request.metadata.dst_node_id), forms[id(request.content)])
+            for request in self._requests
+        ]
 
     def aggregate_fit(self, _round: int, results: Any, _failures: Any) -> tuple[None, dict]:
-        names = messages.read_arrays(self._requests[0].content)
-        self.mean = dict(zip(names, map(from_npy, results[0][1].parameters.tensors), strict=True))
+        self.mean = list(map(from_npy, results[0][1].parameters.tensors))
         return None, {}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from fedet import optim
@@ -135,6 +135,21 @@ class FitOptions:
                     f"{name}={value!r:.80} has no effect, because what was given as {owner}= has "
                     "its own. Set it there, and leave the keyword out."
                 )
+
+
+def overridden(defaults: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords `own`, and those of `defaults` that they do not replace in any way."""
+    replaced: set[str] = set()
+    links = () if own.get("transform") is None else optim.chain(own["transform"]).links
+    if any(isinstance(each, optim.Optimizer) for each in (own.get("optimizer"), *links[-1:])):
+        replaced |= {"optimizer", *_OF_THE_OPTIMIZER}
+    if own.get("optimizer") in list(_ADAMS):
+        replaced |= {"momentum", "dampening", "nesterov"}
+    if callable(own.get("lr_schedule")):
+        replaced.add("warmup_steps")
+    if "epochs" in own or "steps" in own:
+        replaced |= {"epochs", "steps"}
+    return {name: value for name, value in defaults.items() if name not in replaced} | dict(own)
 
 
 def takes(

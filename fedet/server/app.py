@@ -10,16 +10,22 @@ import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedet.client.client import Metrics
-from fedet.client.loaded import LoadedProgram, ProgramLike, layout_of
+from fedet.algorithms import Algorithm
+from fedet.data.batch import source_for
 from fedet.errors import FedetError, FedetWarning
 from fedet.privacy import SecAgg
-from fedet.server import cautions
+from fedet.runtime.cache import LoadedProgram, ProgramLike
+from fedet.runtime.metrics import Metric, check_metrics
+from fedet.server import failing
 from fedet.server.coordinator import Coordinator
+from fedet.server.fleet import Fleet
+from fedet.server.flower.strategies import Strategy, default_strategy
 from fedet.server.history import RoundRecord, RunResult
 from fedet.server.plan import ConfigLike, OnRound, Plan
-from fedet.server.strategies import Strategy, default_strategy
-from fedet.wire.layout import patterns_of
+from fedet.server.run import OnUpdate, Run
+from fedet.server.superlink import SuperLinkFleet
+from fedet.server.warnings import about_plan
+from fedet.wire.schema import schema_of
 
 _log = logging.getLogger("flwr")  # Flower streams this logger to whoever started the run.
 
@@ -29,11 +35,12 @@ def server_app(
     *,
     rounds: int = 10,
     strategy: Strategy | None = None,
+    algorithm: Algorithm | None = None,
     config: ConfigLike = None,
     initial: Mapping[str, Any] | None = None,
     personal: str | Iterable[str] = (),
     test: Any = None,
-    metrics: Metrics | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     evaluate_clients: bool = False,
     compression: str | None = None,
     secagg: SecAgg | None = None,
@@ -54,6 +61,8 @@ def server_app(
         program: The program that the clients train, or the path of its .pte.
         rounds: The number of the last round.
         strategy: A Flower strategy. None is FedAvg over all clients.
+        algorithm: What the clients do in a round and the server does with their means, such as
+            `fedet.algorithms.Scaffold()`. None is plain local training.
         config: The round config, or a function from the round's number to it. The strategy's
             own keys win.
         initial: The weights to start from, in place of the program's. A whole
@@ -72,17 +81,21 @@ def server_app(
         timeout: The seconds to wait for those nodes, and for the replies to each request.
         on_round: Called with each round's `RoundRecord`. If it returns True, the run ends there.
         method: The program's joint method, if it has several.
+
+    Example:
+        >>> app = fedet.server_app(program, rounds=20, config={"lr": 0.05, "local-epochs": 2})
     """
     loaded = LoadedProgram.of(program, method=method)
     plan = Plan(
         program=loaded,
-        layout=layout_of(loaded, patterns_of(personal)),
+        schema=schema_of(loaded, personal),
         rounds=rounds,
         strategy=default_strategy() if strategy is None else strategy,
+        algorithm=algorithm,
         config=config,
         initial=initial,
         test=test,
-        metrics=metrics,
+        metrics=check_metrics(metrics, has_accuracy=loaded.manifest.accuracy),
         evaluate_clients=evaluate_clients,
         compression=compression,
         secagg=secagg,
@@ -92,8 +105,9 @@ def server_app(
         min_clients=min_clients,
         timeout=timeout,
         on_round=on_round,
+        columns=None if test is None else source_for(test, loaded.manifest.inputs).columns,
     )
-    for text in cautions.about_plan(plan):
+    for text in about_plan(plan):
         warnings.warn(text, FedetWarning, stacklevel=2)
     return FedetServerApp(plan)
 
@@ -103,7 +117,7 @@ class FedetServerApp(ServerApp):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__()
-        self._plan = plan
+        self.plan = plan
         self._result: RunResult | None = None
         self.main()(self._run)
 
@@ -114,26 +128,30 @@ class FedetServerApp(ServerApp):
             raise FedetError("This ServerApp has no result, as it has not finished a run.")
         return self._result
 
-    def start(self, grid: Grid) -> Coordinator:
+    def start(self, grid: Grid, on_update: OnUpdate | None = None) -> Coordinator:
         """The run on `grid`, for a caller that takes it a round at a time."""
-        return Coordinator(self._plan, grid)
+        fleet = grid if isinstance(grid, Fleet) else SuperLinkFleet(grid)
+        return Coordinator(Run(self.plan, fleet, on_update))
 
     def _run(self, grid: Grid, context: Context) -> None:
         self.finish(self.start(grid))
 
-    def finish(self, run: Coordinator) -> None:
+    def finish(self, coordinator: Coordinator) -> None:
         """Take a run from `start` through its remaining rounds."""
-        while len(run.history) < self._plan.rounds:
-            if (record := run.step()) is None:
-                _log.warning("The privacy budget is spent after round %d.", len(run.history))
+        history = coordinator.history
+        while len(history) < self.plan.rounds:
+            if (record := coordinator.step()) is None:
+                _log.warning("The privacy budget is spent after round %d.", len(history))
                 break
             _log.info("%s", record)
-            if self.report(record):
+            if self.report(record) or failing.is_hopeless(history):
                 break
-        self._result = run.result()
+            if len(history) < self.plan.rounds or any(each.updated for each in history):
+                coordinator.run.warnings.about_round(record)  # Otherwise `result` raises.
+        self._result = coordinator.result()
 
     def report(self, record: RoundRecord) -> bool:
         """Show `record` to `on_round`. Returns whether that ends the run."""
-        answer = None if self._plan.on_round is None else self._plan.on_round(record)
+        answer = None if self.plan.on_round is None else self.plan.on_round(record)
         # Only True does, since a tracker's `log` may return anything.
         return answer is True or answer is np.True_

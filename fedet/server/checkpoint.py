@@ -2,9 +2,10 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import ArrayRecord
@@ -12,11 +13,62 @@ from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarra
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError
+from fedet.server.history import RoundRecord
+from fedet.server.run import Run
+from fedet.server.training import Training
 from fedet.storage import read_tensors, write_tensors
 from fedet.wire.arrays import from_record, to_record
 
 _KIND = "checkpoint"
 _VERSION = 1
+
+
+class Saved(NamedTuple):
+    """The rounds that a resumed run has behind it, and whether the last of them was scored."""
+
+    history: list[RoundRecord]
+    evaluated: bool
+
+
+class Checkpoints:
+    """Saves and restores a run, if its plan has a `run_dir`."""
+
+    def __init__(self, run: Run, training: Training) -> None:
+        self._run, self._training = run, training
+        self._file = None
+        if run.plan.run_dir is not None:
+            self._file = Checkpoint(run.plan.run_dir, run.identity())
+            self._file.check_writable()
+            if self._file.path.exists() and not run.plan.resume:
+                raise ConfigError(
+                    f"{self._file.path} holds an earlier run. Pass resume=True to carry it on, or "
+                    "name another run_dir."
+                )
+
+    def save(self, history: Sequence[RoundRecord], *, evaluated: bool) -> None:
+        if self._file is not None:
+            state = self._run.state_dict() | {
+                "history": [asdict(record) for record in history],
+                "evaluated": evaluated,
+                "training": self._training.state_dict(),
+                "nodes": self._run.fleet.state_dict(),
+            }
+            self._file.save(self._run.model.arrays, state)
+
+    def restore(self) -> Saved | None:
+        """Put the run back as it was saved, if it was."""
+        if self._file is None or not self._file.path.exists():
+            return None
+        arrays, state = self._file.load()
+        if state["unsaved"]:
+            raise ConfigError(
+                f"Cannot resume from {self._file.path}: {state['unsaved']} had no state_dict() "
+                "when it was written. Start a new run in another run_dir."
+            )
+        self._run.load_state_dict(arrays, state)
+        self._run.fleet.load_state_dict(state["nodes"])
+        self._training.load_state_dict(state.get("training"))
+        return Saved([RoundRecord.from_dict(f) for f in state["history"]], state["evaluated"])
 
 
 class Checkpoint:

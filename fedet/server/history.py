@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedet.aliases import Stage
 from fedet.errors import FedetError
 from fedet.wire.messages import COUNT
 
 if TYPE_CHECKING:
     import pandas
-
-Stage = Literal["train", "evaluate"]
 
 
 @dataclass(frozen=True)

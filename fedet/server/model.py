@@ -6,11 +6,11 @@ from typing import Any
 from flwr.app import ArrayRecord
 
 from fedet.aliases import Tensors
-from fedet.client.loaded import LoadedProgram, ProgramLike, layout_of
 from fedet.errors import StateError
-from fedet.wire import Layout
+from fedet.runtime.cache import LoadedProgram, ProgramLike
+from fedet.wire import Schema
 from fedet.wire.arrays import as_float, checked_update, from_record, to_record
-from fedet.wire.layout import patterns_of
+from fedet.wire.schema import schema_of
 
 
 def initial_arrays(
@@ -22,7 +22,7 @@ def initial_arrays(
     `ndarrays_to_parameters(arrays.to_numpy_ndarrays())`.
     """
     loaded = LoadedProgram.of(program, method=method)
-    return to_record(GlobalModel(loaded, layout_of(loaded, patterns_of(personal))).arrays)
+    return to_record(GlobalModel(loaded, schema_of(loaded, personal)).arrays)
 
 
 class GlobalModel:
@@ -35,39 +35,39 @@ class GlobalModel:
     def __init__(
         self,
         program: LoadedProgram,
-        layout: Layout,
+        schema: Schema,
         initial: Mapping[str, Any] | Sequence[Any] | None = None,
     ) -> None:
-        self._program, self._layout = program, layout
+        self._program, self._schema = program, schema
         if initial is None:
-            initial = {name: program.initial[name] for name in layout.shared}
+            initial = {name: program.initial[name] for name in schema.shared}
         if isinstance(initial, ArrayRecord):
             initial = from_record(initial)
         try:
             if isinstance(initial, Mapping):
-                tensors = layout.ordered({name: as_float(a) for name, a in initial.items()})
+                tensors = schema.ordered({name: as_float(a) for name, a in initial.items()})
             else:
-                tensors = layout.named([as_float(array) for array in initial])
+                tensors = schema.named([as_float(array) for array in initial])
         except (TypeError, ValueError) as error:
             raise StateError(
                 f"The initial weights are not arrays of numbers ({error}). Pass a state_dict()."
             ) from error
         self.arrays: Tensors = {name: array.copy() for name, array in tensors.items()}
-        with program.use(layout.to_state(self.arrays)):
+        with program.use(schema.to_state(self.arrays)):
             pass  # The trainer refuses a value that no client could load.
 
-    def update(self, aggregate: Tensors) -> None:
-        """Take a strategy's result, or raise and stay as before.
+    def checked(self, aggregate: Tensors) -> Tensors:
+        """A strategy's result as the next `arrays`, if it is a finite update of these.
 
         Frozen and personal entries keep their values, and tied ones follow their source, whatever
         noise or rounding did to them.
         """
-        moving = {*self._layout.shared, *self._layout.counters} - self._layout.personal
+        moving = {*self._schema.shared, *self._schema.counters} - self._schema.personal
         kept = {name: array for name, array in self.arrays.items() if name not in moving}
         update = checked_update(self.arrays, aggregate | kept)
-        mirrored = self._layout.mirror(self.arrays, self._layout.to_state(update))
-        self.arrays = {name: as_float(array) for name, array in mirrored.items()}
+        mirrored = self._schema.mirror(self.arrays, self._schema.to_state(update))
+        return {name: as_float(array) for name, array in mirrored.items()}
 
     def state_dict(self) -> Tensors:
-        state = self._program.initial | self._layout.to_state(self.arrays)
+        state = self._program.initial | self._schema.to_state(self.arrays)
         return {name: array.copy() for name, array in state.items()}

@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fedet.algorithms import BUILT_IN
+from fedet.algorithms.base import Algorithm, check_algorithm
 from fedet.aliases import Config
 from fedet.checks import flag, require_positive, whole
-from fedet.client.client import Metrics
-from fedet.client.loaded import LoadedProgram
 from fedet.errors import ConfigError
 from fedet.privacy import SecAgg
-from fedet.runtime.metrics import check_metrics
-from fedet.server import strategies, strategy_state
+from fedet.runtime.cache import LoadedProgram
+from fedet.runtime.metrics import Metric
+from fedet.server.flower import strategies, strategy_state
 from fedet.server.history import RoundRecord
-from fedet.wire import Layout, RoundConfig
+from fedet.wire import RoundConfig, Schema
 from fedet.wire.compression import Compression
 from fedet.wire.config import sendable
 
@@ -27,13 +28,14 @@ class Plan:
     """The arguments of `server_app`, which documents them."""
 
     program: LoadedProgram
-    layout: Layout
+    schema: Schema
     rounds: int
     strategy: strategies.Strategy
     config: ConfigLike
     initial: Mapping[str, Any] | None
     test: Any
-    metrics: Metrics | None
+    metrics: Mapping[str, Metric]
+    algorithm: Algorithm | None
     evaluate_clients: bool
     compression: str | None
     secagg: SecAgg | None
@@ -43,6 +45,10 @@ class Plan:
     min_clients: int
     timeout: float
     on_round: OnRound | None
+    columns: tuple[str, ...] | None = None
+    """The order of a table's columns, where that is known before any client is asked."""
+    uses_local_dp: bool = False
+    """Whether the clients are known to noise their updates."""
 
     def __post_init__(self) -> None:
         for name, low in (("rounds", 1), ("min_clients", 1), ("seed", 0)):
@@ -52,7 +58,6 @@ class Plan:
             raise ConfigError(f"secagg is {self.secagg!r}, but must be a fedet.SecAgg().")
         for name in ("evaluate_clients", "resume"):
             flag(name, getattr(self, name))
-        check_metrics(self.metrics)
         if self.on_round is not None and not callable(self.on_round):
             raise ConfigError(
                 f"on_round is {self.on_round!r:.80}, but must be a function of a round's record."
@@ -63,6 +68,7 @@ class Plan:
         strategies.check_combination(
             self.strategy, secagg=bool(self.secagg), compression=compression
         )
+        self._check_algorithm()
         if not callable(self.config):
             self.round_config(1)
         if self.resume and self.run_dir is None:
@@ -71,6 +77,34 @@ class Plan:
             raise ConfigError(
                 f"Cannot resume with {cls}, because its state cannot be saved. Give it the "
                 "methods state_dict() and load_state_dict(state)."
+            )
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether a strategy or an algorithm of the user's sees the round config."""
+        is_custom = self.algorithm is not None and type(self.algorithm) not in BUILT_IN.values()
+        return is_custom or not strategies.all_stock(self.strategy)
+
+    def why_no_uploads(self) -> str | None:
+        """Why the strategy cannot go with an algorithm whose clients send tensors, if so."""
+        if wrapper := strategies.dp_wrapper(self.strategy):
+            return f"{type(wrapper).__name__} would not noise them. Use local DP, or no DP."
+        if layer := strategies.robust(self.strategy):
+            return (
+                f"their plain mean would let through what {type(layer).__name__} is there to keep "
+                "out. Use a strategy that averages."
+            )
+        return None
+
+    def _check_algorithm(self) -> None:
+        algorithm = check_algorithm(self.algorithm)
+        if algorithm is None or not algorithm.needs_exact_means:
+            return
+        layer = strategies.dp_wrapper(self.strategy) or strategies.beyond_the_mean(self.strategy)
+        if layer or self.uses_local_dp:
+            raise ConfigError(
+                f"{type(algorithm).__name__} needs the exact mean of the clients' updates, which "
+                f"{type(layer).__name__ if layer else 'local DP'} does not give. Leave one out."
             )
 
     def round_config(self, number: int) -> dict[str, Any]:

@@ -1,50 +1,165 @@
 """What a reply must be before a strategy may see it."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedet.aliases import Tensors
-from fedet.errors import FedetError, ProgramError, StateError
+from fedet.errors import ConfigError, DataError, FedetError, ProgramError, StateError
+from fedet.server.flower import strategies
+from fedet.server.plan import Plan
+from fedet.server.requests import Requests
 from fedet.wire import compression, messages
+from fedet.wire.algorithm import ALGORITHM_KEY
 from fedet.wire.arrays import checked_update, listing
-from fedet.wire.config import PROGRAM_KEY
-from fedet.wire.messages import COUNT
+from fedet.wire.details import Details
+from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS
 
 # Far more than any client holds, and far less than overflows a weighted float32 sum.
 _MAX_EXAMPLES = 10**9
 
 
-@dataclass
-class Report:
-    """A usable reply.
+@dataclass(kw_only=True)
+class Reply:
+    """A usable reply, apart from its arrays.
 
     Attributes:
-        arrays: None for a score, and for an update that is still masked.
+        metrics: Its finite metrics, with a whole `COUNT`.
         weight: The metric that the strategy weighs by, if the client reports it.
-        personal: The names that the client keeps to itself, if it is one of fedet's.
+        details: What one of fedet's clients says of itself.
+        records: All its records but the model and the metrics.
+        undefined: The names of the metrics that were not finite.
     """
 
+    request: Message
     metrics: dict[str, Any]
-    arrays: Tensors | None = None
-    weight: float | None = None
-    personal: list[str] | None = None
-    stop_reason: str = ""
+    weight: float | None
+    details: Details | None
+    records: dict[str, Any]
+    undefined: list[str]
+
+    @property
+    def client(self) -> int:
+        return self.request.metadata.dst_node_id
+
+    def why_undefined(self, name: str) -> str:
+        """A sentence on why a metric is undefined, if the client gave one."""
+        lines = self.details.undefined if self.details else []
+        why = next((line for line in lines if line.startswith(f"{name}: ")), "")
+        return why and f"On client {self.client} {why.removeprefix(f'{name}: ')}."
 
 
-def read_report(request: RecordDict, reply: RecordDict, *, digest: str, weight_key: str) -> Report:
-    """A reply's metrics, if it is from the right program and they are sane. Raises otherwise."""
-    details: Any = messages.records(reply, ConfigRecord).get(messages.DETAILS, {})
-    if (theirs := details.get(PROGRAM_KEY, digest)) != digest:
-        raise ProgramError(
-            f"The reply is from the program with digest {str(theirs)[:12]}, not {digest[:12]}."
+@dataclass
+class Update:
+    """A training reply with its arrays: the model's, and after them the algorithm's uploads.
+
+    Attributes:
+        before: What the client started from. An upload starts from zero.
+        after: What it returned, decoded, finite and in the same order.
+    """
+
+    reply: Reply
+    before: Tensors
+    after: Tensors
+
+    @property
+    def client(self) -> int:
+        return self.reply.client
+
+
+class Screen:
+    """Reads the replies of one run. Each method raises a `FedetError` for an unusable one."""
+
+    def __init__(self, plan: Plan, requests: Requests) -> None:
+        self._plan, self._requests = plan, requests
+        self._weight_key = strategies.weight_key(plan.strategy)
+
+    def reply(self, request: Message, content: RecordDict) -> Reply:
+        details = Details.read(content)
+        if details is not None:
+            self._check_setup(details)
+        if messages.is_legacy(content) != messages.is_legacy(request.content):
+            raise FedetError("The reply is in the other of Flower's two APIs than the request.")
+        metrics = messages.read_metrics(content)
+        self._check_algorithm(metrics.pop(ALGORITHM_KEY, details and details.algorithm))
+        weight = metrics.get(self._weight_key)
+        count = _checked_count(metrics, self._weight_key)
+        undefined = [key for key, value in metrics.items() if not _is_finite(value)]
+        if losses := [f"{k} is {metrics[k]}" for k in undefined if k in (TRAIN_LOSS, EVAL_LOSS)]:
+            raise FedetError(f"The reply's {listing(losses)}.")
+        if not isinstance(metrics.get(EVAL_LOSS, 0), int | float):
+            raise FedetError("The reply's loss is not a number.")
+        finite = {key: value for key, value in metrics.items() if key not in undefined}
+        reply = Reply(
+            request=request,
+            metrics=finite | {COUNT: count},
+            weight=weight,
+            details=details,
+            records=messages.other_records(content),
+            undefined=undefined,
         )
-    if messages.is_legacy(reply) != messages.is_legacy(request):
-        raise FedetError("The reply is in the other of Flower's two APIs than the request.")
-    metrics = messages.read_metrics(reply)
+        self._check_records(reply.records)
+        if details is not None and details.columns:
+            self._check_columns(tuple(details.columns))
+        return reply
+
+    def update(self, request: Message, content: RecordDict) -> Update:
+        reply, before = self.reply(request, content), self._requests.starting_point(request)
+        record = messages.array_record(content)
+        if not compression.is_compressed(record):
+            after = messages.read_arrays(content, list(before))
+        elif self._plan.compression:
+            after = compression.decode(before, record)
+        else:
+            raise StateError("The update is compressed, which this run did not ask for.")
+        return Update(reply, before, checked_update(before, after))
+
+    def _check_setup(self, details: Details) -> None:
+        if details.program != (digest := self._plan.program.digest):
+            raise ProgramError(
+                f"The reply is from the program with digest {details.program[:12]}, not "
+                f"{digest[:12]}."
+            )
+        if lost := self._plan.schema.personal - set(details.personal):
+            raise ConfigError(
+                f"The server takes {listing(sorted(lost))} to be personal, but the client does not "
+                "keep them. Give both the same personal= patterns."
+            )
+
+    def _check_records(self, records: dict[str, Any]) -> None:
+        strategy = self._plan.strategy
+        for key, record in records.items():
+            if isinstance(record, ArrayRecord) and strategies.dp_wrapper(strategy):
+                raise StateError(f"The reply has more arrays in {key!r}, which would get no noise.")
+            if not isinstance(record, ConfigRecord) and strategies.all_stock(strategy):
+                raise StateError(
+                    f"The reply has a second {type(record).__name__}, {key!r}, which Flower's own "
+                    "strategies cannot take. Read it in a strategy of your own."
+                )
+
+    def _check_algorithm(self, ran: object) -> None:
+        """A client that knows no algorithms ignores the request's, and trains as if it had none."""
+        spec = self._requests.algorithm
+        if spec is not None and ran != spec.name:
+            raise ConfigError(
+                f"The client did not run {spec.name}. It needs fedet.client_app, in a release "
+                "that has algorithms."
+            )
+
+    def _check_columns(self, columns: tuple[str, ...]) -> None:
+        """If nothing else has set the order of the columns, the first table does."""
+        if self._requests.columns is None:
+            self._requests.columns = columns
+        elif columns != self._requests.columns:
+            raise DataError(
+                f"The client read the columns {list(columns)!s:.300}, but the run has "
+                f"{list(self._requests.columns)!s:.300}. The next request gives it that order."
+            )
+
+
+def _checked_count(metrics: dict[str, Any], weight_key: str) -> int:
     weight = metrics.get(weight_key)
     count: Any = metrics.get(COUNT, weight)
     if not (_in_range(count) and count == int(count)):
@@ -57,44 +172,7 @@ def read_report(request: RecordDict, reply: RecordDict, *, digest: str, weight_k
             f"The reply's {weight_key} is {weight!r:.40}, but a weight must be above 0 and at "
             f"most {_MAX_EXAMPLES:,}."
         )
-    if odd := [f"{key!s:.40} is {value!r:.40}" for key, value in metrics.items() if _odd(value)]:
-        raise FedetError(f"The reply has non-finite metrics: {listing(odd)}.")
-    if not isinstance(metrics.get(messages.EVAL_LOSS, 0), int | float):
-        raise FedetError("The reply's loss is not a number.")
-    personal = details.get(messages.PERSONAL, []) if PROGRAM_KEY in details else None
-    return Report(
-        metrics | {COUNT: int(count)},
-        weight=weight,
-        personal=list(map(str, personal)) if isinstance(personal, list) else None,
-        stop_reason=str(details.get(messages.STOP_REASON, ""))[:300],
-    )
-
-
-def read_update(sent: Tensors, reply: RecordDict, *, compressed: bool) -> Tensors:
-    """A reply's arrays, decoded, if they are a finite update of `sent`. Raises otherwise."""
-    record = messages.array_record(reply)
-    if not compression.is_compressed(record):
-        return checked_update(sent, messages.read_arrays(reply, list(sent)))
-    if not compressed:
-        raise StateError("The update is compressed, which this run did not ask for.")
-    return checked_update(sent, compression.decode(sent, record))
-
-
-def odd_metrics(reports: Sequence[Mapping[str, Any]], *, legacy: bool) -> set[str]:
-    """The metrics that would crash an aggregation: those whose form differs between clients.
-
-    Message strategies also need each metric from every client.
-    """
-    forms: dict[str, list[object]] = {}
-    for report in reports:
-        for key, value in report.items():
-            form = len(value) if isinstance(value, list) else str(isinstance(value, int | float))
-            forms.setdefault(key, []).append(form)
-    return {
-        key
-        for key, seen in forms.items()
-        if len(set(seen)) > 1 or (len(seen) < len(reports) and not legacy)
-    }
+    return int(count)
 
 
 def _in_range(value: Any) -> bool:
@@ -102,6 +180,6 @@ def _in_range(value: Any) -> bool:
     return is_number and 0 < value <= _MAX_EXAMPLES
 
 
-def _odd(value: Any) -> bool:
+def _is_finite(value: Any) -> bool:
     values = value if isinstance(value, list) else [value]
-    return any(isinstance(item, float) and not math.isfinite(item) for item in values)
+    return all(math.isfinite(item) for item in values if isinstance(item, float))

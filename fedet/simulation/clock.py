@@ -16,11 +16,8 @@ class Clock:
     def __init__(self) -> None:
         self._seconds = 0.0
 
-    def wait(self, replies: list[Message], timeout: float) -> list[Message]:
-        """Wait for the slowest reply, or `timeout`. Returns those that came, with no stamp."""
-        times = [_unstamp(reply) for reply in replies]
-        self._seconds += min(max(times, default=0), timeout)
-        return [reply for reply, seconds in zip(replies, times, strict=True) if seconds <= timeout]
+    def advance(self, seconds: float) -> None:
+        self._seconds += seconds
 
     def lap(self) -> float:
         """The seconds since the last lap."""
@@ -28,6 +25,6 @@ class Clock:
         return seconds
 
 
-def _unstamp(reply: Message) -> float:
+def unstamp(reply: Message) -> float:
     record: Any = reply.content.pop(_RECORD, None) if reply.has_content() else None
     return 0 if record is None else record["seconds"]

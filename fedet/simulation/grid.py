@@ -5,15 +5,19 @@ serialised values, so it may run here or in any other process.
 """
 
 import contextlib
+import heapq
+import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedet.simulation.clock import Clock
+from fedet.server.fleet import Answer, Channel
+from fedet.simulation.clock import Clock, unstamp
 from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
@@ -21,6 +25,7 @@ from fedet.wire.messages import error_reply
 App = Callable[[Message, Context], Message]
 
 _RUN_ID = 1
+_ASKED_FIRST = 16
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,9 @@ def claim_identity() -> None:
 class LocalGrid(Grid):
     """Nodes 0 to `population` - 1, whose messages `execute` answers in any order.
 
-    The nodes with the highest `cost` are asked first, so that no worker starts a long job last.
+    It is also a `Fleet`. The few nodes with the highest `cost` are asked first, so that no worker
+    starts a long job last. The others are asked in the order given, which is the order in which
+    the server can use their replies.
 
     Attributes:
         clock: Keeps simulated time, if the nodes report theirs.
@@ -91,14 +98,15 @@ class LocalGrid(Grid):
     def __init__(
         self, population: int, execute: Executor, *, cost: Callable[[int], float] = lambda _: 0
     ) -> None:
-        self.population = population
+        self.grid: Grid = self
+        self.population: int = population
         self.clock: Clock | None = None
         self.identity: dict[str, object] = {}
         self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
         self._states: dict[int, bytes] = {}
         self._waiting: dict[str, Message] = {}
-        self._pushed = 0
+        self._ids = itertools.count(1)
         claim_identity()
 
     @classmethod
@@ -127,24 +135,25 @@ class LocalGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        ids = []
-        for message in messages:
-            self._pushed += 1
-            ids.append(str(self._pushed))
-            self._waiting[ids[-1]] = message
-        return ids
+        pushed = self._with_ids(messages)
+        self._waiting |= pushed
+        return list(pushed)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        return list(self._answer(message_ids, math.inf))
+        asked = {key: self._waiting.pop(key) for key in list(message_ids) if key in self._waiting}
+        return [reply for _, reply in self._answer(asked, math.inf) if reply is not None]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        return list(self.stream(messages, timeout=timeout))
+        answers = self._answer(self._with_ids(messages), timeout or math.inf)
+        return [reply for _, reply in answers if reply is not None]
 
-    def stream(self, messages: Iterable[Message], *, timeout: float | None) -> Iterable[Message]:
-        """As `send_and_receive`, but a reply can be read while the others are being worked on."""
-        return self._answer(self.push_messages(messages), timeout or math.inf)
+    def open(self) -> Channel:
+        return _Batches(lambda requests, timeout: self._answer(self._with_ids(requests), timeout))
+
+    def lap(self) -> float | None:
+        return None if self.clock is None else self.clock.lap()
 
     def context(self, node: int) -> Context:
         """A copy of a node's context."""
@@ -157,22 +166,49 @@ class LocalGrid(Grid):
     def load_state_dict(self, states: Mapping[int, bytes]) -> None:
         self._states = dict(states)
 
-    def _answer(self, message_ids: Iterable[str], timeout: float) -> Iterable[Message]:
-        keys = [key for key in message_ids if key in self._waiting]
-        keys.sort(key=lambda key: -self._cost(self._waiting[key].metadata.dst_node_id))
+    def _answer(self, asked: Mapping[str, Message], timeout: float) -> Iterator[Answer]:
+        """Give each request with its reply as soon as that is ready."""
+        costs = {key: self._cost(request.metadata.dst_node_id) for key, request in asked.items()}
+        first = heapq.nlargest(_ASKED_FIRST, costs, key=costs.__getitem__)
         jobs = (
             Job(node, self.population, packet, self._states.get(node, b""))
-            for node, packet in encode_requests((key, self._waiting.pop(key)) for key in keys)
+            for node, packet in encode_requests(
+                (k, asked[k]) for k in dict.fromkeys([*first, *costs])
+            )
         )
-        replies = self._replies(jobs)
-        return replies if self.clock is None else self.clock.wait(list(replies), timeout)
-
-    def _replies(self, jobs: Iterable[Job]) -> Iterator[Message]:
+        longest, unanswered = 0.0, dict(asked)
         for outcome in self._execute(jobs):
             if outcome.state or outcome.node in self._states:
                 self._states[outcome.node] = outcome.state
             if outcome.reply is not None:
-                yield decode_message(outcome.reply)
+                reply = decode_message(outcome.reply)
+                longest = max(longest, seconds := unstamp(reply))
+                if seconds <= timeout:
+                    yield Answer(unanswered.pop(reply.metadata.reply_to_message_id), reply)
+        if self.clock is not None:
+            self.clock.advance(min(longest, timeout))
+        yield from (Answer(request, None) for request in unanswered.values())
+
+    def _with_ids(self, messages: Iterable[Message]) -> dict[str, Message]:
+        return {str(next(self._ids)): message for message in messages}
+
+
+class _Batches:
+    """A channel that works through each batch of requests before it starts on the next."""
+
+    def __init__(self, answer: Callable[[Sequence[Message], float], Iterator[Answer]]) -> None:
+        self._answer = answer
+        self._batches: deque[Iterator[Answer]] = deque()
+
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
+        self._batches.append(self._answer(requests, timeout))
+
+    def receive(self) -> Answer | None:
+        while self._batches:
+            if (answer := next(self._batches[0], None)) is not None:
+                return answer
+            self._batches.popleft()
+        return None
 
 
 @contextlib.contextmanager

@@ -8,22 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from fedet.checks import flag
-from fedet.client.client import Metrics
-from fedet.client.loaded import ProgramLike, as_program
-from fedet.client.store import ContextStore, personal_key
+from fedet.algorithms import Algorithm
+from fedet.checks import flag, whole
+from fedet.client.handler import ClientFn
+from fedet.client.store import ClientState, ContextStore
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
-from fedet.privacy.mods import Mod, read_mods
-from fedet.server import RoundRecord, RunResult, server_app, strategies
-from fedet.server.plan import ConfigLike, OnRound
-from fedet.simulation.clients import Clients, central_test, datasets_of, per_client
+from fedet.privacy.mods import Mod, Protections, read_mods
+from fedet.runtime.cache import LoadedProgram, ProgramLike, as_program
+from fedet.runtime.metrics import Metric, check_metrics
+from fedet.server import RoundRecord, RunResult, server_app
+from fedet.server.flower import strategies
+from fedet.server.plan import ConfigLike, OnRound, Plan
+from fedet.simulation.clients import Clients, per_client
 from fedet.simulation.clock import Clock
 from fedet.simulation.engines import Engine
-from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.grid import App, LocalGrid, quiet_flower
 from fedet.simulation.history import HistoryWriter
+from fedet.simulation.partitions import Partitioned, central_test, datasets_of
 from fedet.simulation.progress import show_progress
-from fedet.wire.layout import patterns_of
+from fedet.wire.schema import patterns_of
 
 _TIMEOUT = 3600
 
@@ -34,10 +38,14 @@ def simulate(
     *,
     rounds: int = 10,
     strategy: strategies.Strategy | None = None,
+    algorithm: Algorithm | None = None,
     config: ConfigLike = None,
     test: Any = None,
     client_tests: Any = None,
-    metrics: Metrics | None = None,
+    client_fn: ClientFn | None = None,
+    client_app: App | None = None,
+    evaluate_clients: bool | None = None,
+    metrics: Mapping[str, Metric] | None = None,
     initial: Mapping[str, Any] | None = None,
     personal: str | Iterable[str] = (),
     compression: str | None = None,
@@ -64,8 +72,14 @@ def simulate(
 
     Args:
         partitions: Each client's training data, as a sequence or a `flwr-datasets` partitioner.
-            It is indexed when that client is sampled, so it may be lazy.
+            It is indexed when that client is sampled, so it may be lazy. With `client_fn` or
+            `client_app`, it is the number of clients.
         client_tests: Each client's test data, on which it scores the model after each round.
+        client_fn: Your own function from a node's `Context` to its `ExecuTorchClient`. The node
+            config has `partition-id` and `num-partitions`.
+        client_app: Your own Flower `ClientApp`, of any kind.
+        evaluate_clients: Whether the clients score each round's model. By default they do if
+            there are `client_tests`.
         dropout_rates: The chance that a client drops out of a round: one for all, or one each.
         speeds: The examples that a client trains on in a second: one for all, or one each.
             `deadline-seconds` and `timeout` then go by this simulated time.
@@ -78,29 +92,40 @@ def simulate(
             take turns in this process, which suits a debugger.
 
     `local_dp` and `mods` are those of `client_app`, and the rest those of `server_app`.
+
+    Example:
+        >>> parts = fedet.data.iid((x, y), 3)
+        >>> result = fedet.simulate(program, parts, rounds=2, workers=0, progress=False)
+        >>> result.history[-1].participants
+        (0, 1, 2)
     """
-    partitions = datasets_of("partitions", partitions)
-    population = len(partitions)
-    tests = None if client_tests is None else datasets_of("client_tests", client_tests)
-    if tests is not None and len(tests) != population:
-        raise DataError(
-            f"There are {population} partitions but {len(tests)} client_tests. "
-            "Give one for each client."
-        )
+    program, personal = as_program(program), patterns_of(personal)
+    metrics = check_metrics(metrics, has_accuracy=LoadedProgram.of(program, method=method).manifest.accuracy)
     if on_round is not None and not callable(on_round):
         raise ConfigError(f"on_round is {on_round!r:.80}, but must be a function of a record.")
     flag("progress", progress)
     protections = read_mods(mods, require_secagg=secagg is not None, local_dp=local_dp)
+    data = None
+    if client_fn is None and client_app is None:
+        partitions, tests = _data_sets(partitions, client_tests)
+        population = len(partitions)
+        client_fn = data = Partitioned(
+            program=program,
+            partitions=partitions,
+            tests=tests,
+            personal=personal,
+            metrics=metrics,
+            algorithm=algorithm,
+            method=method,
+            seed=seed,
+        )
+    else:
+        _check_own_clients(client_fn, client_app, client_tests, protections)
+        population = whole("With client_fn or client_app, partitions", partitions, 1)
     clients = Clients(
-        program=as_program(program),
-        partitions=partitions,
-        tests=tests,
-        personal=patterns_of(personal),
-        metrics=metrics,
-        method=method,
-        require_secagg=protections.require_secagg,
-        local_dp=protections.local_dp,
-        mods=protections.mods,
+        client_fn=client_fn,
+        app=client_app,
+        protections=protections,
         seed=seed,
         dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),
         speeds=per_client("speeds", speeds, population, rates=False),
@@ -117,7 +142,8 @@ def simulate(
 
     options: dict[str, Any] = {
         "rounds": rounds,
-        "personal": clients.personal,
+        "algorithm": algorithm,
+        "personal": personal,
         "compression": compression,
         "secagg": secagg,
         "timeout": timeout,
@@ -125,46 +151,78 @@ def simulate(
         "method": method,
     }
     server = server_app(
-        clients.program,
+        program,
         strategy=strategy,
         config=config_of if callable(config) else config,
         initial=initial,
         test=central_test(test, seed),
         metrics=metrics,
-        evaluate_clients=tests is not None,
+        evaluate_clients=client_tests is not None if evaluate_clients is None else evaluate_clients,
         run_dir=run_dir,
         resume=resume,
         on_round=report,
         **options,
+    )
+    server.plan = replace(
+        server.plan,
+        columns=(data and data.columns()) or server.plan.columns,
+        uses_local_dp=protections.local_dp is not None,
     )
     # Simulated seconds say nothing of how long a healthy worker may take.
     runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
     writer = None
     if run_dir is not None:
         settings = {
-            "program": clients.program.digest,
+            "program": program.digest,
             "clients": population,
             "strategy": [_describe(layer) for layer in strategies.layers(strategy)],
             "config": "a function of the round" if callable(config) else config,
             **options,
-            "local_dp": clients.local_dp,
+            "local_dp": protections.local_dp,
             "dropout_rates": dropout_rates,
             "speeds": speeds,
             "engine": engine,
             "workers": workers,
         }
-        writer = HistoryWriter(run_dir, settings, config_of, clients.count_labels)
+        writer = HistoryWriter(
+            run_dir, settings, config_of, data.count_labels if data else lambda _: None
+        )
 
     with quiet_flower(), runner.grid(clients.build_app, population) as grid:
         grid.clock = None if speeds is None else Clock()
-        grid.identity = {"local_dp": clients.local_dp and repr(clients.local_dp)}
+        grid.identity = {"local_dp": protections.local_dp and repr(protections.local_dp)}
         run = server.start(grid)
         if writer is not None:
             writer.begin(run.history)
         with show_progress(rounds, done=len(run.history), visible=progress) as show:
             server.finish(run)
-    own = _stored(grid, personal_key(clients.program.digest)) if clients.personal else {}
-    return replace(server.result, personal=own)
+    return replace(server.result, personal=_personal(grid, server.plan))
+
+
+def _data_sets(partitions: Any, client_tests: Any) -> tuple[Sequence[Any], Sequence[Any] | None]:
+    partitions = datasets_of("partitions", partitions)
+    tests = None if client_tests is None else datasets_of("client_tests", client_tests)
+    if tests is not None and len(tests) != len(partitions):
+        raise DataError(
+            f"There are {len(partitions)} partitions but {len(tests)} client_tests. "
+            "Give one for each client."
+        )
+    return partitions, tests
+
+
+def _check_own_clients(client_fn: Any, app: Any, client_tests: Any, given: Protections) -> None:
+    """Refuse the options that would otherwise have no effect on the user's own clients."""
+    if client_fn is not None and app is not None:
+        raise ConfigError("Give client_fn or client_app, not both.")
+    if not callable(own := app if client_fn is None else client_fn):
+        raise ConfigError(f"{own!r:.80} is neither a client_fn nor a ClientApp.")
+    if client_tests is not None:
+        raise ConfigError(
+            "Your own clients bring their own test data. Leave out client_tests, and pass "
+            "evaluate_clients=True."
+        )
+    if app is not None and (given.mods or given.local_dp):
+        raise ConfigError("mods and local_dp cannot be added to a client_app. Build it with them.")
 
 
 def _describe(layer: object) -> dict[str, Any]:
@@ -176,10 +234,12 @@ def _describe(layer: object) -> dict[str, Any]:
     return {"class": type(layer).__name__, **settings}
 
 
-def _stored(grid: LocalGrid, key: str) -> dict[int, dict[str, np.ndarray]]:
-    stores = {node: ContextStore(grid.context(node)).get(key) for node in grid.state_dict()}
-    return {
-        node: {name: array.copy() for name, array in tensors.items()}
-        for node, tensors in stores.items()
-        if tensors
-    }
+def _personal(grid: LocalGrid, plan: Plan) -> dict[int, dict[str, np.ndarray]]:
+    """What each client has in place of the global tensors: by its patterns, or its algorithm."""
+    found = {}
+    for node in grid.state_dict() if plan.schema.personal or plan.algorithm else ():
+        state = ClientState(ContextStore(grid.context(node)), plan.program.digest)
+        own = state.of_algorithm(type(plan.algorithm).__name__, "").get("personal", {})
+        if tensors := state.personal() | own:
+            found[node] = {name: array.copy() for name, array in tensors.items()}
+    return found

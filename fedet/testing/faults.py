@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import Context, Message
 
-from fedet.privacy.masking import Handler
+from fedet.privacy.mods import Handler
 from fedet.wire import messages
 from fedet.wire.arrays import as_float
 
@@ -13,7 +13,7 @@ FAULTS = ("offline", "drop", "crash", "late", "nan", "wrong-shape", "no-data")
 
 
 @dataclass(frozen=True)
-class Spoiler:
+class FaultMod:
     """The Flower mod for a fault that happens inside the client."""
 
     fault: str

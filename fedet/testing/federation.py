@@ -11,12 +11,13 @@ from flwr.app import Context, MessageType
 from fedet.aliases import Tensors
 from fedet.checks import whole
 from fedet.client.app import FedetClientApp
-from fedet.client.loaded import ProgramLike
 from fedet.errors import ConfigError, FedetError
+from fedet.runtime.cache import ProgramLike
 from fedet.server import RoundRecord, server_app
+from fedet.server.screening import Update
 from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
-from fedet.testing.faults import FAULTS, Spoiler
+from fedet.testing.faults import FAULTS, FaultMod
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +28,8 @@ class Round(RoundRecord):
         before: The global state that the round began with.
         after: The global state that it ended with.
         updates: For each participant, what it returned minus what it was sent, by name, as the
-            server received it. Under SecAgg+ the server receives none, so this is empty.
+            server received it. What an algorithm sends is there too, as `fedet/KEY/NAME`. Under
+            SecAgg+ the server receives no update, so this is empty.
     """
 
     before: Tensors = field(repr=False, compare=False)
@@ -55,18 +57,19 @@ class Federation:
         self._last = options.get("rounds", math.inf)
         self._faults: dict[tuple[int, int | None], str] = {}
         self._number = 0
+        self._updates: dict[int, Tensors] = {}
         self._grid = LocalGrid(whole("clients", clients, 1), self._execute)
         with quiet_flower():
             self._server = server_app(program, **options)
-            self._run = self._server.start(self._grid)
+            self._coordinator = self._server.start(self._grid, self._keep_update)
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:
-        return tuple(self._run.history)
+        return tuple(self._coordinator.history)
 
     def state_dict(self) -> Tensors:
         """A copy of the global state."""
-        return self._run.model.state_dict()
+        return self._coordinator.run.model.state_dict()
 
     def context(self, client: int) -> Context:
         """A copy of a node's context, with what it keeps between rounds."""
@@ -89,30 +92,31 @@ class Federation:
             raise ConfigError(f"The fault {fault!r} is not one of {', '.join(FAULTS)}.")
         whole("client", client, 0, self._grid.population - 1)
         if round is not None:
-            whole("round", round, len(self._run.history) + 1)
+            whole("round", round, len(self._coordinator.history) + 1)
         self._faults[client, round] = fault
 
     def run_round(self) -> Round:
         """Run the next round. One in which every client fails is not an error here."""
-        before, sent = self.state_dict(), self._run.model.arrays
-        self._number = len(self._run.history) + 1
+        before, self._updates = self.state_dict(), {}
+        self._number = len(self._coordinator.history) + 1
         if self._number > self._last:
             raise FedetError(f"The run ended with round {self._last}, by rounds= or on_round=.")
         with quiet_flower():
-            record = self._run.step()
+            record = self._coordinator.step()
         if record is None:
             raise FedetError(f"Round {self._number} would spend more than max_epsilon.")
         updates = {
-            client: {
-                name: (array - sent[name]).reshape(before.get(name, array).shape)
-                for name, array in arrays.items()
-            }
-            for client, arrays in self._run.received.items()
+            client: {name: a.reshape(before.get(name, a).shape) for name, a in changes.items()}
+            for client, changes in self._updates.items()
         }
         result = Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
         if self._server.report(result):
             self._last = self._number
         return result
+
+    def _keep_update(self, update: Update) -> None:
+        changes = {name: array - update.before[name] for name, array in update.after.items()}
+        self._updates[update.client] = changes
 
     def _execute(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
         for job in jobs:
@@ -125,9 +129,9 @@ class Federation:
                 continue
             elif isinstance(self._app, FedetClientApp):
                 # Inside the app, so that the fault comes before masking and compression.
-                yield run_job(self._app.with_mod(Spoiler(fault)), job)
+                yield run_job(self._app.with_mod(FaultMod(fault)), job)
             else:
-                yield run_job(functools.partial(Spoiler(fault), call_next=self._app), job)
+                yield run_job(functools.partial(FaultMod(fault), call_next=self._app), job)
 
     def _fault(self, job: Job) -> str | None:
         fault = self._faults.get((job.node, self._number)) or self._faults.get((job.node, None))

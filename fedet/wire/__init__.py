@@ -1,6 +1,6 @@
 """What travels between a server and its clients: arrays, round config and compressed updates."""
 
 from fedet.wire.config import RoundConfig
-from fedet.wire.layout import Layout
+from fedet.wire.schema import Schema
 
-__all__ = ["Layout", "RoundConfig"]
+__all__ = ["RoundConfig", "Schema"]

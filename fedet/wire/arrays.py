@@ -30,10 +30,17 @@ class _LocalArray(Array):
 
     @functools.cached_property
     def data(self) -> bytes:  # type: ignore[override]
-        return _npy(self._array)
+        return to_npy(self._array)
 
     def numpy(self) -> np.ndarray:
-        return (from_npy(self.data) if "data" in vars(self) else self._array).copy()
+        return self.view().copy()
+
+    def view(self) -> np.ndarray:
+        if "data" in vars(self):  # Whoever has the bytes may also have replaced them.
+            return from_npy(self.data)
+        view = self._array.view()
+        view.flags.writeable = False
+        return view
 
 
 def make_array(dtype: str, shape: Shape, stype: str, data: bytes) -> Array:
@@ -62,7 +69,7 @@ def from_npy(data: bytes) -> np.ndarray:
 
 def from_record(record: ArrayRecord) -> Tensors:
     """Read-only views of a record's arrays. Flower's marker for "no arrays" is left out."""
-    return {name: from_npy(array.data) for name, array in record.items() if name != "_empty"}
+    return {name: _view(array) for name, array in record.items() if name != "_empty"}
 
 
 def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
@@ -70,16 +77,23 @@ def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
     record = ArrayRecord()
     for name, array in tensors.items():
         dtype, _ = _header(array.dtype, array.shape)
-        record[name] = make_array(dtype, array.shape, _NUMPY, _npy(array))
+        record[name] = make_array(dtype, array.shape, _NUMPY, to_npy(array))
     return record
 
 
 def to_local_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
-    """A record that copies nothing, for use in this process. Flower cannot send it."""
+    """A record that copies nothing, for use in this process. `serialise` it to send it."""
     record = ArrayRecord()
     for name, array in tensors.items():
         record[name] = _LocalArray(array)
     return record
+
+
+def serialise(record: ArrayRecord) -> None:
+    """Turn the arrays of `to_local_record` into Flower's own."""
+    for name, array in list(record.items()):
+        if isinstance(array, _LocalArray):
+            record[name] = make_array(array.dtype, array.shape, array.stype, array.data)
 
 
 def as_float(array: Any) -> np.ndarray:
@@ -136,7 +150,11 @@ def checked_update(before: Tensors, after: Tensors) -> Tensors:
     return update
 
 
-def _npy(array: np.ndarray) -> bytes:
+def _view(array: Array) -> np.ndarray:
+    return array.view() if isinstance(array, _LocalArray) else from_npy(array.data)
+
+
+def to_npy(array: np.ndarray) -> bytes:
     _, header = _header(array.dtype, array.shape)
     return header + (array.data if array.flags.c_contiguous else array.tobytes())
 

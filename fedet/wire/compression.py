@@ -4,6 +4,7 @@ Top-k with error feedback follows Stich et al., "Sparsified SGD with Memory" (20
 client leaves out of one update, it adds to the next.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Collection
@@ -14,6 +15,7 @@ from flwr.app import Array, ArrayRecord
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, StateError
+from fedet.wire.algorithm import upload_of
 from fedet.wire.arrays import as_float
 
 _KEY = "fedet-delta"
@@ -79,14 +81,19 @@ class Compression:
         return record, deltas if self.fraction < 1 else {}
 
     def _select(self, deltas: Tensors) -> Tensors:
-        if self.fraction == 1 or not deltas:
+        """The largest values of the model, and apart from it of each of an algorithm's uploads."""
+        if self.fraction == 1:
             return {name: np.ones(delta.size, bool) for name, delta in deltas.items()}
-        sizes = np.abs(np.concatenate(list(deltas.values())))
-        keep = math.ceil(self.fraction * sizes.size)
-        mask = np.zeros(sizes.size, bool)
-        mask[np.argpartition(sizes, -keep)[-keep:]] = True
-        ends = np.cumsum([delta.size for delta in deltas.values()])
-        return dict(zip(deltas, np.split(mask, ends[:-1]), strict=True))
+        masks: Tensors = {}
+        for _, group in itertools.groupby(deltas, upload_of):
+            parts = {name: deltas[name] for name in group}
+            sizes = np.abs(np.concatenate(list(parts.values())))
+            mask = np.zeros(sizes.size, bool)
+            if keep := math.ceil(self.fraction * sizes.size):
+                mask[np.argpartition(sizes, -keep)[-keep:]] = True
+            ends = np.cumsum([delta.size for delta in parts.values()])
+            masks.update(zip(parts, np.split(mask, ends[:-1]), strict=True))
+        return masks
 
 
 def is_compressed(record: ArrayRecord) -> bool:

@@ -5,7 +5,7 @@ error code, and the server repeats the request with the program attached. The se
 nothing, so a late joiner, a damaged cache and a new model are all the same case.
 """
 
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from fedet.aliases import Config, Tensors
 from fedet.device import programs
 from fedet.errors import ProgramError
 from fedet.program import Program
+from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import PROGRAM_KEY
 
@@ -35,7 +36,7 @@ class ProgramWantedError(ProgramError):
 
 
 @dataclass(frozen=True)
-class Offer:
+class ProgramInfo:
     """What a request says about its program. The sizes are claims, or 0 if it makes none."""
 
     digest: str
@@ -43,7 +44,7 @@ class Offer:
     memory: int
 
     @classmethod
-    def read(cls, config: Config) -> "Offer | None":
+    def read(cls, config: Config) -> "ProgramInfo | None":
         if PROGRAM_KEY not in config:
             return None
         size, memory = (config.get(key, 0) for key in (_SIZE_KEY, _MEMORY_KEY))
@@ -55,39 +56,29 @@ class Offer:
         return cls(programs.checked_digest(config[PROGRAM_KEY]), size, memory)
 
 
-class Courier:
+class ProgramSender:
     """The server's side.
 
     Attributes:
-        offer: The keys to add to each request's config.
+        config: The keys to add to each request's config.
     """
 
     def __init__(self, program: Program) -> None:
         self._program = program
-        self.digest = program.digest
-        self.offer: dict[str, Any] = {
+        self.config: dict[str, Any] = {
             PROGRAM_KEY: program.digest,
             _SIZE_KEY: programs.size(program),
             _MEMORY_KEY: program.working_memory,
         }
 
-    def with_program(self, requests: Sequence[Message]) -> list[Message]:
-        """`requests` once more, with the program attached. Shared contents stay shared."""
-        if not requests:
-            return []
-        attached = {_RECORD: to_record(pack(self._program))}
-        distinct = {id(request.content): request.content for request in requests}
-        contents = {key: RecordDict({**content, **attached}) for key, content in distinct.items()}
-        return [
-            Message(
-                contents[id(request.content)],
-                request.metadata.dst_node_id,
-                request.metadata.message_type,
-                ttl=request.metadata.ttl,
-                group_id=request.metadata.group_id,
-            )
-            for request in requests
-        ]
+    def attached_to(self, request: Message) -> Message:
+        """`request` once more, with the program."""
+        content = RecordDict({**request.content, _RECORD: self._record})
+        return messages.readdressed(request, content)
+
+    @functools.cached_property
+    def _record(self) -> ArrayRecord:
+        return to_record(pack(self._program))
 
 
 def wants_program(reply: Message) -> bool:

@@ -25,10 +25,8 @@ from fedet.wire.flower import (
 COUNT = "num-examples"
 TRAIN_LOSS = "train_loss"
 EVAL_LOSS = "eval_loss"
-# A reply's record for what is not a metric. Stock strategies never look at it.
-DETAILS = "fedet"
-STOP_REASON = "stop_reason"
-PERSONAL = "personal"
+
+Pack = Callable[[Tensors], ArrayRecord]
 
 _LEGACY_RECORDS = (
     "fitins.parameters",
@@ -36,6 +34,7 @@ _LEGACY_RECORDS = (
     "fitres.parameters",
     "evaluateres.loss",
 )
+_MODEL_RECORDS = ("arrays", *_LEGACY_RECORDS)
 _OK = Status(Code.OK, "Success")
 _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
 
@@ -50,11 +49,8 @@ def is_legacy(content: RecordDict) -> bool:
 
 
 def array_key(content: RecordDict) -> str:
-    """The name of a message's one `ArrayRecord`."""
-    keys = list(records(content, ArrayRecord))
-    if len(keys) != 1:
-        raise StateError(f"The message must hold exactly one ArrayRecord, but holds {keys}.")
-    return keys[0]
+    """The name of the `ArrayRecord` that holds the model."""
+    return _main_key(content, ArrayRecord, _MODEL_RECORDS)
 
 
 def array_record(content: RecordDict) -> ArrayRecord:
@@ -71,11 +67,21 @@ def read_arrays(content: RecordDict, names: Sequence[str] | None = None) -> Tens
     return dict(zip(names, tensors.values(), strict=True))
 
 
-def write_arrays(content: RecordDict, tensors: Tensors) -> None:
+def write_arrays(content: RecordDict, tensors: Tensors, pack: Pack = to_record) -> None:
     """Replace a message's arrays."""
     if is_legacy(content):
         tensors = {str(index): array for index, array in enumerate(tensors.values())}
-    content[array_key(content)] = to_record(tensors)
+    content[array_key(content)] = pack(tensors)
+
+
+def other_records(reply: RecordDict) -> dict[str, Any]:
+    """What a reply holds beside the model, its metrics, and the steps of SecAgg+."""
+    if is_legacy(reply):
+        main = {key for key in reply if key.startswith(("fitres.", "evaluateres."))}
+    else:
+        main = {metric_key(reply), *([array_key(reply)] if records(reply, ArrayRecord) else [])}
+    main.add(secaggplus_constants.RECORD_KEY_CONFIGS)
+    return {key: record for key, record in reply.items() if key not in main}
 
 
 def read_config(content: RecordDict) -> dict[str, Any]:
@@ -94,7 +100,7 @@ def make_reply(
     tensors: Tensors | None,
     count: int,
     metrics: Mapping[str, Any],
-    pack: Callable[[Tensors], ArrayRecord] = to_record,
+    pack: Pack = to_record,
 ) -> RecordDict:
     """The content that answers `request` in its own API. A score has no `tensors`."""
     if not is_legacy(request):
@@ -113,17 +119,14 @@ def make_reply(
         return recorddict_compat.evaluateres_to_recorddict(score)
     fit = FitRes(_OK, Parameters([], ""), count, dict(metrics))
     content = recorddict_compat.fitres_to_recorddict(fit, keep_input=False)
-    write_arrays(content, tensors)
+    write_arrays(content, tensors, pack)
     return content
 
 
 def read_metrics(content: RecordDict) -> dict[str, Any]:
     """A reply's metrics, with its count under `COUNT` and a legacy loss under `EVAL_LOSS`."""
     if not is_legacy(content):
-        found = list(records(content, MetricRecord).values())
-        if len(found) != 1:
-            raise FedetError(f"The reply must hold one MetricRecord, but holds {len(found)}.")
-        return dict(found[0].items())
+        return dict(metric_record(content).items())
     result: FitRes | EvaluateRes
     try:
         if "fitres.parameters" in content:
@@ -142,7 +145,13 @@ def metric_record(content: RecordDict) -> ConfigRecord | MetricRecord:
     """The record that holds a training reply's metrics, to be changed in place."""
     if is_legacy(content):
         return content.config_records["fitres.metrics"]
-    return next(iter(content.metric_records.values()))
+    return records(content, MetricRecord)[metric_key(content)]
+
+
+def metric_key(content: RecordDict) -> str:
+    """The name of the `MetricRecord` that holds a Message reply's count."""
+    counted = [key for key, record in records(content, MetricRecord).items() if COUNT in record]
+    return _main_key(content, MetricRecord, counted if len(counted) == 1 else ["metrics"])
 
 
 def write_count(content: RecordDict, count: int) -> None:
@@ -151,6 +160,14 @@ def write_count(content: RecordDict, count: int) -> None:
         content["fitres.num_examples"] = MetricRecord({"num_examples": count})
     else:
         metric_record(content)[COUNT] = count
+
+
+def readdressed(request: Message, content: RecordDict, ttl: float | None = None) -> Message:
+    """A new message like `request`, with `content`."""
+    metadata = request.metadata
+    return Message(
+        content, metadata.dst_node_id, metadata.message_type, ttl=ttl, group_id=metadata.group_id
+    )
 
 
 def error_reply(request: Message, reason: str) -> Message:
@@ -181,6 +198,17 @@ def without_arrays(content: RecordDict) -> RecordDictProto:
         else:
             item.config_record.CopyFrom(serde.config_record_to_proto(record))
     return proto
+
+
+def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) -> str:
+    keys = list(records(content, kind))
+    main = keys if len(keys) == 1 else [key for key in keys if key in usual]
+    if len(main) != 1:
+        raise StateError(
+            f"The message must hold one {kind.__name__}, or several of which one is called "
+            f"{usual[0]!r}, but it holds {keys}."
+        )
+    return main[0]
 
 
 def _entry_size(name: str, array: Array) -> int:

@@ -47,7 +47,7 @@ def deliveries(app):
 
 def request(*, attach=None, record="fedet-program.v1", **config):
     program = fleet.program()
-    config = ConfigRecord(delivery.Courier(program).offer | config)
+    config = ConfigRecord(delivery.ProgramSender(program).config | config)
     content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
     if attach is not None:
         content[record] = to_record({"pte": np.frombuffer(attach, np.uint8)})

@@ -10,6 +10,7 @@ from flwr.common import Code, FitIns, ndarrays_to_parameters
 from flwr.server import strategy as legacy
 
 import fedet
+from fedet.client.clock import SimulatedClock
 from fedet.runtime import bindings
 from tests import fleet
 from tests.device.support import PARTS, fit, nodes, run, sparse, with_limits
@@ -98,15 +99,9 @@ def test_epochs(tmp_path):
     ("text", "deadline"), [("max-seconds = 25", 1e6), ("max-seconds = 1e6", 25), ("", 25)]
 )
 def test_the_shorter_time_holds_and_the_partial_work_is_counted(tmp_path, text, deadline):
-    class Slow(list):
-        def __getitem__(self, index):
-            read.append(index)
-            return super().__getitem__(index)
-
-    read, data = [], Slow(zip(*DATA, strict=True))
-    client = fedet.ExecuTorchClient(fleet.program(), data, device=with_limits(tmp_path, text))
-    client._clock = lambda: len(read)  # Each example takes a second.
-    state, count, metrics = fit(client, epochs=3, deadline_seconds=deadline)
+    client = fedet.ExecuTorchClient(fleet.program(), DATA, device=with_limits(tmp_path, text))
+    with SimulatedClock(speed=1).running():  # Each example takes a second.
+        state, count, metrics = fit(client, epochs=3, deadline_seconds=deadline)
     assert (count, metrics["steps"], metrics["stopped_early"]) == (32, 4, True)
     assert_close(state, fleet.train(mlp(), tuple(array[:32] for array in DATA)))
 

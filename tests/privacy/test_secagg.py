@@ -24,10 +24,15 @@ def constant_app(counts, values):
 
     class Constant(fedet.ExecuTorchClient):
         def fit(self, parameters, config):
-            index = int(self._node)
+            index = self.index
             return [array + values[index] for array in parameters], counts[index], {}
 
-    return fedet.client_app(lambda _: Constant(fleet.program()), require_secagg=True)
+    def client_fn(context):
+        client = Constant(fleet.program())
+        client.index = context.node_id
+        return client
+
+    return fedet.client_app(client_fn, require_secagg=True)
 
 
 @pytest.mark.parametrize("counts", [(10, 10, 11), (10, 700, 50_000), (50_000,) * 3])

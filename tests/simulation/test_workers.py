@@ -64,7 +64,7 @@ def test_the_number_of_workers_does_not_change_a_bit():
 
 def test_by_default_each_core_loads_the_program_once_and_matches_pytorch(tmp_path):
     def note(message, context, call_next):
-        from fedet.client import loaded
+        from fedet.runtime import cache as loaded
 
         reply = call_next(message, context)
         (program,) = loaded._cache.values()
@@ -176,7 +176,9 @@ def test_replies_that_nobody_read_do_not_answer_later_requests():
         return [Message(content, node, "query") for node in range(4)]
 
     with Engine("local", 1, 60).grid(build, 4) as grid:
-        next(iter(grid.stream(requests(1), timeout=None)))
+        channel = grid.open()
+        channel.send(requests(1), 60)
+        channel.receive()
         replies = grid.send_and_receive(requests(2))
     assert [reply.content["config"]["number"] for reply in replies] == [2] * 4
 

@@ -28,7 +28,8 @@ CLIPS_ON_CLIENTS = (
     "DifferentialPrivacyClientSideAdaptiveClipping",
 )
 _COORDINATE_WISE = ("Bulyan", "FedMedian", "FedTrimmedAvg")
-_NOT_A_MEAN = (*_COORDINATE_WISE, "Krum", "MultiKrum", "QFedAvg")
+_ROBUST = (*_COORDINATE_WISE, "Krum", "MultiKrum")
+_NOT_A_MEAN = (*_ROBUST, "QFedAvg")
 _UNSUPPORTED = {
     "DPFedAvgFixed": "counts on a client wrapper that Flower has deprecated",
     "FedAvgAndroid": "has its own array format",
@@ -91,6 +92,11 @@ def optimizer(strategy: Strategy) -> Any:
     """The layer that takes an optimiser's step from the mean, or None."""
     momentum = find(strategy, "FedAvgM")
     return momentum if momentum and momentum.server_opt else find(strategy, "FedOpt")
+
+
+def robust(strategy: Strategy) -> Any:
+    """A stock layer that is there to keep out bad updates, or None."""
+    return find(strategy, *_ROBUST)
 
 
 def beyond_the_mean(strategy: Strategy) -> Any:

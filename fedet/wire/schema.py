@@ -1,5 +1,6 @@
 """Which of a program's tensors travel, under which names, and in which order."""
 
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,18 @@ from fedet.wire.arrays import Shape, as_float, differences, listing, shapes
 
 if TYPE_CHECKING:
     from fedet.program import Manifest
+    from fedet.runtime.cache import LoadedProgram
+
+_schemas: "weakref.WeakKeyDictionary[LoadedProgram, dict[tuple[str, ...], Schema]]"
+_schemas = weakref.WeakKeyDictionary()
+
+
+def schema_of(program: "LoadedProgram", personal: object) -> "Schema":
+    """The schema of a program with these personal patterns. It is worked out once."""
+    known, patterns = _schemas.setdefault(program, {}), patterns_of(personal)
+    if patterns not in known:
+        known[patterns] = Schema(program.manifest, patterns)
+    return known[patterns]
 
 
 def patterns_of(personal: object) -> tuple[str, ...]:
@@ -25,7 +38,7 @@ def patterns_of(personal: object) -> tuple[str, ...]:
     return patterns
 
 
-class Layout:
+class Schema:
     """Maps between a program's state and the arrays of a request.
 
     A request takes one of four forms, each in the order of the user's `model.state_dict()`:
@@ -39,6 +52,7 @@ class Layout:
         counters: Names of the state's integer tensors.
         buffers: Names of the state tensors that are measured, not trained, counters included.
         trainable: Names of the tensors that gradients move, with their tied names.
+        weights: Names of the shared trainable tensors, each under one name.
     """
 
     def __init__(self, manifest: "Manifest", personal: Sequence[str] = ()) -> None:
@@ -67,6 +81,7 @@ class Layout:
             for name, source in self._sources.items()
             if source is not None and self._specs[source].trainable
         )
+        self.weights = tuple(name for name in self.shared if name in self.trainable)
         self._forms = list(filter(None, dict.fromkeys([self.shared, self.floats, state, whole])))
 
     def ordered(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
@@ -102,21 +117,24 @@ class Layout:
         return state
 
     def mirror(self, request: Tensors, state: Mapping[str, np.ndarray]) -> Tensors:
-        """`state` with the names, order and shapes of `request`. The rest of it is echoed."""
+        """`state` with the names, order and shapes of `request`. The rest of it is echoed.
+
+        The arrays are views, not copies.
+        """
         reply = {}
         for name, array in request.items():
             source = self._sources[name]
             if source is None or source in self.personal:
-                reply[name] = array.copy()
+                reply[name] = array
             else:
-                reply[name] = state[source].reshape(array.shape).copy()
+                reply[name] = state[source].reshape(array.shape)
         return reply
 
     def floored(self, tensors: Tensors) -> Tensors:
         """`tensors` with no variance or counter below 0, where noise or momentum can put them."""
         return {
             name: np.asarray(np.maximum(array, 0))
-            if self._sources[name] in self._variances or name in self.counters
+            if self._sources.get(name) in self._variances or name in self.counters
             else array
             for name, array in tensors.items()
         }

@@ -1,6 +1,5 @@
 """Both families of strategies behind one interface: messages out, messages in."""
 
-import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,10 +8,10 @@ from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarra
 from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
-from fedet.aliases import Config, Tensors
-from fedet.errors import ConfigError, FedetError, StateError
-from fedet.server import strategies
-from fedet.server.history import Stage
+from fedet.aliases import Config, Stage, Tensors
+from fedet.errors import ConfigError, StateError
+from fedet.server.fleet import wait_for_nodes
+from fedet.server.flower import strategies
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import GridClientProxy, recorddict_compat
 
@@ -26,6 +25,9 @@ class Driver(Protocol):
     def start(self, arrays: Tensors) -> None:
         """Tell the strategy the weights that the run starts from."""
 
+    def follow(self, arrays: Tensors) -> None:
+        """Tell the strategy that the model is `arrays`, and not what it last returned."""
+
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config
     ) -> list[Message]:
@@ -38,23 +40,11 @@ class Driver(Protocol):
         """The strategy's own central evaluation, if it has one."""
 
 
-def driver_for(strategy: strategies.Strategy, grid: Grid, patience: float) -> Driver:
-    """`patience` is how long a legacy strategy waits for enough nodes, in seconds."""
+def driver_for(strategy: strategies.Strategy, grid: Grid, timeout: float) -> Driver:
+    """`timeout` is how long a legacy strategy waits for enough nodes, in seconds."""
     if isinstance(strategy, strategies.MessageStrategy):
         return _MessageDriver(strategy, grid)
-    return _LegacyDriver(strategy, grid, patience)
-
-
-def wait_for_nodes(grid: Grid, count: int, patience: float) -> list[int]:
-    deadline = time.monotonic() + patience
-    while len(nodes := sorted(grid.get_node_ids())) < count:
-        if time.monotonic() >= deadline:
-            raise FedetError(
-                f"The run needs {count} clients, but there are {len(nodes)} after {patience:g} s. "
-                "Connect more, or ask for fewer."
-            )
-        time.sleep(0.2)
-    return nodes
+    return _LegacyDriver(strategy, grid, timeout)
 
 
 class _MessageDriver:
@@ -66,6 +56,10 @@ class _MessageDriver:
 
     def start(self, arrays: Tensors) -> None:
         """A Message strategy takes its weights from each round's request."""
+
+    def follow(self, arrays: Tensors) -> None:
+        if strategies.is_a(optimizer := strategies.optimizer(self._strategy), "FedAvgM"):
+            optimizer.current_arrays = to_record(arrays)
 
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config
@@ -90,9 +84,9 @@ class _MessageDriver:
 
 
 class _LegacyDriver:
-    def __init__(self, strategy: strategies.LegacyStrategy, grid: Grid, patience: float) -> None:
+    def __init__(self, strategy: strategies.LegacyStrategy, grid: Grid, timeout: float) -> None:
         self._strategy = strategy
-        self._clients = _Clients(grid, patience)
+        self._clients = _Clients(grid, timeout)
         self._names: list[str] = []
         self._asked: dict[int, Any] = {}
 
@@ -107,13 +101,17 @@ class _LegacyDriver:
 
     def start(self, arrays: Tensors) -> None:
         self._names = list(arrays)
+        self.follow(arrays)
+        if strategies.is_a(optimizer := strategies.optimizer(self._strategy), "FedAvgM"):
+            # FedAvgM asserts that round 1 left a vector, which a round with no replies does not.
+            optimizer.momentum_vector = [0 * array for array in arrays.values()]
+
+    def follow(self, arrays: Tensors) -> None:
         optimizer = strategies.optimizer(self._strategy)
         if strategies.is_a(optimizer, "FedOpt"):
             optimizer.current_weights = list(arrays.values())
         elif optimizer is not None:
             optimizer.initial_parameters = _parameters(arrays)
-            # FedAvgM asserts that round 1 left a vector, which a round with no replies does not.
-            optimizer.momentum_vector = [0 * array for array in arrays.values()]
 
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config
@@ -158,9 +156,9 @@ class _LegacyDriver:
 class _Clients(SimpleClientManager):
     """The grid's nodes in a fixed order, so that a seed decides who is sampled."""
 
-    def __init__(self, grid: Grid, patience: float) -> None:
+    def __init__(self, grid: Grid, timeout: float) -> None:
         super().__init__()
-        self._grid, self._patience = grid, patience
+        self._grid, self._timeout = grid, timeout
 
     def __len__(self) -> int:
         return len(self.all())
@@ -173,7 +171,7 @@ class _Clients(SimpleClientManager):
         run_id = self._grid.run.run_id
         self.clients = {
             str(node): self.clients.get(str(node)) or GridClientProxy(node, self._grid, run_id)
-            for node in wait_for_nodes(self._grid, num_clients, self._patience)
+            for node in wait_for_nodes(self._grid, num_clients, self._timeout)
         }
         return True
 

@@ -1,9 +1,7 @@
-"""Two ways in which a client declines work that it was asked for."""
+"""A `NumPyClient` as the `Client` of Flower's legacy API."""
 
 import logging
-from typing import Any
 
-import numpy as np
 from flwr.client import Client, NumPyClient
 from flwr.common import (
     Code,
@@ -19,35 +17,12 @@ from flwr.common import (
     Status,
 )
 
-from fedet.data.source import Source
-from fedet.device.readiness import StopCondition
-from fedet.errors import DeclinedError, FedetError
+from fedet.errors import FedetError
 
 _log = logging.getLogger("flwr")
 
 
-class Interruptible(Source):
-    """Test examples that are read only while the device agrees.
-
-    A score over the first rows alone would mislead, so an evaluation is whole or declined.
-    """
-
-    def __init__(self, source: Source, watch: StopCondition) -> None:
-        self._source, self._watch = source, watch
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        if indices[0] and self._watch():
-            raise DeclinedError(
-                f"The device stopped after scoring {indices[0]} of {len(self)} examples: "
-                f"{self._watch.reason}."
-            )
-        return self._source.take(indices)
-
-
-class DecliningClient(Client):
+class LegacyClient(Client):
     """Answers a round that is declined or fails with a status that is not OK.
 
     An exception would end the process of Flower's `start_client`.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from flwr.common import ndarrays_to_parameters
 
-from fedet.server import strategies
+from fedet.server.flower import strategies
 from fedet.wire import messages
 from fedet.wire.arrays import from_npy, from_record, to_record
 

@@ -1,11 +1,13 @@
 """What a strategy carries from round to round. Flower gives no way to save it."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from fedet.errors import ConfigError
-from fedet.server import strategies
-from fedet.server.strategies import Strategy
+from fedet.server.flower import strategies
+from fedet.server.flower.strategies import Strategy
 
 _ADAPTIVE = (
     "DifferentialPrivacyServerSideAdaptiveClipping",
@@ -100,6 +102,17 @@ def restore(strategy: Strategy, states: list[dict[str, Any]]) -> None:
             setattr(layer, name, value)
         if "own" in state:
             layer.load_state_dict(state["own"])
+
+
+@contextlib.contextmanager
+def restored_on(error: type[Exception], strategy: Strategy) -> Iterator[None]:
+    """Undo what the block did to `strategy`, if it raises `error`."""
+    before = snapshot(strategy)
+    try:
+        yield
+    except error:
+        restore(strategy, before)
+        raise
 
 
 def _saves_itself(layer: object) -> bool:

@@ -1,0 +1,22 @@
+"""Federated algorithms: the class to derive your own from, and those that are built in."""
+
+from fedet.algorithms.base import Algorithm
+from fedet.algorithms.client_round import ClientRound
+from fedet.algorithms.ditto import Ditto
+from fedet.algorithms.fednova import FedNova
+from fedet.algorithms.scaffold import Scaffold
+from fedet.algorithms.server_round import ServerRound
+from fedet.algorithms.weights import Weights
+
+__all__ = [
+    "Algorithm",
+    "ClientRound",
+    "Ditto",
+    "FedNova",
+    "Scaffold",
+    "ServerRound",
+    "Weights",
+]
+
+# A server names these, with their fields, and any client can then build them.
+BUILT_IN: dict[str, type[Algorithm]] = {cls.__name__: cls for cls in (Ditto, FedNova, Scaffold)}

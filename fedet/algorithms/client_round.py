@@ -1,0 +1,149 @@
+"""What an algorithm's client half works with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from fedet.algorithms.weights import Weights, read_only
+from fedet.aliases import Config
+from fedet.data.source import Wrapper
+from fedet.runtime import EvalResult, FitResult, Trainer
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Examples(Wrapper):
+    """A client's data, in a form that `fit`, `evaluate` and `gradients` take."""
+
+    def arrays(self) -> tuple[Any, Any]:
+        """All of it, as `(x, y)`."""
+        return self.take(np.arange(len(self)))
+
+    def map(self, function: Callable[[Any, Any], tuple[Any, Any]]) -> "Examples":
+        """The same examples, with `function(x, y)` in place of each batch as it is read."""
+        return _Mapped(self, function)
+
+
+class _Mapped(Examples):
+    def __init__(self, source: Examples, function: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+        super().__init__(source)
+        self._function = function
+
+    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        return self._function(*self.source.take(indices))
+
+    def targets(self, indices: np.ndarray) -> Any:
+        return self.take(indices)[1]
+
+
+class LocalWork(Protocol):
+    """The trainer, under the round's config and the device's limits."""
+
+    trainer: Trainer
+
+    def fit(self, data: Any, options: Mapping[str, Any], *, reported: bool) -> FitResult: ...
+
+    def gradients(self, data: Any, weights: Arrays | None) -> Arrays: ...
+
+    def evaluate(self, data: Any, weights: Arrays | None) -> EvalResult: ...
+
+
+class ClientRound:
+    """One round on one client, as `Algorithm.train` and `Algorithm.evaluate` see it.
+
+    A value in `received`, `state` or `send` is a number, an array, or a dict of arrays. A dict
+    comes back as `Weights`.
+
+    Attributes:
+        config: The round config, with any keys of your own.
+        round: The round's number, if the server gives it.
+        data: The examples to train on or, in `evaluate`, those to score.
+        start: The shared trainable weights that the server sent. They are read-only.
+        received: What the server half put in `server.send`.
+        state: What this client keeps. It is empty in the client's first round of a run, but for
+            `"personal"`, which lasts from run to run. It is saved when `train` has succeeded.
+        send: What goes to the server with the update. It must match `server.expect`.
+    """
+
+    __slots__ = ("_names", "_work", "config", "data", "received", "round", "send", "start", "state")
+
+    def __init__(
+        self,
+        work: LocalWork,
+        *,
+        config: Config,
+        round: int | None,
+        data: Examples,
+        start: Arrays,
+        received: dict[str, Any],
+        state: dict[str, Any],
+    ) -> None:
+        self._work = work
+        self._names: Sequence[str] = list(start)
+        self.config, self.round, self.data = config, round, data
+        self.start = read_only(start)
+        self.received, self.state = received, state
+        self.send: dict[str, Any] = {}
+
+    @property
+    def weights(self) -> Weights:
+        """A copy of the shared trainable weights as they are now. Assign to it to change them."""
+        live = self._work.trainer.weights
+        return Weights({name: live[name].copy() for name in self._names})
+
+    @weights.setter
+    def weights(self, weights: Arrays) -> None:
+        self.load_state_dict(weights)
+
+    def state_dict(self) -> Weights:
+        """A copy of the whole model, with its buffers and personal tensors."""
+        return Weights(self._work.trainer.state_dict())
+
+    def load_state_dict(self, state: Arrays) -> None:
+        """Replace some or all of the model's tensors."""
+        trainer = self._work.trainer
+        kept = {name: array.copy() for name, array in trainer.weights.items() if name not in state}
+        trainer.load_state_dict({**kept, **state})
+
+    def fit(self, data: Any = None, **options: Any) -> FitResult:
+        """Train the model as the round config says, within the device's limits.
+
+        Args:
+            data: In place of `self.data`.
+            **options: Those of `Trainer.fit`, such as `transform`. They win over the config.
+        """
+        return self._work.fit(self._or_own(data), options, reported=True)
+
+    def fit_copy(self, weights: Arrays, data: Any = None, **options: Any) -> Weights:
+        """Train another model, and return its whole state. The update is left as it was.
+
+        Args:
+            weights: Where that model starts, for some or all of the tensors.
+            data, **options: As for `fit`.
+        """
+        own = self._work.trainer.state_dict()
+        try:
+            self.load_state_dict(weights)
+            self._work.fit(self._or_own(data), options, reported=False)
+            return self.state_dict()
+        finally:
+            self._work.trainer.load_state_dict(own)
+
+    def gradients(self, data: Any = None, *, weights: Arrays | None = None) -> Weights:
+        """The mean gradient of the shared weights over the data, at `weights` if they are given."""
+        gradients = self._work.gradients(self._or_own(data), weights)
+        return Weights({name: gradients[name] for name in self._names})
+
+    def predict(
+        self, x: Any, *, weights: Arrays | None = None, output: str | int | None = None
+    ) -> np.ndarray:
+        """As `Trainer.predict`. It may be called for each batch, while `fit` is at work."""
+        return self._work.trainer.predict(x, output=output, weights=weights)
+
+    def evaluate(self, data: Any = None, *, weights: Arrays | None = None) -> EvalResult:
+        """Score the model, or `weights`, with the client's metrics."""
+        return self._work.evaluate(self._or_own(data), weights)
+
+    def _or_own(self, data: Any) -> Any:
+        return self.data if data is None else data

@@ -1,0 +1,131 @@
+"""One round's use of the trainer, as the round config says and the device's limits allow."""
+
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fedet.client.clock import SimulatedClock
+from fedet.data.batch import source_for
+from fedet.data.source import Source, Wrapper
+from fedet.device import Limits
+from fedet.device.readiness import StopCondition
+from fedet.errors import DeclinedError
+from fedet.runtime import EvalResult, FitResult, Trainer
+from fedet.runtime.metrics import Metric, tolerant
+from fedet.runtime.options import overridden
+from fedet.wire.config import RoundConfig, derive_seed
+from fedet.wire.messages import TRAIN_LOSS
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(kw_only=True)
+class Work:
+    """What an algorithm's calls come down to. They all share one deadline.
+
+    Attributes:
+        trainer: It holds the request's model.
+        start: The shared trainable weights of that model.
+        personal: The names that FedProx's term leaves alone.
+        fits: The results of the calls of `fit` that trained the update.
+        stop_reason: Why training was cut short, if it was.
+        undefined: Why a metric had no value, by its name.
+    """
+
+    trainer: Trainer
+    data: Source
+    start: Arrays
+    personal: Collection[str]
+    settings: RoundConfig
+    limits: Limits | None
+    metrics: Mapping[str, Metric]
+    seed: int
+    fits: list[FitResult] = field(default_factory=list)
+    stop_reason: str = ""
+    undefined: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._clock, self._calls, self._stop = SimulatedClock.current(), 0, None
+        if self.limits or self.settings.deadline_seconds:
+            now = time.monotonic if self._clock is None else self._clock.seconds
+            self._stop = StopCondition(self.limits, self.settings.deadline_seconds, now)
+
+    def summary(self) -> tuple[int, dict[str, Any]]:
+        """The examples that the update stands for, and the metrics of its training."""
+        steps = sum(fit.steps for fit in self.fits)
+        metrics: dict[str, Any] = {
+            "steps": steps,
+            "skipped": sum(fit.skipped for fit in self.fits),
+            "stopped_early": bool(self.stop_reason),
+        }
+        if not self.fits:  # An algorithm may move the weights by itself.
+            return len(self.data), metrics
+        loss = sum(fit.loss * (fit.steps / steps) for fit in self.fits)
+        return max(fit.num_examples for fit in self.fits), {TRAIN_LOSS: float(loss), **metrics}
+
+    def fit(self, data: Any, options: Mapping[str, Any], *, reported: bool) -> FitResult:
+        defaults = self.settings.fit_options() | {
+            "seed": self._next_seed(),
+            "proximal_exclude": self.personal,
+        }
+        options, own = overridden(defaults, options), options.get("should_stop")
+        if (stop := self._stop) is not None:
+            options["should_stop"] = stop if own is None else lambda: stop() or own()
+        allowed = self.limits and self.limits.max_epochs
+        if allowed:
+            options["max_epochs"] = min(allowed, options.get("max_epochs") or allowed)
+        result = self.trainer.fit(self._timed(data), **options)
+        if stop is not None and stop.reason:
+            self.stop_reason = stop.reason
+        elif result.stopped_early and allowed and own is None:
+            self.stop_reason = f"the device's max-epochs is {allowed}"
+        if reported:
+            self.fits.append(result)
+        return result
+
+    def gradients(self, data: Any, weights: Arrays | None) -> Arrays:
+        source, size = self._whole_or_declined(self._timed(data)), self.settings.batch_size
+        return self.trainer.gradients(
+            source, weights=weights, batch_size=size, seed=self._next_seed()
+        )
+
+    def evaluate(self, data: Any, weights: Arrays | None) -> EvalResult:
+        source, metrics = self._whole_or_declined(data), tolerant(self.metrics, self.undefined)
+        return self.trainer.evaluate(source, metrics=metrics, weights=weights)
+
+    def _next_seed(self) -> int:
+        self._calls += 1
+        return self.seed if self._calls == 1 else derive_seed(self.seed, self._calls)
+
+    def _timed(self, data: Any) -> Any:
+        return data if self._clock is None else self._clock.counting(self._source(data))
+
+    def _whole_or_declined(self, data: Any) -> Any:
+        if self.limits is None:
+            return data
+        return _Interruptible(self._source(data), StopCondition(self.limits, None))
+
+    def _source(self, data: Any) -> Source:
+        return source_for(data, self.trainer.manifest.inputs)
+
+
+class _Interruptible(Wrapper):
+    """Examples that are read only while the device agrees.
+
+    A mean over the first rows alone would mislead, so it is whole or declined.
+    """
+
+    def __init__(self, source: Source, stop: StopCondition) -> None:
+        super().__init__(source)
+        self._stop = stop
+
+    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        if indices[0] and self._stop():
+            raise DeclinedError(
+                f"The device stopped after scoring {indices[0]} of {len(self)} examples: "
+                f"{self._stop.reason}."
+            )
+        return self.source.take(indices)

@@ -1,0 +1,153 @@
+"""Runs the server half of an `Algorithm`, and keeps its state."""
+
+import dataclasses
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import RecordDict
+
+from fedet.algorithms import BUILT_IN, Algorithm, ServerRound, Weights
+from fedet.algorithms.weights import flatten, nest, read_only
+from fedet.aliases import Stage, Tensors
+from fedet.errors import ConfigError, NonFiniteError, StateError
+from fedet.server.plan import Plan
+from fedet.wire import algorithm as wire
+from fedet.wire import messages
+from fedet.wire.arrays import differences, listing, shapes, to_record
+
+
+class ServerHalf:
+    """The plan's algorithm, if it has one. A call that raises changes nothing.
+
+    Attributes:
+        spec: What the next requests say about the algorithm.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._state: Tensors = {}
+        self._sent: Tensors = {}
+        self._examples: dict[int, float] = {}  # Each client's weight when it last took part.
+        self.spec: wire.AlgorithmSpec | None = None
+        if (algorithm := plan.algorithm) is not None:
+            name = type(algorithm).__name__
+            options = _options(algorithm) if BUILT_IN.get(name) is type(algorithm) else None
+            self.spec = wire.AlgorithmSpec(
+                name=name, options=options, run=secrets.token_hex(8), uploads={}
+            )
+
+    def describe(self) -> str | None:
+        """What a resumed run's algorithm must have in common with this one."""
+        return None if self.spec is None else self.spec.name
+
+    def start(self, arrays: Tensors, population: int) -> Tensors:
+        """Let the algorithm prepare round 1. Returns the model to begin with."""
+        if self._plan.algorithm is None:
+            return arrays
+        server = self._round(0, arrays, arrays, population)
+        self._plan.algorithm.start(server)
+        return self._take(server, arrays)
+
+    def update(
+        self,
+        number: int,
+        before: Tensors,
+        after: Tensors,
+        uploads: Tensors,
+        weights: Mapping[int, float],
+        population: int,
+    ) -> Tensors:
+        """The new model, given the strategy's, the mean of the uploads and the clients' weights."""
+        if self._plan.algorithm is None or self.spec is None:
+            return after
+        examples = self._examples | dict(weights)
+        server = self._round(number, before, after, max(population, len(weights)))
+        server.mean = nest(
+            {
+                name: uploads[wire.UPLOAD_PREFIX + name].reshape(shape)
+                for name, shape in self.spec.uploads.items()
+            }
+        )
+        server.clients, server.examples = len(weights), sum(weights.values())
+        unseen = max(server.population / len(examples), 1)
+        server.population_examples = sum(examples.values()) * unseen
+        with np.errstate(all="ignore"):
+            self._plan.algorithm.update(server)
+        arrays = self._take(server, after)
+        self._examples = examples
+        return arrays
+
+    def attach_to(self, request: RecordDict, stage: Stage) -> None:
+        if self.spec is None or self._plan.algorithm is None:
+            return
+        messages.write_config(request, messages.read_config(request) | self.spec.as_config())
+        evaluates = type(self._plan.algorithm).evaluate is not Algorithm.evaluate
+        if self._sent and (stage == "train" or evaluates):
+            request[wire.RECORD] = to_record(self._sent)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        if self.spec is None or self._plan.algorithm is None:
+            return None
+        return {
+            "run": self.spec.run,
+            "uploads": self.spec.uploads,
+            "state": self._state,
+            "sent": self._sent,
+            "clients": np.array(list(self._examples), np.uint64),
+            "examples": np.array(list(self._examples.values()), np.float64),
+        }
+
+    def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
+        if self.spec is None or saved is None:
+            return
+        self.spec = dataclasses.replace(self.spec, run=saved["run"], uploads=saved["uploads"])
+        self._state, self._sent = saved["state"], saved["sent"]
+        self._examples = dict(
+            zip(saved["clients"].tolist(), saved["examples"].tolist(), strict=True)
+        )
+
+    def _round(self, number: int, before: Tensors, after: Tensors, population: int) -> ServerRound:
+        uploads = self.spec.uploads if self.spec else {}
+        return ServerRound(
+            round=number,
+            config=self._plan.round_config(max(number, 1)),
+            start=read_only(self._weights(before)),
+            weights=self._weights(after).map(np.copy),
+            state=nest(_copied(self._state)),
+            send=nest(_copied(self._sent)),
+            expect=nest({name: np.broadcast_to(0.0, shape) for name, shape in uploads.items()}),
+            population=population,
+        )
+
+    def _weights(self, arrays: Tensors) -> Weights:
+        schema = self._plan.schema
+        return Weights(schema.to_state({name: arrays[name] for name in schema.weights}))
+
+    def _take(self, server: ServerRound, arrays: Tensors) -> Tensors:
+        """Keep what the algorithm left in `server`, once all of it has been checked."""
+        assert self.spec is not None
+        state, sent = flatten(server.state, "server.state"), flatten(server.send, "server.send")
+        uploads = dict(sorted(shapes(flatten(server.expect, "server.expect")).items()))
+        weights = flatten({"weights": server.weights}, "server")
+        weights = {name.removeprefix("weights/"): array for name, array in weights.items()}
+        if problems := differences(shapes(server.start), shapes(weights)):
+            raise StateError(f"server.weights does not fit the model: {listing(problems)}.")
+        with np.errstate(over="ignore"):
+            weights = {name: array.astype(np.float32) for name, array in weights.items()}
+        if broken := [n for n, a in (weights | sent).items() if not np.isfinite(a).all()]:
+            raise NonFiniteError(f"{self.spec.name} made non-finite values in {listing(broken)}.")
+        if uploads and (reason := self._plan.why_no_uploads()):
+            raise ConfigError(f"{self.spec.name} has the clients send tensors, but {reason}")
+        self._state, self._sent = _copied(state), _copied(sent)
+        self.spec = dataclasses.replace(self.spec, uploads=uploads)
+        return arrays | {name: array.reshape(arrays[name].shape) for name, array in weights.items()}
+
+
+def _options(algorithm: Any) -> dict[str, Any]:
+    return dataclasses.asdict(algorithm)
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    return {name: array.copy() for name, array in tensors.items()}

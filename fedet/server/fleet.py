@@ -1,0 +1,66 @@
+"""What a run needs of a grid, beyond what Flower's `Grid` declares."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from fedet.errors import FedetError
+
+
+class Answer(NamedTuple):
+    """A request, and its reply unless none came in time."""
+
+    request: Message
+    reply: Message | None
+
+
+class Channel(Protocol):
+    """Requests that are under way. More may be sent while others are still unanswered."""
+
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
+        """Give each request `timeout` seconds from now."""
+
+    def receive(self) -> Answer | None:
+        """Wait for the next request to be answered or to time out. None if there is none."""
+
+
+@runtime_checkable
+class Fleet(Protocol):
+    """The nodes of a run: real ones behind a SuperLink, or simulated ones.
+
+    Attributes:
+        grid: What the strategy samples from.
+        population: The number of nodes, if they are simulated and so neither come nor go.
+        identity: Settings of the nodes that a resumed run must share.
+    """
+
+    grid: Grid
+    population: int | None
+    identity: dict[str, object]
+
+    def open(self) -> Channel:
+        """A channel that gives replies in whatever order is quickest."""
+
+    def lap(self) -> float | None:
+        """The simulated seconds since the last lap, if the fleet keeps such time."""
+
+    def state_dict(self) -> dict[int, bytes] | None:
+        """What the checkpoint must keep for the nodes. Real ones keep their own."""
+
+    def load_state_dict(self, states: Mapping[int, bytes] | Any) -> None: ...
+
+
+def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
+    """The ids of the nodes that are online, once there are `count` of them."""
+    deadline = time.monotonic() + timeout
+    while len(nodes := sorted(grid.get_node_ids())) < count:
+        if time.monotonic() >= deadline:
+            raise FedetError(
+                f"The run needs {count} clients, but there are {len(nodes)} after {timeout:g} s. "
+                "Connect more, or ask for fewer."
+            )
+        time.sleep(0.2)
+    return nodes

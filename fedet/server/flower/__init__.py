@@ -1,0 +1,1 @@
+"""All that adapts Flower's two families of strategy, legacy and Message, to one interface."""
