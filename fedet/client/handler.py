@@ -92,7 +92,9 @@ class Handler:
             return self._through_mods(message)
         before, content, update = self._protected_update(message)
         if method is None:
-            messages.write_arrays(content, {k: v.reshape(before[k].shape) for k, v in update.items()})
+            messages.write_arrays(
+                content, {k: v.reshape(before[k].shape) for k, v in update.items()}
+            )
             return Message(content, reply_to=message)
         state, spec = self._client._state, AlgorithmSpec.read(config)
         # What a device still has in a first round belongs to another run's model.

@@ -100,7 +100,9 @@ def simulate(
         (0, 1, 2)
     """
     program, personal = as_program(program), patterns_of(personal)
-    metrics = check_metrics(metrics, has_accuracy=LoadedProgram.of(program, method=method).manifest.accuracy)
+    metrics = check_metrics(
+        metrics, has_accuracy=LoadedProgram.of(program, method=method).manifest.accuracy
+    )
     if on_round is not None and not callable(on_round):
         raise ConfigError(f"on_round is {on_round!r:.80}, but must be a function of a record.")
     flag("progress", progress)
