@@ -3,7 +3,7 @@
 Public names load on first use, so a device pays only for the packages that it needs.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from fedet._version import __version__
@@ -96,10 +96,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _HOMES and not _is_submodule(name):
         raise AttributeError(f"module 'fedet' has no attribute {name!r}")
     try:
-        value = getattr(importlib.import_module(f"fedet.{_HOMES[name]}"), name)
+        module = importlib.import_module(f"fedet.{_HOMES.get(name, name)}")
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
@@ -107,8 +107,13 @@ def __getattr__(name: str) -> Any:
             f"fedet.{name} needs PyTorch, which is not installed here. Export on a machine that "
             "has it, and copy the .pte file."
         ) from error
-    globals()[name] = value
+    value = globals()[name] = getattr(module, name) if name in _HOMES else module
     return value
+
+
+def _is_submodule(name: str) -> bool:
+    is_public = name.isidentifier() and not name.startswith("_")
+    return is_public and importlib.util.find_spec(f"fedet.{name}") is not None
 
 
 def __dir__() -> list[str]:

@@ -17,7 +17,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 
-__all__ = ["fits_in_memory", "read_tensors", "write_atomic", "write_tensors"]
+__all__ = ["fits_in_memory", "read_tensors", "stamp_of", "write_atomic", "write_tensors"]
 
 _HEADER_KEY = "fedet"
 _DIGEST_KEY = "fedet-sha256"
@@ -34,7 +34,7 @@ _DTYPES = {
     **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-# The `_stamp` of each file when this process last knew it to be sound.
+# `stamp_of` each file when this process last knew it to be sound.
 _sound: dict[Path, tuple[int, ...]] = {}
 
 
@@ -45,6 +45,12 @@ def fits_in_memory(size: int) -> bool:
     import psutil  # Most files are small, and start-up time is not free.
 
     return size <= psutil.virtual_memory().available
+
+
+def stamp_of(file: Path | int) -> tuple[int, ...]:
+    """A value that changes whenever the file at this path or descriptor is written or replaced."""
+    status = os.stat(file)  # noqa: PTH116
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def write_atomic(path: str | os.PathLike[str], *data: bytes | memoryview) -> None:
@@ -180,18 +186,13 @@ def _write_if_changed(path: Path, head: bytes, pieces: list[memoryview]) -> None
     is_current = False
     with contextlib.suppress(OSError), path.open("rb") as file:
         is_current = file.read(len(head)) == head and (
-            _sound.get(path) == _stamp(path)
+            _sound.get(path) == stamp_of(path)
             or (all(file.read(len(b)) == bytes(b) for b in blocks) and not file.read(1))
         )
     if not is_current:
         write_atomic(path, head, *pieces)
     with contextlib.suppress(OSError):
-        _sound[path] = _stamp(path)
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_ctime_ns
+        _sound[path] = stamp_of(path)
 
 
 def _read_entries(file: BufferedReader) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import io
 import os
 import zlib
 from pathlib import Path
@@ -15,6 +16,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 _DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")
 _URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/"
+_LARGEST_FILE = 48_000_000  # More than any of the four, so a longer file fails its checksum.
 # Of the unpacked files, because Debian compresses them anew.
 _SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
@@ -60,7 +62,8 @@ def _pair(images: bytes, labels: bytes) -> Pair:
 def _read(folder: Path, name: str) -> bytes:
     path = folder / name if (folder / name).is_file() else folder / f"{name}.gz"
     try:
-        return _unpacked(path.read_bytes(), name, origin=path)
+        with path.open("rb") as file:
+            return _unpacked(file.read(_LARGEST_FILE), name, origin=path)
     except OSError as error:
         raise DataError(
             f"Cannot read {path}: {error.strerror}. Name the folder that holds Fashion-MNIST's "
@@ -70,7 +73,8 @@ def _read(folder: Path, name: str) -> bytes:
 
 def _unpacked(data: bytes, name: str, *, origin: object) -> bytes:
     try:
-        content = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        is_packed = data.startswith(b"\x1f\x8b")
+        content = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_LARGEST_FILE) if is_packed else data
     except (OSError, EOFError, zlib.error):
         content = b""
     if hashlib.sha256(content).hexdigest() != _SHA256[name]:
@@ -93,7 +97,7 @@ def _download() -> Path:
             continue
         try:
             with urllib.request.urlopen(url, timeout=60) as response:
-                data = response.read()
+                data = response.read(_LARGEST_FILE)
         except (OSError, http.client.HTTPException) as error:
             raise DataError(
                 f"Cannot download {url}: {error}. Install Debian's dataset-fashion-mnist, or name "

@@ -1,7 +1,5 @@
 """Examples in NumPy's .npy and .npz files, mapped into memory and never unpickled."""
 
-import math
-import mmap
 import os
 import struct
 import zipfile
@@ -9,23 +7,31 @@ import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import Any
 
 import numpy as np
 
+from fedet.data.columns import folded
+from fedet.data.npy import Archive, read_npy
 from fedet.errors import DataError
 
 Readers = Mapping[str, Callable[[], np.ndarray]]
 
-_ZIP_HEADER = struct.Struct("<26xHH")
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
+_MOST_ARRAYS = 1000
+_DEEPEST = 16
+_DAMAGE = (
+    OSError, EOFError, OverflowError, RuntimeError, TypeError, ValueError, struct.error,
+    zipfile.BadZipFile, zlib.error,
+)  # fmt: skip
 
 
 def load_arrays(path: str | os.PathLike[str], *, x: str = "x", y: str | None = "y") -> Any:
     """The pair `(X, Y)` in a folder of .npy files, or in an .npz file.
 
     The arrays are mapped into memory, so training reads a batch at a time and the data may be
-    larger than memory. Only a compressed .npz is read whole.
+    larger than memory. Only a compressed .npz is read whole. A file that is damaged, or that holds
+    more than its header says, is refused.
 
     Args:
         path: A folder with `x.npy` and `y.npy`, or an .npz file with arrays of those names.
@@ -39,106 +45,93 @@ def load_arrays(path: str | os.PathLike[str], *, x: str = "x", y: str | None = "
     try:
         source = source.expanduser()
         if source.is_dir():
-            files = {file.stem: partial(_from_file, file) for file in source.glob("[!.]*.npy")}
-            if not files:
-                inside = sorted(file.name for file in source.glob("[!.]*"))
-                raise DataError(
-                    f"{source} has no .npy files, only {inside[:10]}. Name the folder that has "
-                    "x.npy and y.npy, or an .npz file."
-                )
-            return _pair(source, files, x, y)
-        if source.suffix == ".npy":
+            return _pair(source, _in_folder(source), x, y)
+        if source.suffix.lower() == ".npy":
             raise DataError(f"{source} is one array. Name the folder that has x.npy and y.npy.")
-        with zipfile.ZipFile(source) as archive:
+        with source.open("rb") as file:
+            archive = Archive(source, file)
             members = {
-                member.filename.removesuffix(".npy"): partial(_from_zip, source, archive, member)
-                for member in archive.infolist()
+                member.filename.removesuffix(".npy"): partial(archive.read, member)
+                for member in archive.members
             }
             if members.keys() == _UNNAMED.keys() and (x, y) == ("x", "y"):
                 members = {_UNNAMED[name]: reader for name, reader in members.items()}
             return _pair(source, members, x, y)
-    except (OSError, EOFError, RuntimeError, struct.error, zipfile.BadZipFile, zlib.error) as error:
+    except MemoryError as error:
+        raise DataError(
+            f"{source} needs more memory than is free: {error}. Save it with np.save or np.savez, "
+            "whose files are read a batch at a time."
+        ) from None
+    except _DAMAGE as error:
         raise DataError(
             f"Cannot read examples from {source}: {error}. Name a folder of .npy files, or a "
             "whole .npz file."
         ) from error
 
 
+def _in_folder(folder: Path) -> Readers:
+    inside = sorted(folder.glob("[!.]*"))
+    files = {file.stem: partial(read_npy, file) for file in inside if file.suffix.lower() == ".npy"}
+    if not files:
+        raise DataError(
+            f"{folder} has no .npy files, only {[file.name for file in inside[:10]]}. Name the "
+            "folder that has x.npy and y.npy, or an .npz file."
+        )
+    return files
+
+
 def _pair(source: Path, readers: Readers, x: str, y: str | None) -> tuple[Any, Any]:
-    def tree(name: str) -> Any:
-        if same := [key for key in (name, name.upper()) if key in readers]:
-            return readers[same[0]]()
-        keys = [key.removeprefix(f"{name}.") for key in readers if key.startswith(f"{name}.")]
-        if not keys:
+    def tree(name: str, other: str | None) -> Any:
+        others = {} if other is None else _under(readers, other)
+        found = _under(readers, name)
+        if not found:
             raise DataError(
                 f"{source} has no array named {name!r}, only {sorted(readers)[:10]}. Rename it, "
                 "or choose with fedet.data.load_arrays(path, x=..., y=...)."
             )
-        heads = sorted({key.split(".")[0] for key in keys})
-        if all(head.isdigit() for head in heads):
-            return tuple(tree(f"{name}.{head}") for head in sorted(heads, key=int))
-        return {head: tree(f"{name}.{head}") for head in heads}
+        if len(found) > _MOST_ARRAYS or max(map(len, found.values())) > _DEEPEST:
+            raise DataError(
+                f"{source} has too many arrays under {name!r}: fedet reads up to {_MOST_ARRAYS}, "
+                f"nested {_DEEPEST} deep. Stack the examples into one array for each input."
+            )
+        if others.keys() < found.keys():  # As with x="data" and y="data.label".
+            found = {key: parts for key, parts in found.items() if key not in others}
+        return _nested(source, readers, found)
 
-    return tree(x), None if y is None else tree(y)
+    return tree(x, y), None if y is None else tree(y, x)
 
 
-def _from_file(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        return _mapped(str(path), file, path.stat().st_size)
+def _under(readers: Readers, name: str) -> dict[str, list[str]]:
+    """The arrays called `name` or `name.PART...`, each with those parts. Exact spelling wins."""
+    depth = name.count(".") + 1
+    parts = {key: key.split(".") for key in readers}
+    for spell in (str, folded):
+        found = {
+            k: p[depth:] for k, p in parts.items() if spell(".".join(p[:depth])) == spell(name)
+        }
+        if found:
+            break
+    return found
 
 
-def _from_zip(path: Path, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
-    name = f"{member.filename} in {path}"
-    if member.compress_type == zipfile.ZIP_STORED:
-        with path.open("rb") as file:
-            file.seek(member.header_offset)
-            file.seek(sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))), os.SEEK_CUR)
-            return _mapped(name, file, min(file.tell() + member.file_size, path.stat().st_size))
-    if member.file_size > (room := _free_memory()):
+def _nested(source: Path, readers: Readers, found: dict[str, list[str]]) -> Any:
+    if not all(found.values()):
+        if len(found) > 1:
+            raise DataError(
+                f"{source} has the arrays {sorted(found)[:10]}, and it is not clear which are "
+                "meant. Keep one, or give each its own key, as in x.ids and x.mask."
+            )
+        return readers[next(iter(found))]()
+    branches: dict[str, dict[str, list[str]]] = {}
+    for key, (head, *rest) in sorted(found.items()):
+        branches.setdefault(head, {})[key] = rest
+    items = {head: _nested(source, readers, branch) for head, branch in branches.items()}
+    if not all(head.isdecimal() for head in items):
+        return items
+    numbers = sorted(map(int, items))
+    if numbers != list(range(numbers[0], numbers[0] + len(numbers))):
         raise DataError(
-            f"{name} unpacks to {member.file_size:,} bytes, and {room:,} are free. Save it with "
-            "np.save or np.savez, whose files are read a batch at a time."
+            f"{source} has the arrays {sorted(found)[:10]}, whose numbers skip or repeat. Add the "
+            "one that is missing, or number them from 0."
         )
-    with archive.open(member) as stream:
-        _header(name, stream, member.file_size)
-        stream.seek(0)
-        return np.lib.format.read_array(stream, allow_pickle=False)
-
-
-def _mapped(name: str, file: IO[bytes], end: int) -> np.ndarray:
-    shape, fortran, dtype = _header(name, file, end)
-    start = file.tell()
-    memory = np.memmap(file, mode="r")  # It knows its file, so a worker can map the same one.
-    if hasattr(mmap, "MADV_RANDOM") and len(memory) > _free_memory():
-        # Reading ahead of shuffled rows would fill memory with pages that are never used.
-        cast(mmap.mmap, memory.base).madvise(mmap.MADV_RANDOM)
-    return np.ndarray(shape, dtype, memory, start, order="F" if fortran else "C")
-
-
-def _header(name: str, file: IO[bytes], end: int) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """Read an .npy header, and check it against the bytes from there to `end`."""
-    formats = np.lib.format
-    try:
-        is_first = formats.read_magic(file) == (1, 0)
-        read = formats.read_array_header_1_0 if is_first else formats.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-    except Exception as error:  # NumPy's header parser lets tokenizer errors through.
-        raise DataError(f"{name} is not an .npy array ({error}). Save it with np.save.") from error
-    if dtype.kind not in "biuf":
-        raise DataError(
-            f"{name} has dtype {dtype}, and fedet reads only numbers: it never unpickles. "
-            "Save a rectangular array of numbers."
-        )
-    needed, present = math.prod(shape) * dtype.itemsize, end - file.tell()
-    if min(shape, default=0) < 0 or needed > present:
-        raise DataError(
-            f"{name} is cut short: shape {shape} needs {needed:,} bytes, and it has {present:,}. "
-            "Copy it again."
-        )
-    return shape, fortran, dtype
-
-
-def _free_memory() -> int:
-    import psutil  # A process that only loads a program need not pay for it.
-
-    return int(psutil.virtual_memory().available)
+    return tuple(items[head] for head in sorted(items, key=int))

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -17,3 +20,13 @@ def test_a_mask_selects_the_rows_where_it_is_true():
 def test_what_is_no_list_of_rows_is_refused(indices):
     with pytest.raises(fedet.DataError, match="subset of 5 examples"):
         Subset(DATA, indices)
+
+
+def test_the_package_loads_on_first_use():
+    script = """
+import sys, fedet
+assert "fedet.data" not in sys.modules
+assert fedet.data.iid and fedet.program.Manifest and not hasattr(fedet, "absent")
+assert not {"torch", "flwr", "pandas"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

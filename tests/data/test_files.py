@@ -1,7 +1,9 @@
 """Examples in .npy and .npz files."""
 
+import io
 import os
 import tracemalloc
+import zipfile
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import torch
 import fedet
 from fedet.data import load_arrays
 from tests import fleet
-from tests.device.support import fit
+from tests.device.support import fit, sparse
 
 X, Y = fleet.examples(21)
 
@@ -160,3 +162,106 @@ def test_a_wrong_path_says_what_is_there(tmp_path, name, message):
     folder_of(tmp_path / "train", x=X, labels=Y)
     with pytest.raises(fedet.DataError, match=message):
         load_arrays(tmp_path / name)
+
+
+@pytest.mark.parametrize("write", [npz, compressed], ids=["npz", "compressed"])
+def test_a_changed_byte_never_changes_the_examples(tmp_path, write):
+    write(path := tmp_path / "data", x=X, y=Y)
+    whole = path.read_bytes()
+    for at in range(len(whole)):
+        changed = tmp_path / str(at)
+        changed.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        try:
+            np.testing.assert_equal(load_arrays(changed), (X, Y))
+        except fedet.DataError as error:
+            assert str(changed) in str(error)
+
+
+def test_damage_far_into_a_file_that_was_read_before(tmp_path):
+    npz(path := tmp_path / "data", x=np.ones((10**6, 1)), y=np.ones(10**6, bool))
+    load_arrays(path)
+    with path.open("r+b") as file:
+        file.seek(7 * 10**6)
+        file.write(bytes(4096))
+    with pytest.raises(fedet.DataError, match="CRC"):
+        load_arrays(path)
+
+
+def saved(*arrays):
+    stream = io.BytesIO()
+    for array in arrays:
+        np.save(stream, array)
+    return stream.getvalue()
+
+
+def test_an_npy_that_was_appended_to(tmp_path):
+    (tmp_path / "x.npy").write_bytes(saved(X, X))
+    (tmp_path / "y.npy").write_bytes(saved(Y, Y))
+    with pytest.raises(fedet.DataError, match=r"x\.npy holds more than its one array"):
+        load_arrays(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [([saved(X, X)], "more than its one array"), ([saved(X), saved(X)], "'x.npy' 2 times")],
+    ids=["two arrays in a member", "two members"],
+)
+def test_an_npz_that_holds_x_twice(tmp_path, method, members, message):
+    with zipfile.ZipFile(tmp_path / "data", "w", method) as archive:
+        archive.writestr("y.npy", saved(Y))
+        for member in members:
+            archive.writestr("x.npy", member)
+    with pytest.raises(fedet.DataError, match=message):
+        load_arrays(tmp_path / "data")
+
+
+@pytest.mark.parametrize(("kept", "message"), [(None, "several archives"), (99, "99 bytes after")])
+def test_an_npz_that_was_appended_to(tmp_path, kept, message):
+    npz(path := tmp_path / "data", x=X, y=Y)
+    path.write_bytes(path.read_bytes() + path.read_bytes()[:kept])
+    with pytest.raises(fedet.DataError, match=message):
+        load_arrays(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["x", "x.mask"], "not clear which"),
+        (["x.0", "x.2"], "skip or repeat"),
+        (["x" + ".a" * 17], "16 deep"),
+        ([f"x.{index}" for index in range(1001)], "up to 1000"),
+    ],
+)
+def test_names_that_make_no_input(tmp_path, names, message):
+    npz(tmp_path / "data", y=Y, **dict.fromkeys(names, X))
+    with pytest.raises(fedet.DataError, match=message):
+        load_arrays(tmp_path / "data")
+
+
+def test_names_in_another_case(tmp_path):
+    (tmp_path / "X.ids.NPY").write_bytes(saved(X))
+    (tmp_path / "Labels.npy").write_bytes(saved(Y))
+    np.testing.assert_equal(load_arrays(tmp_path, y="labels"), ({"ids": X}, Y))
+
+
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [
+        ("data.npz", b"age,label\n"),
+        ("data.npz", b"PK\3\4"),
+        ("x.npy", b""),
+        ("x.npy", b"\x93NUMPY\2\0\xff\xff\xff\xff"),
+    ],
+)
+def test_a_huge_wrong_file_is_refused_unread(tmp_path, name, head):
+    with sparse(tmp_path / name, 2**33).open("r+b") as file:
+        file.write(head)
+    tracemalloc.start()
+    try:
+        with pytest.raises(fedet.DataError, match=name):
+            load_arrays(tmp_path if name == "x.npy" else tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
