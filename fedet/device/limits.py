@@ -20,6 +20,7 @@ from fedet.program import Program, load
 from fedet.program.file import weights_beside
 
 _VERSION = 1
+_LARGEST_FILE = 2**18
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
@@ -66,8 +67,9 @@ class Limits:
 def with_file(limits: Limits, path: Path) -> Limits:
     """`limits`, with those in the TOML file at `path` in their place, if there is such a file."""
     try:
-        table = _table(path.read_bytes())
-    except (OSError, ValueError) as error:
+        with path.open("rb") as file:
+            table = _table(file.read(_LARGEST_FILE + 1))
+    except (OSError, ValueError, RecursionError) as error:
         # A link to nowhere is a file that the owner meant to be there.
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return limits
@@ -75,6 +77,11 @@ def with_file(limits: Limits, path: Path) -> Limits:
             f"Cannot read the limits in {path}: {error}. It must be a readable TOML file in UTF-8, "
             'with lines such as max-memory = "256 MB".'
         ) from error
+    if not table:
+        raise ConfigError(
+            f"{path} sets nothing, as after a write that failed, so the owner's limits are "
+            "unknown. Restore it. For no limits, remove it or write the line: version = 1"
+        )
     try:
         if (version := whole("version", table.pop("version", _VERSION), 1)) > _VERSION:
             raise ConfigError(
@@ -121,8 +128,12 @@ def _admit_sizes(limits: Limits, size: int, memory: int) -> None:
 
 def _table(data: bytes) -> dict[str, Any]:
     """TOML as editors save it. Bytes of an unknown encoding may stand in comments only."""
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(f"it is longer than {_LARGEST_FILE // 1024} KiB")
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError("it holds NUL bytes, as after a write that failed")
     text = re.sub(r"\r\n?", "\n", text)
     # Text pasted from a web page has no-break spaces. One inside a string is meant.
     text = re.sub(r"(?m)^[^\"'\n]+", lambda start: start[0].replace("\xa0", " "), text)

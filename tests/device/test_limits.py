@@ -20,7 +20,7 @@ SAMPLE = (Path(__file__).parents[2] / "deploy" / "device.toml").read_text(encodi
 DATA = fleet.examples(40)
 
 
-def client_of(folder, text="", **options):
+def client_of(folder, text="version = 1", **options):
     return fedet.ExecuTorchClient(
         fleet.program(), DATA, DATA, device=with_limits(folder, text), **options
     )
@@ -71,6 +71,27 @@ def test_a_mistake_is_never_read_as_no_limit(tmp_path, text, message):
         with_limits(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "sets nothing"),
+        (b" \r\n\n", "sets nothing"),
+        ("".encode("utf-8-sig"), "sets nothing"),
+        (SAMPLE.encode()[:60], "sets nothing"),
+        (bytes(4096), "NUL bytes"),
+        (b"threads = 1\n# " + bytes(4096), "NUL bytes"),
+        (b"threads = 1" + b"\n" * 2**18, "longer than 256 KiB"),
+        (b"programs = " + b"[" * 9000, "Cannot read"),
+    ],
+    ids=["empty", "blank", "a mark", "a comment", "zeros", "then zeros", "long", "deep"],
+)
+def test_a_failed_write_does_not_lift_the_limits(tmp_path, data, message):
+    client = client_of(tmp_path, "max-epochs = 1")
+    (tmp_path / "device.toml").write_bytes(data)
+    with pytest.raises(fedet.ConfigError, match=message):
+        fit(client)
+
+
 def test_a_command_in_an_unknown_encoding_is_not_guessed_at(tmp_path):
     (tmp_path / "device.toml").write_bytes('ready = "test ! -e /run/Tür"'.encode("cp1252"))
     with pytest.raises(fedet.ConfigError, match="UTF-8"):
@@ -96,7 +117,8 @@ def test_epochs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "deadline"), [("max-seconds = 25", 1e6), ("max-seconds = 1e6", 25), ("", 25)]
+    ("text", "deadline"),
+    [("max-seconds = 25", 1e6), ("max-seconds = 1e6", 25), ("version = 1", 25)],
 )
 def test_the_shorter_time_holds_and_the_partial_work_is_counted(tmp_path, text, deadline):
     client = fedet.ExecuTorchClient(fleet.program(), DATA, device=with_limits(tmp_path, text))
