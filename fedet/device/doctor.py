@@ -21,7 +21,7 @@ from rich.filesize import decimal
 from fedet.data import load_arrays
 from fedet.data.batch import conform, source_for
 from fedet.data.source import Source, Subset, leaves
-from fedet.device import programs, readiness
+from fedet.device import programs, readiness, sensors
 from fedet.device.folder import Device
 from fedet.device.limits import Limits, admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
@@ -99,13 +99,16 @@ class Doctor:
 
     def _readiness(self) -> str:
         _given(self._device)
-        limits, charge, degrees = self._limits, readiness.battery(), readiness.temperature()
+        limits, charge, degrees = self._limits, sensors.battery(), sensors.temperature()
         if charge is None and (limits.require_mains or limits.min_battery is not None):
             _note("No battery is reported, so min-battery and require-mains never apply.")
+        percent = None if charge is None else charge.percent
+        if charge is not None and percent is None and limits.min_battery is not None:
+            _note("The battery reports no charge, so min-battery never applies.")
         if degrees is None and limits.max_temperature is not None:
             _note("No temperature is reported, so max-temperature never applies.")
         readiness.require_ready(limits)
-        readings = [] if charge is None else [f"battery at {charge.percent:.0f}%"]
+        readings = [] if percent is None else [f"battery at {percent:.0f}%"]
         readings += [] if degrees is None else [f"{degrees:.1f} °C"]
         return ", ".join(["Ready to work now", *readings]) + "."
 

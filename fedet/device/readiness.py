@@ -7,11 +7,10 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-import psutil
 
+from fedet.device import sensors
 from fedet.device.limits import Limits
 from fedet.errors import DeclinedError
 from fedet.runtime import bindings
@@ -25,20 +24,21 @@ _LONGEST_GAP = 30.0
 def why_not_ready(limits: Limits) -> str | None:
     """Why the device may not work now, if so. A sensor that is absent never stops it."""
     if limits.require_mains or limits.min_battery is not None:
-        charge = battery()
+        charge = sensors.battery()
         if charge is not None and not charge.power_plugged:
-            # psutil gives None when it cannot tell where the power comes from.
             if limits.require_mains and charge.power_plugged is not None:
                 return "it is on battery power, and require-mains is set"
-            if charge.percent < (limits.min_battery or 0):
+            if charge.percent is not None and charge.percent < (limits.min_battery or 0):
                 return f"its battery is at {charge.percent:.0f}%, below {limits.min_battery:g}%"
-    if limits.max_temperature is not None and (degrees := temperature()) is not None:  # noqa: SIM102
-        if degrees > limits.max_temperature:
+    if limits.max_temperature is not None:
+        degrees = sensors.temperature()
+        if degrees is not None and degrees > limits.max_temperature:
             return f"it is at {degrees:.1f} °C, above {limits.max_temperature:g} °C"
-    return None if limits.ready is None else _not_ready(limits.ready)
+    return None if limits.ready is None else _ask(limits.ready)
 
 
 def require_ready(limits: Limits) -> None:
+    """Raise a `DeclinedError` with the reason, unless the device may work now."""
     if reason := why_not_ready(limits):
         raise DeclinedError(f"The device declines: {reason}.")
 
@@ -79,26 +79,7 @@ class StopCondition:
         return self.reason is not None
 
 
-def battery() -> Any:
-    """psutil's reading of the battery, or None."""
-    return _sense("sensors_battery")
-
-
-def temperature() -> float | None:
-    """The highest reading of any sensor in °C, or None."""
-    chips = _sense("sensors_temperatures") or {}
-    return max((sensor.current for chip in chips.values() for sensor in chip), default=None)
-
-
-def _sense(name: str) -> Any:
-    """psutil lacks these functions on some systems, and boards have odd files in /sys."""
-    try:
-        return getattr(psutil, name)()
-    except (AttributeError, OSError, TypeError, ValueError):
-        return None
-
-
-def _not_ready(check: Callable[[], bool | str] | str) -> str | None:
+def _ask(check: Callable[[], bool | str] | str) -> str | None:
     try:
         answer = _run(check) if isinstance(check, str) else check()
     except Exception as error:  # A broken check is no permission to work.

@@ -1,4 +1,4 @@
-"""Power, heat and the owner's own check. The tests supply psutil's readings."""
+"""Power, heat and the owner's own check. The tests supply the sensors' readings."""
 
 import os
 from pathlib import Path
@@ -9,12 +9,19 @@ import psutil
 import pytest
 
 import fedet
-from fedet.device import readiness
+from fedet.device import readiness, sensors
 from tests import fleet
 from tests.device.support import PARTS, contents, fit, nodes, run, with_limits
 from tests.fleet import assert_close, mlp
 
 STRICT = {"min_battery": 40, "require_mains": True, "max_temperature": 70}
+
+
+@pytest.fixture(autouse=True)
+def supplies(monkeypatch, tmp_path):
+    """Stands for the kernel's folder. While it is absent, psutil is asked."""
+    monkeypatch.setattr(sensors, "POWER_SUPPLIES", tmp_path / "power_supply")
+    return sensors.POWER_SUPPLIES
 
 
 @pytest.fixture
@@ -47,6 +54,44 @@ def test_sensors(sense, limits, readings, reason):
     sense(**readings)
     found = readiness.why_not_ready(fedet.Limits(**limits))
     assert found is None if reason is None else reason in found
+
+
+MOUSE = {"hidpp_battery_0": "type=Battery scope=Device capacity=5 status=Discharging online=1"}
+GAUGE = {"max17040": "type=Battery capacity=20 status=Discharging"}
+MACHINES = {
+    "a mouse": (MOUSE, None),
+    "a fuel gauge": (GAUGE, (20, False)),
+    "both": (MOUSE | GAUGE, (20, False)),
+    "a charger of any name": (GAUGE | {"axp-usb": "type=USB online=1"}, (20, True)),
+    "a port that feeds a phone": (GAUGE | {"port": "type=USB scope=Device online=1"}, (20, False)),
+    "mains alone": ({"AC": "type=Mains online=1"}, None),
+    "an empty bay": ({"BAT0": "type=Battery present=0 capacity=0"}, None),
+    "just unplugged": (
+        {"BAT0": "type=Battery capacity=100 status=Full", "ADP1": "type=Mains online=0"},
+        (100, False),
+    ),
+    "two batteries": (
+        {
+            "BAT0": "type=Battery scope=System capacity=0 energy_full=10 status=Unknown",
+            "BAT1": "type=Battery energy_now=24 energy_full=30 status=Charging",
+        },
+        (60, True),
+    ),
+    "counts of charge": ({"bq27": "type=Battery charge_now=1 charge_full=4"}, (25, None)),
+    "no level": ({"adc": "type=Battery capacity=N/A status=Discharging"}, (None, False)),
+}
+
+
+@pytest.mark.parametrize(("files", "reading"), MACHINES.values(), ids=MACHINES)
+def test_the_battery_is_the_machines_own(supplies, sense, files, reading):
+    sense(percent=5, plugged=False)  # What psutil would make of the mouse.
+    for supply, entries in files.items():
+        (supplies / supply).mkdir(parents=True)
+        for name, value in (entry.split("=") for entry in entries.split()):
+            (supplies / supply / name).write_text(f"{value}\n")
+    assert sensors.battery() == (reading and sensors.Battery(*reading))
+    is_low = readiness.why_not_ready(fedet.Limits(min_battery=40)) is not None
+    assert is_low == (reading in [(20, False), (25, None)])
 
 
 def test_a_system_with_no_sensors_is_ready(monkeypatch):
