@@ -7,6 +7,7 @@ import typer
 
 from fedet import FedetError, __version__
 from fedet.cli.demo import demo
+from fedet.cli.device import device_app
 from fedet.cli.doctor import doctor
 from fedet.cli.export import export
 from fedet.cli.inspect import inspect
@@ -19,6 +20,7 @@ __all__ = ["main"]
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (demo, doctor, export, inspect, install, profile, report):
     app.command()(command)
+app.add_typer(device_app, name="device")
 
 
 def _print_version(asked: bool) -> None:

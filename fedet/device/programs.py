@@ -66,30 +66,30 @@ class ProgramFolder:
         return sorted(filter(is_digest, used), key=used.__getitem__)
 
     def __contains__(self, digest: str) -> bool:
-        return self._paths(digest)[0].is_file()
+        return self.paths(digest)[0].is_file()
 
     def get(self, digest: str) -> Program | None:
         """The program, or None if it is absent or damaged."""
-        pte, ptd = self._paths(digest)
+        pte, ptd = self.paths(digest)
         try:
             return verified(digest, read_pte(pte), read_ptd(ptd) if ptd.exists() else None)
         except (OSError, ProgramError):
             return None
 
     def put(self, program: Program) -> None:
-        pte, ptd = self._paths(program.digest)
+        pte, ptd = self.paths(program.digest)
         program.save(pte)
         if program.ptd is None:
             with contextlib.suppress(OSError):  # A stray one would spoil the digest for good.
                 ptd.unlink()
 
     def remove(self, digest: str) -> None:
-        for path in self._paths(digest):
+        for path in self.paths(digest):
             path.unlink(missing_ok=True)
 
     def touch(self, digest: str) -> None:
         with contextlib.suppress(OSError):
-            os.utime(self._paths(digest)[0])
+            os.utime(self.paths(digest)[0])
 
     def trim(self, room: int, keep: Collection[str | None]) -> list[str]:
         """Remove the least recently used programs until the rest fit, and say which."""
@@ -97,7 +97,7 @@ class ProgramFolder:
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > _LONGEST_WRITE:
                     path.unlink()
-        sizes = {digest: self.size(digest) for digest in self.digests()}
+        sizes = {digest: self._size(digest) for digest in self.digests()}
         total, removed = sum(sizes.values()), []
         for digest, count in sizes.items():
             if total > room and digest not in keep:
@@ -107,13 +107,13 @@ class ProgramFolder:
                     removed.append(digest)
         return removed
 
-    def size(self, digest: str) -> int:
-        """The bytes of a program's files."""
+    def _size(self, digest: str) -> int:
         total = 0
-        for path in self._paths(digest):
+        for path in self.paths(digest):
             with contextlib.suppress(OSError):
                 total += path.stat().st_size
         return total
 
-    def _paths(self, digest: str) -> list[Path]:
+    def paths(self, digest: str) -> list[Path]:
+        """Where a program's .pte and .ptd belong."""
         return [self.path / (checked_digest(digest) + suffix) for suffix in _SUFFIXES]
