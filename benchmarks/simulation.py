@@ -26,7 +26,7 @@ import numpy as np
 
 from benchmarks.tables import table
 from fedet.data import dirichlet, fashion_mnist
-from fedet.simulation.processes import usable_cores
+from fedet.simulation.workers.processes import usable_cores
 
 ROOT = Path(__file__).parents[1]
 PFL = "pfl==0.6.0"

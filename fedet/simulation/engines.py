@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
 from fedet.simulation.grid import App, LocalGrid
-from fedet.simulation.parcel import Parcel
-from fedet.simulation.pool import Pool, WorkerError
-from fedet.simulation.processes import local_workers, usable_cores
+from fedet.simulation.workers.pool import Pool, WorkerError
+from fedet.simulation.workers.processes import local_workers, usable_cores
+from fedet.simulation.workers.shared_data import SharedData
 
 
 @dataclass(frozen=True)
 class Engine:
-    """Where clients run. A worker that gives no reply in `patience` seconds is replaced."""
+    """Where clients run. A worker that gives no reply in `timeout` seconds is replaced."""
 
     name: str
     workers: int | None
-    patience: float
+    timeout: float
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or self.name not in ("local", "ray"):
@@ -51,18 +51,18 @@ class Engine:
     @contextlib.contextmanager
     def _pool(self, build: Callable[[], App], population: int) -> Iterator[Pool]:
         try:
-            parcel = Parcel.pack(build, same_machine=self.name == "local")
+            shared = SharedData.pack(build, same_machine=self.name == "local")
         except Exception as error:
             raise WorkerError(
                 f"The clients' data, metrics or mods cannot be sent to a worker ({error})."
             ) from error
         if self.name == "ray":
-            from fedet.simulation.actors import ray_workers
+            from fedet.simulation.workers.actors import ray_workers
 
-            hired = ray_workers(parcel, self.workers, population, self.patience)
+            started = ray_workers(shared, self.workers, population, self.timeout)
         else:
             count = min(self.workers or usable_cores(), population)
-            hired = local_workers(parcel, count, self.patience)
-        with hired as workers, contextlib.closing(Pool(workers)) as pool:
+            started = local_workers(shared, count, self.timeout)
+        with started as workers, contextlib.closing(Pool(workers)) as pool:
             pool.start()
             yield pool

@@ -21,7 +21,7 @@ PARTS = fleet.partitions(10, 19, 36, 12, 25)
 
 
 def test_the_private_names_are_where_they_were():
-    from fedet.simulation.actors import ClientAppActor, ray_constants
+    from fedet.simulation.workers.actors import ClientAppActor, ray_constants
 
     assert callable(ClientAppActor.run)
     assert os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == "0"

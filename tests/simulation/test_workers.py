@@ -19,7 +19,7 @@ from flwr.serverapp.strategy import FedAdam
 
 import fedet
 from fedet.simulation.engines import Engine
-from fedet.simulation.processes import usable_cores
+from fedet.simulation.workers.processes import usable_cores
 from tests import fleet
 from tests.fleet import assert_close, assert_same, mlp, normed
 

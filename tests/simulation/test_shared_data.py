@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from fedet.data import iid, load_arrays
-from fedet.simulation.parcel import Parcel
+from fedet.simulation.workers.shared_data import SharedData
 
 
 def through_a_file(content, *, same_machine=True):
     """What a worker gets, and the bytes that it took."""
     with tempfile.TemporaryFile() as file:
-        spans = Parcel.pack(content, same_machine=same_machine).write(file)
-        return Parcel.read(file.fileno(), spans).unpack(), file.tell()
+        spans = SharedData.pack(content, same_machine=same_machine).write(file)
+        return SharedData.read(file.fileno(), spans).unpack(), file.tell()
 
 
 def test_partitions_share_one_copy_of_their_data():

@@ -17,19 +17,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedet.simulation.channel import Channel
 from fedet.simulation.grid import Job, Outcome
-from fedet.simulation.parcel import Parcel, Span
-from fedet.simulation.pool import STARTUP_SECONDS, Worker, WorkerError
-from fedet.simulation.worker import ENVIRONMENT
+from fedet.simulation.workers.channel import Channel
+from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
+from fedet.simulation.workers.shared_data import SharedData, Span
+from fedet.simulation.workers.worker import ENVIRONMENT
 
 # Ctrl-C reaches the whole process group, and it is for the parent to act on.
 _BOOT = """\
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-descriptor, parcel_file, *sys.path[:] = sys.argv[1:]
-from fedet.simulation.worker import main
-main(int(descriptor), int(parcel_file))
+descriptor, data_file, *sys.path[:] = sys.argv[1:]
+from fedet.simulation.workers.worker import main
+main(int(descriptor), int(data_file))
 """
 
 
@@ -43,25 +43,25 @@ def usable_cores() -> int:
 
 
 @contextlib.contextmanager
-def local_workers(parcel: Parcel, count: int, patience: float) -> Iterator[list[Worker]]:
-    """`count` workers that share one copy of the parcel, in a file that has no name."""
+def local_workers(shared: SharedData, count: int, timeout: float) -> Iterator[list[Worker]]:
+    """`count` workers that share one copy of the shared data, in a file that has no name."""
     if os.name != "posix":
         raise WorkerError("Worker processes need Linux or macOS.")
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(tempfile.TemporaryFile())
-            spans = parcel.write(file)
+            spans = shared.write(file)
         except OSError as error:
             raise WorkerError(
                 f"The workers' copy of the data cannot be written ({error}). Set TMPDIR to a "
                 "folder with room for it."
             ) from error
-        yield [_Process(file.fileno(), spans, patience) for _ in range(count)]
+        yield [_Process(file.fileno(), spans, timeout) for _ in range(count)]
 
 
 class _Process:
-    def __init__(self, parcel_file: int, spans: list[Span], patience: float) -> None:
-        self._parcel_file, self._spans, self._patience = parcel_file, spans, patience
+    def __init__(self, data_file: int, spans: list[Span], timeout: float) -> None:
+        self._data_file, self._spans, self._timeout = data_file, spans, timeout
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         self._closed = False
@@ -80,7 +80,7 @@ class _Process:
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         self.start()  # No client is to blame for a process that died while it was idle.
-        with self._talking(self._patience) as channel:
+        with self._talking(self._timeout) as channel:
             channel.send(jobs)  # One pickle holds one copy of the model that they share.
             for _ in jobs:
                 outcome, caught = channel.receive()
@@ -101,7 +101,7 @@ class _Process:
                 ours, theirs = socket.socketpair()
                 self._channel = Channel(ours)
                 with theirs:
-                    descriptors = (theirs.fileno(), self._parcel_file)
+                    descriptors = (theirs.fileno(), self._data_file)
                     self._process = subprocess.Popen(
                         [sys.executable, "-P", "-c", _BOOT, *map(str, (*descriptors, *sys.path))],
                         stdin=subprocess.PIPE,
@@ -112,15 +112,15 @@ class _Process:
                 raise WorkerError(f"A worker cannot start ({error}).") from error
 
     @contextlib.contextmanager
-    def _talking(self, patience: float) -> Iterator[Channel]:
+    def _talking(self, timeout: float) -> Iterator[Channel]:
         """Stops a process that leaves or is silent for too long, and says which it was."""
         try:
-            self._channel.wait_at_most(patience)
+            self._channel.wait_at_most(timeout)
             yield self._channel
         except TimeoutError:
             self._stop()
             raise WorkerError(
-                f"No reply came in {patience:g} s, so the worker was stopped."
+                f"No reply came in {timeout:g} s, so the worker was stopped."
             ) from None
         except (EOFError, OSError):
             raise WorkerError(f"The worker process {_ending(self._stop(grace=5))}.") from None

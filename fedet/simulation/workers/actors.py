@@ -13,10 +13,9 @@ import site
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
 from flwr.app import Context, Message
@@ -27,9 +26,9 @@ from ray._private import ray_constants
 
 from fedet.errors import ConfigError
 from fedet.simulation.grid import App, Job, Outcome, quiet_flower, reason_for, run_job
-from fedet.simulation.parcel import Parcel
-from fedet.simulation.pool import STARTUP_SECONDS, Worker, WorkerError
-from fedet.simulation.worker import ENVIRONMENT, load_app
+from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
+from fedet.simulation.workers.shared_data import SharedData
+from fedet.simulation.workers.worker import ENVIRONMENT, load_app
 from fedet.wire.messages import error_reply
 
 _apps: list[App] = []  # In an actor's process, the one app that it serves.
@@ -37,7 +36,7 @@ _apps: list[App] = []  # In an actor's process, the one app that it serves.
 
 @contextlib.contextmanager
 def ray_workers(
-    parcel: Parcel, count: int | None, limit: int, patience: float
+    shared: SharedData, count: int | None, limit: int, timeout: float
 ) -> Iterator[list[Worker]]:
     """`count` workers, or one for each CPU of the cluster, and never more than `limit`."""
     variables = ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -55,11 +54,11 @@ def ray_workers(
             raise ConfigError(
                 "The Ray cluster has no CPUs. Add a node, or pass workers= if it scales on demand."
             )
-        # Each machine gets one copy of the parcel, which its actors read in place.
-        install = functools.partial(_install, ray.put(parcel))
+        # Each machine gets one copy of the shared data, which its actors read in place.
+        install = functools.partial(_install, ray.put(shared))
         actors = ClientAppActor.options(num_cpus=1, runtime_env={"env_vars": variables})  # type: ignore[attr-defined]
         create = functools.partial(actors.remote, on_actor_init_fn=install)
-        yield [_Actor(create, patience) for _ in range(min(count or cpus, limit))]
+        yield [_Actor(create, timeout) for _ in range(min(count or cpus, limit))]
 
 
 @contextlib.contextmanager
@@ -90,15 +89,31 @@ def _private_cluster(cpus: int | None) -> Iterator[None]:
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         }
         # Ray read that last variable when it was imported.
-        stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-        with mock.patch.dict(os.environ, variables):
+        stack.callback(
+            setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER
+        )
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        with _environment(variables):
             stack.enter_context(_connected("local", num_cpus=cpus, include_dashboard=False))
         yield
 
 
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` for the processes that the block starts, and then undo every change."""
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
 class _Actor:
-    def __init__(self, create: Any, patience: float) -> None:
-        self._create, self._patience = create, patience
+    def __init__(self, create: Any, timeout: float) -> None:
+        self._create, self._timeout = create, timeout
         self._handle: Any = None
         self._lock = threading.Lock()
         self._closed = False
@@ -130,7 +145,7 @@ class _Actor:
         def remote_app(message: Message, context: Context) -> Message:
             call = handle.run.remote(_installed, message, str(job.node), context)
             try:
-                _, reply, after = self._get(call, self._patience)
+                _, reply, after = self._get(call, self._timeout)
             except WorkerError as error:
                 losses.append(error)
                 raise
@@ -142,11 +157,11 @@ class _Actor:
             raise losses[0]
         return outcome
 
-    def _get(self, call: Any, patience: float) -> Any:
+    def _get(self, call: Any, timeout: float) -> Any:
         try:
-            return ray.get(call, timeout=patience)
+            return ray.get(call, timeout=timeout)
         except ray.exceptions.GetTimeoutError:
-            reason = f"No reply came in {patience:g} s, so the worker was stopped."
+            reason = f"No reply came in {timeout:g} s, so the worker was stopped."
         except ray.exceptions.RayError as error:
             reason = f"The Ray actor was lost: {str(error).strip().splitlines()[-1]}"
         self._stop()
@@ -159,8 +174,8 @@ class _Actor:
             ray.kill(handle)
 
 
-def _install(parcel: Any) -> None:
-    _apps.append(load_app(ray.get(parcel)))
+def _install(shared: Any) -> None:
+    _apps.append(load_app(ray.get(shared)))
 
 
 def _installed() -> App:

@@ -11,25 +11,25 @@ import warnings
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
-from fedet.simulation.channel import Channel
 from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
-from fedet.simulation.parcel import Parcel
+from fedet.simulation.workers.channel import Channel
+from fedet.simulation.workers.shared_data import SharedData
 
 # The workers already fill the cores, and a result's rounding must not depend on their number.
 ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def load_app(parcel: Parcel) -> App:
-    """Set this process up, and build the app from the function in `parcel`."""
+def load_app(shared: SharedData) -> App:
+    """Set this process up, and build the app from the function in `shared`."""
     release = importlib.metadata.version("executorch").split(".")[:2]
     if tuple(map(int, release)) >= (1, 6) and not os.environ.get("FEDET_RUNTIME"):
         os.environ["FEDET_RUNTIME"] = "lean"
     bindings.set_thread_count(1)
     claim_identity()
-    return parcel.unpack()()
+    return shared.unpack()()
 
 
-def main(descriptor: int, parcel_file: int) -> None:
+def main(descriptor: int, data_file: int) -> None:
     """Say whether the app loaded, and then answer each job with its outcome and its warnings."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # A process that a client starts must not keep the socket open, and so hide this one's crash.
@@ -39,7 +39,7 @@ def main(descriptor: int, parcel_file: int) -> None:
     with contextlib.suppress(EOFError):
         spans = parent.receive()
         try:
-            app = load_app(Parcel.read(parcel_file, spans))
+            app = load_app(SharedData.read(data_file, spans))
         except Exception as error:
             parent.send(reason_for(error))
         else:

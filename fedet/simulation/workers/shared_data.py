@@ -19,14 +19,14 @@ Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SharedData:
     """A pickle, and the memory of each array in it. Packing copies no contiguous array."""
 
     pickled: bytes
     buffers: list[np.ndarray]
 
     @classmethod
-    def pack(cls, content: object, *, same_machine: bool) -> "Parcel":
+    def pack(cls, content: object, *, same_machine: bool) -> "SharedData":
         """On the same machine, a memory-mapped array travels as the name of its file."""
         stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         pickler = _Pickler(stream, protocol=5, buffer_callback=buffers.append)
@@ -38,7 +38,7 @@ class Parcel:
         return pickle.loads(self.pickled, buffers=self.buffers)
 
     def write(self, file: IO[bytes]) -> list[Span]:
-        """Write the parcel for `read`, and each stretch of memory only once."""
+        """Write the shared data for `read`, and each stretch of memory only once."""
         parts = [np.frombuffer(self.pickled, np.uint8), *self.buffers]
         spans: dict[tuple[int, int], Span] = {}
         for part in parts:
@@ -50,7 +50,7 @@ class Parcel:
         return [spans[part.ctypes.data, part.nbytes] for part in parts]
 
     @classmethod
-    def read(cls, descriptor: int, spans: Iterable[Span]) -> "Parcel":
+    def read(cls, descriptor: int, spans: Iterable[Span]) -> "SharedData":
         """Map a file of `write`. All readers share its pages until one of them writes."""
         memory = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
         pickled, *buffers = (memory[start:end] for start, end in spans)

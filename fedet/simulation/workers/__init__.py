@@ -1,0 +1,1 @@
+"""The processes that run simulated clients, on this machine or as Ray actors."""
