@@ -48,6 +48,7 @@ class _SharedTrainer(Trainer):
     is none: a later `fit` copies only what FedProx needs, and an error does not undo its steps.
     """
 
+    _remembers_columns = False  # Each caller orders its own.
     loaded: Tensors | None = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -91,7 +92,7 @@ class LoadedProgram:
         program = as_program(program)
         if not isinstance(method, str | None):
             raise ConfigError(f"method is {method!r:.80}, but must be one of {program.methods}.")
-        key = (program.digest, program._manifest(method).method)
+        key = (program.digest, program.manifest_of(method).method)
         with bindings.thread_pool(threads), _cache_lock:
             loaded = _cache.pop(key) if key in _cache else cls(program, method)
             _cache[key] = loaded

@@ -97,7 +97,7 @@ def _program_seconds(
 
 
 def _labels(program: Program) -> dict[int, tuple[str, str]]:
-    method = program._methods.get(LABELS)
+    method = program.signatures.get(LABELS)
     triples = json.loads(str(method.outputs[0])) if method else []
     return {i: (layer, operator) for layer, operator, found in triples for i in found}
 

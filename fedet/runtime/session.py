@@ -150,7 +150,7 @@ class Session:
         ) from failure
 
     def _new_module(self) -> Any:
-        native = bindings.load(self._program.to_bytes(), self._program._ptd, trace=self._trace)
+        native = bindings.load(self._program.to_bytes(), self._program.ptd, trace=self._trace)
         if bindings.is_lean():
             return LeanModule(native, self._names)
         from fedet.runtime.training_module import TorchModule

@@ -9,12 +9,12 @@ import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.data.batch import conform, source_for
-from fedet.data.source import Source, as_pair, leaves
+from fedet.data.source import Source, as_pair, is_table, leaves, with_columns
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning
 from fedet.program import Manifest, Program
 from fedet.runtime import bindings, inference, loop
 from fedet.runtime.batches import Batch, Batches, rows_taken
-from fedet.runtime.metrics import Metric, check_metrics
+from fedet.runtime.metrics import Metric
 from fedet.runtime.options import FitOptions, takes
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
@@ -36,6 +36,8 @@ class Trainer:
         method: The training method, for a stock program that has several.
     """
 
+    _remembers_columns = True
+
     def __init__(
         self, program: Program, *, threads: int | None = None, method: str | None = None
     ) -> None:
@@ -43,7 +45,7 @@ class Trainer:
             raise ConfigError(
                 f"Trainer takes a Program from fedet.export or fedet.load, not {program!r:.80}."
             )
-        self._manifest = program._manifest(method)
+        self._manifest = program.manifest_of(method)
         if threads is not None:
             bindings.set_thread_count(threads)
         if self._manifest.is_stock and b"aten::native_dropout" in program.to_bytes():
@@ -52,6 +54,7 @@ class Trainer:
         self._rng = np.random.default_rng(0)
         self._outputs: tuple[np.ndarray, ...] = ()
         self._gradients: dict[str, np.ndarray] = {}
+        self._columns: tuple[str, ...] | None = None
 
     @property
     def manifest(self) -> Manifest:
@@ -76,11 +79,16 @@ class Trainer:
 
     def forward_backward(self, *batch: Any) -> float:
         """The loss of ``(x, y)`` in training mode. Updates buffers, and takes no step."""
-        arrays, rows = self._conform(*as_pair(batch or (None,)))
-        if not self._manifest.min_rows <= rows <= self._manifest.batch_size:
-            raise DataError(f"The batch has {rows} rows, but {rows_taken(self._manifest)}.")
-        noise = draw(self._manifest.noise, rows, self._rng)
-        with self._all_or_nothing():
+        x, y = as_pair(batch or (None,))
+        with contextlib.ExitStack() as stack:
+            if any(map(is_table, leaves(x, "x").values())):
+                source = stack.enter_context(self._reading((x,)))
+                x, _ = source.take(np.arange(len(source)))
+            arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
+            if not self._manifest.min_rows <= rows <= self._manifest.batch_size:
+                raise DataError(f"The batch has {rows} rows, but {rows_taken(self._manifest)}.")
+            noise = draw(self._manifest.noise, rows, self._rng)
+            stack.enter_context(self._all_or_nothing())
             outputs = loop.forward_backward(self._session, Batch(arrays, noise, rows))
             gradients = self._session.module.gradients()
             require_finite(gradients, "The gradient of")
@@ -131,9 +139,10 @@ class Trainer:
         if checked.steps is not None and checked.epochs != 1:
             message = f"epochs={checked.epochs} is ignored, because steps={checked.steps} is set."
             warnings.warn(message, FedetWarning, stacklevel=2)
-        batches = Batches(self._source(data), self._manifest, checked)
-        with bindings.thread_pool(), self._all_or_nothing() as start:
-            result = loop.train(self._session, self._manifest, batches, checked, start)
+        with self._reading(data) as source, bindings.thread_pool():
+            batches = Batches(source, self._manifest, checked)
+            with self._all_or_nothing() as start:
+                result = loop.train(self._session, self._manifest, batches, checked, start)
         batches.warn_of_skipped()
         return result
 
@@ -155,14 +164,14 @@ class Trainer:
             batch_size: Up to the exported size, which is the default.
             seed: Decides the dropout masks.
         """
-        source, names = self._source(data), [spec.name for spec in self._manifest.parameters]
-        options = FitOptions(
-            batch_size=batch_size, accumulate=len(source), shuffle=False, seed=seed
-        )
-        batches = Batches(source, self._manifest, options)
-        (rows,) = batches
-        with self._session.trying(self._stand_ins(weights)), np.errstate(all="ignore"):
-            _, means = loop.mean_gradients(self._session, batches.read(rows), names, len(rows))
+        names = [spec.name for spec in self._manifest.parameters]
+        options = FitOptions(batch_size=batch_size, shuffle=False, seed=seed)
+        with self._reading(data) as source, bindings.thread_pool(), np.errstate(all="ignore"):
+            options.accumulate = len(source)  # So the whole epoch is one step.
+            batches = Batches(source, self._manifest, options)
+            (rows,) = batches
+            with self._session.trying(self._stand_ins(weights)):
+                _, means = loop.mean_gradients(self._session, batches.read(rows), names, len(rows))
             gradients = {name: mean.copy() for name, mean in means.items()}
         require_finite(gradients, "The gradient of")
         batches.warn_of_skipped()
@@ -183,13 +192,11 @@ class Trainer:
                 ``data`` and with all of ``y``, and returns a number.
             weights: Stand in for some or all of the live ones, which stay as they are.
         """
-        checked, source, others = (
-            check_metrics(metrics),
-            self._source(data),
-            self._stand_ins(weights),
-        )
-        with self._session.trying(others):
-            return inference.evaluate(self._session, self._manifest, source, checked)
+        session, manifest, others = self._session, self._manifest, self._stand_ins(weights)
+        # A stock program has only its training method, which takes no weights as inputs.
+        swap = session.trying(others) if manifest.is_stock else contextlib.nullcontext()
+        with self._reading(data) as source, swap:
+            return inference.evaluate(session, manifest, source, metrics, others)
 
     def predict(
         self, x: Any, *, output: str | int | None = None, weights: Mapping[str, Any] | None = None
@@ -202,18 +209,24 @@ class Trainer:
                 has a batch axis.
             weights: Stand in for some or all of the live ones, which stay as they are.
         """
-        source, others = self._source((x,)), self._stand_ins(weights)
-        with self._session.trying(others):
-            return inference.predict(self._session, self._manifest, source, output)
+        others = self._stand_ins(weights)
+        with self._reading((x,)) as source:
+            return inference.predict(self._session, self._manifest, source, output, others)
 
-    def _source(self, data: Any) -> Source:
-        source = source_for(data, self._manifest.inputs)
+    @contextlib.contextmanager
+    def _reading(self, data: Any) -> Iterator[Source]:
+        """``data``, with a table's columns in the order of the first table that worked."""
+        known = self._columns
+        source = with_columns(source_for(data, self._manifest.inputs), known)
         if not len(source):
             raise DataError("The data has no examples.")
-        return source
-
-    def _conform(self, x: Any, y: Any) -> tuple[list[np.ndarray], int]:
-        return conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
+        if known is None and self._remembers_columns:
+            self._columns = source.columns
+        try:
+            yield source
+        except BaseException:
+            self._columns = known
+            raise
 
     def _stand_ins(self, weights: Mapping[str, Any] | None) -> Tensors:
         return {} if weights is None else checked_state(weights, self._manifest, partial=True)

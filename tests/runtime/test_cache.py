@@ -8,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -98,3 +99,21 @@ def test_overlapping_quiet_blocks_leave_standard_error_and_warnings_as_they_were
     thread.join(10)
     os.write(2, b"heard")
     assert (capfd.readouterr().err, warnings.filters) == ("heard", filters)
+
+
+def test_only_a_trainer_of_ones_own_remembers_the_first_tables_columns():
+    x, y = np.random.default_rng(0).normal(size=(8, 3)).astype("float32"), np.arange(8) % 2
+    program = fedet.export(torch.nn.Linear(3, 2), torch.nn.CrossEntropyLoss(), (x, y))
+    table, trainer = pandas.DataFrame(x, columns=list("abc")), fedet.Trainer(program)
+    turned = table[list("cab")]
+    with pytest.raises(fedet.DataError, match="shape"):
+        trainer.fit((table[list("ab")], y))
+    trainer.fit((table, y))
+    assert np.array_equal(trainer.predict(turned), trainer.predict(x))
+    assert trainer.evaluate((turned, y)) == trainer.evaluate((x, y))
+    assert trainer.forward_backward(turned, y) == trainer.forward_backward(x, y)
+    with pytest.raises(fedet.DataError, match="other"):
+        trainer.predict(table.rename(columns={"a": "other"}))
+    with LoadedProgram.of(program).use({}) as shared:
+        shared.fit((table, y))
+        assert np.array_equal(shared.predict(turned), shared.predict(turned.to_numpy()))
