@@ -3,6 +3,8 @@
     python simulations/niid_bench.py fedavg-iid
     python simulations/niid_bench.py fedavg-dirichlet
     python simulations/niid_bench.py fedprox-dirichlet
+    python simulations/niid_bench.py scaffold-dirichlet
+    python simulations/niid_bench.py fednova-dirichlet
     python simulations/niid_bench.py results --plot curves.png
 
 Each run carries on where it was stopped. docs/reproduction.md has the setting and the results.
@@ -16,6 +18,7 @@ from pathlib import Path
 from flwr.serverapp.strategy import FedAvg, FedProx
 
 import fedet
+from fedet.algorithms import FedNova, Scaffold
 from fedet.data import dirichlet, fashion_mnist, iid
 
 CLIENTS = 10
@@ -27,15 +30,24 @@ CONFIG = {"lr": 0.01, "momentum": 0.9, "weight-decay": 1e-5}
 class Experiment:
     title: str
     published: float
-    deviation: float
+    deviation: float | None = None
     alpha: float | None = None
     mu: float | None = None
+    algorithm: fedet.Algorithm | None = None
+
+    @property
+    def reference(self) -> str:
+        return f"{self.published}" + (f" ± {self.deviation}" if self.deviation else "")
 
 
 EXPERIMENTS = {
     "fedavg-iid": Experiment("FedAvg, IID", 89.23, 0.45),
     "fedavg-dirichlet": Experiment("FedAvg, Dirichlet 0.5", 88.09, 0.29, alpha=0.5),
     "fedprox-dirichlet": Experiment("FedProx, Dirichlet 0.5", 88.15, 0.42, alpha=0.5, mu=0.01),
+    "scaffold-dirichlet": Experiment(
+        "SCAFFOLD, Dirichlet 0.5", 88.4, alpha=0.5, algorithm=Scaffold()
+    ),
+    "fednova-dirichlet": Experiment("FedNova, Dirichlet 0.5", 88.1, alpha=0.5, algorithm=FedNova()),
 }
 
 
@@ -88,6 +100,7 @@ def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> No
         partitions,
         rounds=options.rounds,
         strategy=FedAvg() if experiment.mu is None else FedProx(proximal_mu=experiment.mu),
+        algorithm=experiment.algorithm,
         config={"local-epochs": options.epochs, **CONFIG},
         test=test,
         seed=seed,
@@ -98,7 +111,7 @@ def run(experiment: Experiment, folder: Path, options: argparse.Namespace) -> No
     best = max(result.history, key=accuracy)
     print(
         f"{experiment.title}: best accuracy {accuracy(best):.2f}% in round {best.round}; "
-        f"published {experiment.published} ± {experiment.deviation}"
+        f"published {experiment.reference}"
     )
 
 
@@ -117,7 +130,7 @@ def results(options: argparse.Namespace) -> None:
     for experiment, history in histories.items():
         best = max(history, key=accuracy)
         print(
-            f"| {experiment.title} | {experiment.published} ± {experiment.deviation} "
+            f"| {experiment.title} | {experiment.reference} "
             f"| {accuracy(best):.2f} | {accuracy(best) - experiment.published:+.2f} "
             f"| {best.round} | {len(history)} |"
         )
@@ -131,10 +144,10 @@ def plot(histories: dict[Experiment, tuple[fedet.RoundRecord, ...]], path: Path)
     except ImportError:
         sys.exit("error: --plot needs matplotlib: pip install '.[report]'.")
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(1 + 2.6 * len(histories), 3.2), layout="constrained")
     (panels,) = figure.subplots(1, len(histories), sharex=True, sharey=True, squeeze=False)
     for axes, (experiment, history) in zip(panels, histories.items(), strict=True):
-        published, deviation = experiment.published, experiment.deviation
+        published, deviation = experiment.published, experiment.deviation or 0.05
         band = {"color": "#d55e00", "alpha": 0.25, "linewidth": 0}
         axes.axhspan(published - deviation, published + deviation, label="Published best", **band)
         scores = [accuracy(record) for record in history]

@@ -57,6 +57,7 @@ class ClientRound:
 
     Attributes:
         config: The round config, with any keys of your own.
+        options: The keywords of `Trainer.fit` that it comes to, such as `options["lr"]`.
         round: The round's number, if the server gives it.
         data: The examples to train on or, in `evaluate`, those to score.
         start: The shared trainable weights that the server sent. They are read-only.
@@ -66,13 +67,12 @@ class ClientRound:
         send: What goes to the server with the update. It must match `server.expect`.
     """
 
-    __slots__ = ("_names", "_work", "config", "data", "received", "round", "send", "start", "state")
-
     def __init__(
         self,
         work: LocalWork,
         *,
         config: Config,
+        options: Mapping[str, Any],
         round: int | None,
         data: Examples,
         start: Arrays,
@@ -81,7 +81,7 @@ class ClientRound:
     ) -> None:
         self._work = work
         self._names: Sequence[str] = list(start)
-        self.config, self.round, self.data = config, round, data
+        self.config, self.options, self.round, self.data = config, options, round, data
         self.start = read_only(start)
         self.received, self.state = received, state
         self.send: dict[str, Any] = {}

@@ -37,14 +37,10 @@ class Ditto(Algorithm):
     def train(self, client: ClientRound) -> None:
         personal = client.state.get("personal") or client.state_dict()
         client.fit()
-        update = client.state_dict()
-
-        client.load_state_dict(personal)
         own = {"epochs": self.epochs, "lr": self.lr}
-        client.fit(
+        client.state["personal"] = client.fit_copy(
+            personal,
             transform=optim.proximal(client.start, self.lam),
             proximal_mu=0.0,
             **{name: value for name, value in own.items() if value is not None},
         )
-        client.state["personal"] = client.state_dict()
-        client.load_state_dict(update)

@@ -1,5 +1,6 @@
 """FedNova: averaging that does not favour the clients that take more steps."""
 
+import math
 from dataclasses import dataclass
 
 from fedet.algorithms.base import Algorithm
@@ -14,7 +15,7 @@ class FedNova(Algorithm):
 
     From Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
     Optimization" (2020). A client's `length` is the paper's η·‖a‖₁, for SGD with any momentum and
-    schedule, and with FedProx's term where there is no momentum.
+    schedule. With FedProx's term it is the paper's too, which has plain SGD at one rate.
     """
 
     needs_exact_means = True
@@ -23,9 +24,14 @@ class FedNova(Algorithm):
         server.expect["length"] = 0.0
 
     def train(self, client: ClientRound) -> None:
-        length = client.fit().effective_lr
-        if length is None:
+        fit, mu = client.fit(), client.options["proximal_mu"]
+        if (length := fit.effective_lr) is None:
             raise ConfigError("FedNova normalises the steps of SGD. Use SGD.")
+        if mu:
+            lr = client.options["lr"]
+            if not math.isclose(length, lr * fit.steps):
+                raise ConfigError("FedNova takes proximal-mu only with no momentum or schedule.")
+            length = (1 - (1 - lr * mu) ** fit.steps) / mu
         if length:
             client.weights = client.start + (client.weights - client.start) / length
         client.send["length"] = length

@@ -1,6 +1,7 @@
 """Runs the client half of the `Algorithm` that a request calls for, and keeps its state."""
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class ClientHalf:
     """The algorithm of one message: the server's, or else the client's own, or plain training.
 
     Attributes:
+        name: The name of its class. Plain training has none.
         metrics: What the reply must report, for the server to see that its algorithm ran.
     """
 
@@ -32,8 +34,8 @@ class ClientHalf:
         self._spec = spec = AlgorithmSpec.read(config)
         self._algorithm = _choose(own, spec, node)
         self._config, self._node, self._state = config, node, state
-        self._name, self._run = type(self._algorithm).__name__, "" if spec is None else spec.run
-        self._is_plain = type(self._algorithm) is Algorithm
+        self.name = "" if type(self._algorithm) is Algorithm else type(self._algorithm).__name__
+        self._run = "" if spec is None else spec.run
         self.metrics = {} if spec is None else {ALGORITHM_KEY: spec.name}
 
     def train(self, work: Work) -> Tensors:
@@ -42,16 +44,16 @@ class ClientHalf:
         with np.errstate(all="ignore"):
             self._algorithm.train(client)
         uploads = _checked_uploads(client.send, self._spec)
-        if not self._is_plain:
-            require_finite({**work.trainer.weights, **uploads}, f"After {self._name},")
-            self._state.keep_for_algorithm(self._name, self._run, client.state)
+        if self.name:
+            require_finite({**work.trainer.weights, **uploads}, f"After {self.name},")
+            self._state.keep_for_algorithm(self.name, self._run, client.state)
         return uploads
 
     def evaluate(self, work: Work) -> EvalResult:
         score = self._algorithm.evaluate(self._round(work))
         if not isinstance(score, EvalResult):
             raise ConfigError(
-                f"{self._name}.evaluate returned {score!r:.80}, but must return what "
+                f"{self.name}.evaluate returned {score!r:.80}, but must return what "
                 "client.evaluate() does."
             )
         return score
@@ -60,11 +62,12 @@ class ClientHalf:
         return ClientRound(
             work,
             config=self._config,
+            options=MappingProxyType(work.settings.fit_options()),
             round=work.settings.server_round,
             data=Examples(work.data),
             start=work.start,
             received=nest(self._node.received),
-            state={} if self._is_plain else self._state.of_algorithm(self._name, self._run),
+            state=self._state.of_algorithm(self.name, self._run) if self.name else {},
         )
 
 

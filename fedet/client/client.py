@@ -195,7 +195,7 @@ class ExecuTorchClient(NumPyClient):
             trainer = stack.enter_context(program.use(sent | self._personal(), threads=threads))
             log |= {"program": program.digest, "server_round": settings.server_round}
             if device is not None:
-                keep_model(device, program, sent, schema.personal)
+                keep_model(device, program, sent, schema.personal, half.name)
             work = Work(
                 trainer=trainer,
                 data=self._examples(stage, config),

@@ -34,12 +34,16 @@ def limits_if_ready(device: Device | None, program: Program) -> Limits | None:
 
 
 def keep_model(
-    device: Device, program: LoadedProgram, model: Tensors, personal: Collection[str]
+    device: Device,
+    program: LoadedProgram,
+    model: Tensors,
+    personal: Collection[str],
+    algorithm: str,
 ) -> None:
     """Keep the global model and its program, so that applications can load them."""
     if device.programs.find(program.digest) is None:
         device.programs.cache(program.source)
-    device.programs.save_global(program.digest, model, program.manifest.method, personal)
+    device.programs.save_global(program.digest, model, program.manifest.method, personal, algorithm)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,9 @@ class Device:
         trainer = Trainer(program, method=info["method"], threads=threads)
         stored = (self.state.get(f"{digest}.personal") if info["personal"] else None) or {}
         personal = {name: stored[name] for name in info["personal"] if name in stored}
+        if algorithm := info.get("algorithm"):  # Such as Ditto, which keeps a model of its own.
+            kept, prefix = self.state.get(f"{digest}.algorithm") or {}, f"{algorithm}/personal/"
+            personal |= {k.removeprefix(prefix): a for k, a in kept.items() if k.startswith(prefix)}
         trainer.load_state_dict(trainer.state_dict() | sent | personal)
         return trainer
 

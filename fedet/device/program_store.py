@@ -72,10 +72,10 @@ class ProgramStore:
         self._trim(program.digest, serving)
 
     def save_global(
-        self, digest: str, tensors: Tensors, method: str, personal: Collection[str]
+        self, digest: str, tensors: Tensors, method: str, personal: Collection[str], algorithm: str
     ) -> None:
         """Keep a round's global model, and make its program the one that applications load."""
-        self._state.save_global(digest, tensors, method, personal)
+        self._state.save_global(digest, tensors, method, personal, algorithm)
         self.cached.touch(digest)
         self._trim(digest)
 

@@ -56,14 +56,19 @@ class DiskStore:
         return None if found is None else checked_digest(found[1].get("program"))
 
     def save_global(
-        self, digest: str, tensors: Tensors, method: str, personal: Collection[str] = ()
+        self,
+        digest: str,
+        tensors: Tensors,
+        method: str,
+        personal: Collection[str] = (),
+        algorithm: str = "",
     ) -> None:
         """Keep a global model. Flash wears out, so a file that would not change is not written.
 
         The server has the original, so a damaged copy is simply replaced.
         """
         path, kind = self._place(f"{digest}.global")
-        info = {"method": method, "personal": sorted(personal)}
+        info = {"method": method, "personal": sorted(personal), "algorithm": algorithm}
         update = partial(write_tensors, version=_VERSION, only_if_changed=True)
         update(path, tensors, kind=kind, info=info)
         update(self._latest, {}, kind=_LATEST, info={"program": digest})

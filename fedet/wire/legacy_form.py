@@ -24,7 +24,9 @@ def to_fitins(request: RecordDict) -> FitIns:
     model = messages.array_record(request)
     if not messages.is_legacy(request):
         outline = {k: r for k, r in request.items() if not isinstance(r, ArrayRecord)}
-        names = ArrayRecord({name: Array("", (), "", b"") for name in model})
+        names = ArrayRecord(
+            {name: Array(a.dtype, a.shape, a.stype, b"") for name, a in model.items()}
+        )
         proto = serde.recorddict_to_proto(RecordDict({key: names, **outline}))
         config[_KEY] = proto.SerializeToString()
     return FitIns(recorddict_compat.arrayrecord_to_parameters(model, keep_input=True), config)
@@ -43,8 +45,8 @@ def original_request(step: RecordDict) -> RecordDict:
     arrays = messages.array_record(step).values()
     try:
         request = serde.recorddict_from_proto(RecordDictProto.FromString(outline))
-        key = messages.array_key(request)
-        request[key] = ArrayRecord(dict(zip(request[key], arrays, strict=True)))
+        for empty, array in zip(messages.array_record(request).values(), arrays, strict=True):
+            empty.data = array.data
     except (DecodeError, TypeError, ValueError) as error:
         raise StateError(f"The config's {_KEY} does not describe this request.") from error
     request.update({key: record for key, record in rest.items() if key not in _FITINS})
