@@ -3,6 +3,7 @@
 from fedet.algorithms.base import Algorithm
 from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.ditto import Ditto
+from fedet.algorithms.fedbuff import FedBuff
 from fedet.algorithms.fednova import FedNova
 from fedet.algorithms.scaffold import Scaffold
 from fedet.algorithms.server_round import ServerRound
@@ -12,6 +13,7 @@ __all__ = [
     "Algorithm",
     "ClientRound",
     "Ditto",
+    "FedBuff",
     "FedNova",
     "Scaffold",
     "ServerRound",

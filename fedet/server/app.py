@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedet.algorithms import Algorithm
+from fedet.algorithms import Algorithm, FedBuff
 from fedet.data.batch import source_for
 from fedet.errors import FedetError, FedetWarning
 from fedet.privacy import SecAgg
@@ -34,7 +34,7 @@ def server_app(
     program: ProgramLike,
     *,
     rounds: int = 10,
-    strategy: Strategy | None = None,
+    strategy: Strategy | FedBuff | None = None,
     algorithm: Algorithm | None = None,
     config: ConfigLike = None,
     initial: Mapping[str, Any] | None = None,
@@ -60,7 +60,7 @@ def server_app(
     Args:
         program: The program that the clients train, or the path of its .pte.
         rounds: The number of the last round.
-        strategy: A Flower strategy. None is FedAvg over all clients.
+        strategy: A Flower strategy, or `fedet.algorithms.FedBuff`. None is FedAvg over all clients.
         algorithm: What the clients do in a round and the server does with their means, such as
             `fedet.algorithms.Scaffold()`. None is plain local training.
         config: The round config, or a function from the round's number to it. The strategy's
@@ -90,7 +90,8 @@ def server_app(
         program=loaded,
         schema=schema_of(loaded, personal),
         rounds=rounds,
-        strategy=default_strategy() if strategy is None else strategy,
+        strategy=default_strategy() if isinstance(strategy, FedBuff | None) else strategy,
+        fedbuff=strategy if isinstance(strategy, FedBuff) else None,
         algorithm=algorithm,
         config=config,
         initial=initial,

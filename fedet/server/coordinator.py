@@ -8,6 +8,7 @@ from flwr.serverapp.exception import PrivacyBudgetExhausted
 
 from fedet.errors import ConfigError, FedetError
 from fedet.server import evaluation
+from fedet.server.asynchronous import BufferedTraining
 from fedet.server.checkpoint import Checkpoints
 from fedet.server.history import RoundRecord, RunResult, summarize
 from fedet.server.run import Run
@@ -25,6 +26,8 @@ class Coordinator:
         self.run = run
         self.history: list[RoundRecord] = []
         self._training: Training = SynchronousTraining(run)
+        if run.plan.fedbuff is not None:
+            self._training = BufferedTraining(run, run.plan.fedbuff)
         self._checkpoints = Checkpoints(run, self._training)
         evaluation.check_test_data(run)
         run.wait_for_nodes()

@@ -27,6 +27,16 @@ class Channel(Protocol):
         """Wait for the next request to be answered or to time out. None if there is none."""
 
 
+class Timeline(Channel, Protocol):
+    """A channel that gives replies in the order of simulated time.
+
+    Attributes:
+        now: The time of the last reply, which is when the next requests count as sent.
+    """
+
+    now: float
+
+
 @runtime_checkable
 class Fleet(Protocol):
     """The nodes of a run: real ones behind a SuperLink, or simulated ones.
@@ -43,6 +53,9 @@ class Fleet(Protocol):
 
     def open(self) -> Channel:
         """A channel that gives replies in whatever order is quickest."""
+
+    def timeline(self) -> Timeline | None:
+        """None for real nodes, whose replies come in the order of real time anyway."""
 
     def lap(self) -> float | None:
         """The simulated seconds since the last lap, if the fleet keeps such time."""

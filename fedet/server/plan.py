@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fedet.algorithms import BUILT_IN
+from fedet.algorithms import BUILT_IN, FedBuff
 from fedet.algorithms.base import Algorithm, check_algorithm
 from fedet.aliases import Config
 from fedet.checks import flag, require_positive, whole
@@ -45,6 +45,8 @@ class Plan:
     min_clients: int
     timeout: float
     on_round: OnRound | None
+    fedbuff: FedBuff | None = None
+    """Trains in place of `strategy`, which then only chooses the clients that evaluate."""
     columns: tuple[str, ...] | None = None
     """The order of a table's columns, where that is known before any client is asked."""
     uses_local_dp: bool = False
@@ -69,6 +71,11 @@ class Plan:
             self.strategy, secagg=bool(self.secagg), compression=compression
         )
         self._check_algorithm()
+        if self.fedbuff and self.secagg:
+            raise ConfigError(
+                "SecAgg+ needs all the clients of a sum to work at once, and under FedBuff they do "
+                "not. Leave out one of secagg and FedBuff."
+            )
         if not callable(self.config):
             self.round_config(1)
         if self.resume and self.run_dir is None:
@@ -87,6 +94,8 @@ class Plan:
 
     def why_no_uploads(self) -> str | None:
         """Why the strategy cannot go with an algorithm whose clients send tensors, if so."""
+        if self.fedbuff:
+            return "FedBuff's updates come from different rounds. Use a synchronous strategy."
         if wrapper := strategies.dp_wrapper(self.strategy):
             return f"{type(wrapper).__name__} would not noise them. Use local DP, or no DP."
         if layer := strategies.robust(self.strategy):

@@ -81,7 +81,7 @@ class Run:
         plan = self.plan
         return {
             "program digest": plan.program.digest,
-            "strategy": strategy_state.describe(plan.strategy),
+            "strategy": "FedBuff" if plan.fedbuff else strategy_state.describe(plan.strategy),
             "algorithm": self._half.describe(),
             "seed": plan.seed,
             "set of personal tensors": sorted(plan.schema.personal),

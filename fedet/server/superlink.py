@@ -25,6 +25,9 @@ class SuperLinkFleet:
     def open(self) -> Channel:
         return _Polling(self.grid)
 
+    def timeline(self) -> None:
+        return None
+
     def lap(self) -> None:
         return None
 

@@ -32,6 +32,34 @@ class Training(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+def training_record(
+    number: int,
+    replies: Sequence[Reply],
+    exchange: Exchange,
+    *,
+    metrics: dict[str, Any],
+    problem: str | None,
+    simulated_seconds: float | None,
+    epsilon: float | None = None,
+) -> RoundRecord:
+    """The record of a round's training. `problem` says why the model is unchanged, if it is."""
+    unchanged = [] if problem is None else [f"The model is unchanged: {problem}"]
+    return RoundRecord(
+        round=number,
+        updated=problem is None,
+        participants=tuple(reply.client for reply in replies),
+        failures=exchange.failures,
+        num_examples=sum(reply.metrics[COUNT] for reply in replies),
+        train_loss=weighted_means(reply.metrics for reply in replies).get(TRAIN_LOSS),
+        strategy_metrics={"train": metrics},
+        simulated_seconds=simulated_seconds,
+        bytes_down=exchange.bytes_down,
+        bytes_up=exchange.bytes_up,
+        epsilon=epsilon,
+        notes=(*notes_on(replies), *unchanged),
+    )
+
+
 class SynchronousTraining:
     """Waits for all the clients that a Flower strategy samples, and has it aggregate them."""
 
@@ -46,7 +74,7 @@ class SynchronousTraining:
         exchange = run.exchange("train")
         aggregator = aggregator_for(run.plan, run.driver, number, requests)
         replies: list[Reply] = []
-        metrics, unchanged = {}, []
+        metrics, problem = {}, None
         try:
             replies = self._gather(number, requests, exchange, aggregator)
             if not replies:
@@ -57,20 +85,15 @@ class SynchronousTraining:
                 self._advance(number, aggregate, replies)
             metrics = aggregate.metrics
         except NoUpdateError as error:
-            unchanged = [f"The model is unchanged: {error}"]
-        return RoundRecord(
-            round=number,
-            updated=not unchanged,
-            participants=tuple(reply.client for reply in replies),
-            failures=exchange.failures,
-            num_examples=sum(reply.metrics[COUNT] for reply in replies),
-            train_loss=weighted_means(reply.metrics for reply in replies).get(TRAIN_LOSS),
-            strategy_metrics={"train": metrics},
+            problem = str(error)
+        return training_record(
+            number,
+            replies,
+            exchange,
+            metrics=metrics,
+            problem=problem,
             simulated_seconds=run.fleet.lap(),
-            bytes_down=exchange.bytes_down,
-            bytes_up=exchange.bytes_up,
             epsilon=privacy.spent(run.plan),
-            notes=(*notes_on(replies), *unchanged),
         )
 
     def state_dict(self) -> None:

@@ -5,18 +5,19 @@ serialised values, so it may run here or in any other process.
 """
 
 import contextlib
+import functools
 import heapq
 import itertools
 import logging
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedet.server.fleet import Answer, Channel
+from fedet.server.fleet import Channel, Timeline
+from fedet.simulation.channels import AsComputed, Finished, InSimulatedTime
 from fedet.simulation.clock import Clock, unstamp
 from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
@@ -141,16 +142,21 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         asked = {key: self._waiting.pop(key) for key in list(message_ids) if key in self._waiting}
-        return [reply for _, reply in self._answer(asked, math.inf) if reply is not None]
+        answers = (finished.answer(math.inf) for finished in self._work_on(asked))
+        return [reply for _, reply in answers if reply is not None]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
-        answers = self._answer(self._with_ids(messages), timeout or math.inf)
-        return [reply for _, reply in answers if reply is not None]
+        channel = self.open()
+        channel.send(list(messages), timeout or math.inf)
+        return [reply for _, reply in iter(channel.receive, None) if reply is not None]
 
     def open(self) -> Channel:
-        return _Batches(lambda requests, timeout: self._answer(self._with_ids(requests), timeout))
+        return AsComputed(self._work, (self.clock or Clock()).advance)
+
+    def timeline(self) -> Timeline:
+        return InSimulatedTime(self._work)
 
     def lap(self) -> float | None:
         return None if self.clock is None else self.clock.lap()
@@ -166,49 +172,34 @@ class LocalGrid(Grid):
     def load_state_dict(self, states: Mapping[int, bytes]) -> None:
         self._states = dict(states)
 
-    def _answer(self, asked: Mapping[str, Message], timeout: float) -> Iterator[Answer]:
-        """Give each request with its reply as soon as that is ready."""
+    def _work(self, requests: Sequence[Message]) -> Iterator[Finished]:
+        return self._work_on(self._with_ids(requests))
+
+    def _work_on(self, asked: Mapping[str, Message]) -> Iterator[Finished]:
+        """Each request as soon as its node is done with it, and last those that got no reply."""
         costs = {key: self._cost(request.metadata.dst_node_id) for key, request in asked.items()}
-        first = heapq.nlargest(_ASKED_FIRST, costs, key=costs.__getitem__)
+        order = dict.fromkeys([*heapq.nlargest(_ASKED_FIRST, costs, key=costs.__getitem__), *asked])
         jobs = (
             Job(node, self.population, packet, self._states.get(node, b""))
-            for node, packet in encode_requests(
-                (k, asked[k]) for k in dict.fromkeys([*first, *costs])
-            )
+            for node, packet in encode_requests((key, asked[key]) for key in order)
         )
-        longest, unanswered = 0.0, dict(asked)
-        for outcome in self._execute(jobs):
-            if outcome.state or outcome.node in self._states:
-                self._states[outcome.node] = outcome.state
-            if outcome.reply is not None:
-                reply = decode_message(outcome.reply)
-                longest = max(longest, seconds := unstamp(reply))
-                if seconds <= timeout:
-                    yield Answer(unanswered.pop(reply.metadata.reply_to_message_id), reply)
-        if self.clock is not None:
-            self.clock.advance(min(longest, timeout))
-        yield from (Answer(request, None) for request in unanswered.values())
+        unanswered = dict(asked)
+        for outcome in self._execute(jobs) if asked else ():
+            commit = functools.partial(self._keep_state, outcome.node, outcome.state)
+            if outcome.reply is None:
+                commit()
+                continue
+            reply = decode_message(outcome.reply)
+            request = unanswered.pop(reply.metadata.reply_to_message_id)
+            yield Finished(request, reply, unstamp(reply), commit)
+        yield from (Finished(request, None, 0, lambda: None) for request in unanswered.values())
+
+    def _keep_state(self, node: int, state: bytes) -> None:
+        if state or node in self._states:
+            self._states[node] = state
 
     def _with_ids(self, messages: Iterable[Message]) -> dict[str, Message]:
         return {str(next(self._ids)): message for message in messages}
-
-
-class _Batches:
-    """A channel that works through each batch of requests before it starts on the next."""
-
-    def __init__(self, answer: Callable[[Sequence[Message], float], Iterator[Answer]]) -> None:
-        self._answer = answer
-        self._batches: deque[Iterator[Answer]] = deque()
-
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
-        self._batches.append(self._answer(requests, timeout))
-
-    def receive(self) -> Answer | None:
-        while self._batches:
-            if (answer := next(self._batches[0], None)) is not None:
-                return answer
-            self._batches.popleft()
-        return None
 
 
 @contextlib.contextmanager

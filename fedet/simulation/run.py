@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.algorithms import Algorithm
+from fedet.algorithms import Algorithm, FedBuff
 from fedet.checks import flag, whole
 from fedet.client.handler import ClientFn
 from fedet.client.store import ClientState, ContextStore
@@ -37,7 +37,7 @@ def simulate(
     partitions: Any,
     *,
     rounds: int = 10,
-    strategy: strategies.Strategy | None = None,
+    strategy: strategies.Strategy | FedBuff | None = None,
     algorithm: Algorithm | None = None,
     config: ConfigLike = None,
     test: Any = None,
@@ -132,7 +132,6 @@ def simulate(
         dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),
         speeds=per_client("speeds", speeds, population, rates=False),
     )
-    strategy = strategies.default_strategy() if strategy is None else strategy
     # Asked once a round, so that the history holds what the clients were sent.
     config_of: Any = functools.cache(config) if callable(config) else lambda _: config
 
@@ -174,10 +173,12 @@ def simulate(
     runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
     writer = None
     if run_dir is not None:
+        plan = server.plan
+        layers = [plan.fedbuff] if plan.fedbuff else strategies.layers(plan.strategy)
         settings = {
             "program": program.digest,
             "clients": population,
-            "strategy": [_describe(layer) for layer in strategies.layers(strategy)],
+            "strategy": list(map(_describe, layers)),
             "config": "a function of the round" if callable(config) else config,
             **options,
             "local_dp": protections.local_dp,
