@@ -10,9 +10,10 @@ import torch
 from fedet._version import __version__
 from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import Argument, emit_method
-from fedet.compiler.capture.trace import Problems, Trace
+from fedet.compiler.capture.trace import Trace
 from fedet.compiler.dry_run import DryRun
 from fedet.compiler.ir.sizes import Varying, number, spread
+from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task, dtype_name
 from fedet.program import Program
 from fedet.program import manifest as m

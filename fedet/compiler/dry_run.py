@@ -10,10 +10,12 @@ import torch
 from torch import nn
 
 from fedet.compiler.batching import Batching, find_batching
-from fedet.compiler.capture.layers import Layers
-from fedet.compiler.capture.trace import Problems
+from fedet.compiler.capture.layers import Layers, backward_nodes
 from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.precision import is_encoded
+from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import Task, dtype_name
+from fedet.compiler.wrappers import warn_of_opacus
 from fedet.errors import FedetWarning
 
 
@@ -29,30 +31,101 @@ class DryRun:
 
 def dry_run(task: Task) -> DryRun:
     """Raises `Problems` if there is no point in tracing; else returns any beside the facts."""
-    problems, layers = _static_problems(task), Layers(task.model)
-    if any(tensor.device.type != "cpu" for tensor in task.tensors().values()):
-        raise Problems([*problems, "The model is not on the CPU. Call model.cpu()."])
-    if any(map(nn.parameter.is_lazy, task.tensors().values())):
-        raise Problems([*problems, "The model has lazy parameters. Call it once before export."])
+    problems = _static_problems(task)
+    if unreadable := unreadable_tensors(task):
+        raise Problems([*problems, *unreadable])
     try:
-        with layers.watching():
-            buffers, found = _probe(task)
+        run_plainly(task, training=True)
+        buffers, found = _probe(task)
     except Problems as error:
-        raise Problems(problems + error.problems) from None
+        raise Problems(problems + error.problems) from error.__cause__
     except Exception as error:
-        cause = f"{layers.current} fails on the example in PyTorch itself: {error!r}"
+        cause = f"PyTorch runs the example once, but export's further runs fail with {error!r}."
         raise Problems([*problems, cause]) from error
+    warn_of_opacus(task.parts())
     _warn_if_all_eval(task.model)
     return DryRun(buffers, find_batching(task), (*problems, *found))
 
 
+def unreadable_tensors(task: Task) -> list[str]:
+    """Problems with tensors whose values a program cannot hold."""
+    tensors = task.tensors()
+    if any(tensor.is_meta for tensor in tensors.values()):
+        return ["The model has tensors on the meta device, with no values. Load all its weights."]
+    if any(not tensor.is_cpu for tensor in tensors.values()):
+        return ["The model is not on the CPU. Call model.cpu()."]
+    if any(map(nn.parameter.is_lazy, tensors.values())):
+        return ["The model has lazy parameters. Call it once before export."]
+    problems = []
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided:
+            problems.append(f"{name} is sparse, and ExecuTorch's tensors are not. Use to_dense().")
+        elif tensor.is_quantized:
+            problems.append(f"{name} is a quantised tensor of torch.ao. Use dequantize().")
+        elif tensor.is_inference():
+            problems.append(
+                f"{name} was made under torch.inference_mode, so autograd cannot train it. Freeze "
+                "it, or export a copy.deepcopy of the model."
+            )
+        elif is_encoded(tensor):
+            problems.append(
+                f"{name} is a trainable {type(tensor).__name__}, and ExecuTorch trains only plain "
+                "float32. Freeze it, or export the model with plain tensors."
+            )
+    return abridged(problems)
+
+
+def run_plainly(task: Task, *, training: bool) -> None:
+    """Run the example as the user would, and pass on what PyTorch raises or warns of."""
+    layers = Layers(task.model)
+    with (
+        with_state(task, {}, training=training),
+        warnings.catch_warnings(record=True, action="always") as caught,
+        layers.watching(),
+    ):
+        try:
+            loss = task.call(task.batch(task.batch_size))[0]
+            if training:
+                _check_loss(loss)
+                layers.follow_backward(loss)
+                torch.autograd.grad(loss, [*task.parameters.values()], allow_unused=True)
+        except Problems:
+            raise
+        except Exception as error:
+            cause = f"{layers.current} fails on the example in PyTorch itself: {error!r}"
+            raise Problems([cause]) from error
+    for said in {(str(said.message), said.category): said for said in caught}.values():
+        warnings.warn_explicit(said.message, said.category, said.filename, said.lineno)
+
+
+def _check_loss(loss: Any) -> None:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+        seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+        raise Problems([f"The loss is not a float scalar tensor: {seen}. Use reduction='mean'."])
+    if not loss.requires_grad:
+        raise Problems(["No trainable parameter reaches the loss. Look for a detach or no_grad."])
+    if any(node.name() == "CheckpointFunctionBackward" for node in backward_nodes(loss)):
+        reason = "A layer is checkpointed with use_reentrant=True, which hides its gradients"
+        raise Problems([f"{reason} from export. Pass use_reentrant=False."])
+
+
 def _static_problems(task: Task) -> list[str]:
-    problems = [
-        f"{name} is a trainable {dtype_name(p.dtype)} weight, and ExecuTorch trains only float32. "
-        "Call model.float(), or freeze it."
-        for name, p in task.parameters.items()
-        if p.dtype != torch.float32
-    ]
+    problems = abridged(
+        [
+            f"{name} is a trainable {dtype_name(p.dtype)} weight, and ExecuTorch trains only "
+            "float32. Call model.float(), or freeze it."
+            for name, p in task.parameters.items()
+            if p.dtype != torch.float32
+        ]
+    )
+    problems += abridged(
+        [
+            f"{name} has a hook that runs once its gradient is in .grad, which a program does not "
+            "have. Change the gradient with register_hook, or remove the hook."
+            for name, p in task.parameters.items()
+            if p._post_accumulate_grad_hooks
+        ]
+    )
     if not task.parameters:
         problems.append("Nothing is trainable. Set requires_grad=True on at least one parameter.")
     if isinstance(task.loss, nn.Module):
@@ -71,15 +144,6 @@ def _probe(task: Task) -> tuple[tuple[str, ...], list[str]]:
         before = {n: (t, t._version, t.detach().clone()) for n, t in task.tensors().items()}
         outside = _outside_state(task)
         loss = seeded_loss(task, task.batch(task.batch_size))
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            seen = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise Problems(
-                [f"The loss is not a float scalar tensor: {seen}. Use reduction='mean'."]
-            )
-        if not loss.requires_grad:
-            raise Problems(
-                ["No trainable parameter reaches the loss. Look for a detach or no_grad."]
-            )
         problems, changed = [], []
         for name, (tensor, version, value) in before.items():
             now = task.tensor(name)

@@ -8,9 +8,10 @@ import torch
 
 from fedet.checks import flag
 from fedet.compiler.assemble import assemble
-from fedet.compiler.capture.trace import MoreBuffers, Problems, Trace, trace_all
+from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.problems import Problems
 from fedet.compiler.scoring import reports_accuracy
 from fedet.compiler.task import Task
 from fedet.errors import ProgramError
@@ -20,7 +21,7 @@ from fedet.program import Program
 def export(
     model: torch.nn.Module,
     loss: Callable[..., torch.Tensor],
-    example: tuple[Any, Any],
+    example: Any,
     *,
     optimize: bool = True,
     accuracy_of: str | int | None = None,
@@ -33,7 +34,8 @@ def export(
         model: Its parameters with ``requires_grad`` are the ones that train.
         loss: Any function of the model's output and ``y`` that gives a scalar tensor.
         example: A batch ``(x, y)``, whose length is the program's largest batch size. ``x`` may be
-            a tuple or a dict of tensors, which become the model's arguments.
+            a tuple or a dict of tensors, which become the model's arguments. If ``x`` or the
+            whole example is a table, the program keeps the names of its columns.
         optimize: Whether to run on XNNPACK. Without it the program has no delegate, and is slow.
         accuracy_of: The output whose accuracy evaluation reports, by key or position. The default
             is the one that the loss compares with the labels. If that leaves doubt, there is no

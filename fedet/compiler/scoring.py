@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fedet.compiler.capture.trace import Problems, Trace
+from fedet.compiler.capture.trace import Trace
 from fedet.compiler.eager import with_state
+from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task, output_tensors
 from fedet.errors import FedetWarning
 

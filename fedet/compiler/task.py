@@ -1,26 +1,25 @@
 """The user's model, loss and example batch, and running them without leaving a mark."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import inspect
 import warnings
-from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fedet.compiler import precision, wrappers
+from fedet.compiler.example import as_tensor, read_example
 from fedet.compiler.internals import tree_flatten_with_path
+from fedet.compiler.problems import Problems, abridged
+from fedet.compiler.snapshot import reachable, restoring
 from fedet.data.batch import InputSpec
 from fedet.data.source import leaves, map_leaves
 from fedet.errors import ExportError
-
-_USUAL = {"float64": "float32", "int32": "int64", "int16": "int64"}
-"""What PyTorch's layers and losses take in place of these NumPy dtypes."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -37,6 +36,11 @@ class Task:
         example: Any,
         accuracy_of: str | int | None = None,
     ) -> None:
+        if isinstance(model, torch.export.ExportedProgram):
+            raise ExportError(
+                "The model is an ExportedProgram. Export the module that it was made from, or "
+                "else its .module()."
+            )
         if not isinstance(model, nn.Module) or not callable(loss):
             raise ExportError(
                 "export takes a torch.nn.Module and a function of (output, y), not a "
@@ -44,15 +48,18 @@ class Task:
             )
         if isinstance(loss, type):
             raise ExportError(f"The loss is a class. Pass an instance: {loss.__name__}().")
-        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-            raise ExportError("The model holds TorchScript. Export the module that was scripted.")
-        if not isinstance(example, tuple | list) or len(example) != 2:
-            raise ExportError(f"The example must be a pair (x, y), not {example!r:.80}.")
+        if problems := list(wrappers.conversion_problems(model)):
+            raise Problems(abridged(problems))
+        x, y, self._columns = read_example(example)
         self.model, self.loss = model, loss
         self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
+        self._training = True
+        self._stand_ins = _stand_ins(model, loss)
+        self._widens = any(old.dtype in precision.HALF for old, _ in self._stand_ins.values())
         self._order = list(self.state_dict())
-        x = map_leaves(_as_tensor, _tuples(example[0]), "x")
-        y = map_leaves(_as_tensor, _tuples(example[1]), "y")
+        convert = functools.partial(as_tensor, widen=self._widens)
+        x = map_leaves(convert, x, "x")
+        y = map_leaves(convert, y, "y")
         self._x, self._y = x, y
         self.example: dict[str, torch.Tensor] = leaves(x, "x") | leaves(y, "y")
         self.batch_size = next((len(t) for t in leaves(self._x, "x").values() if t.dim()), 0)
@@ -67,7 +74,8 @@ class Task:
         batched = shape[:1] == (self.batch_size,)
         sample = 0 if tensor.is_floating_point() or not tensor.numel() else int(tensor.min())
         dtype = dtype_name(tensor.dtype)
-        return InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
+        spec = InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
+        return dataclasses.replace(spec, columns=self._columns.get(name))
 
     def modules(self) -> list[nn.Module]:
         """Those of the model, and of the loss."""
@@ -77,12 +85,16 @@ class Task:
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The tensors of ``model.state_dict()`` themselves."""
         entries = self.model.state_dict(keep_vars=True).items()
-        return {name: tensor for name, tensor in entries if isinstance(tensor, torch.Tensor)}
+        return {name: self._used(t) for name, t in entries if isinstance(t, torch.Tensor)}
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Parameters and buffers in the order of `state_dict`, a tied one under its first name."""
         found = dict(self.model.named_parameters()) | dict(self.model.named_buffers())
-        return {name: found[name] for name in self._order if name in found} | found
+        found = {name: found[name] for name in self._order if name in found} | found
+        return {name: self._used(tensor) for name, tensor in found.items()}
+
+    def _used(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._stand_ins[id(tensor)][1] if id(tensor) in self._stand_ins else tensor
 
     def unregistered_tensors(self) -> dict[str, torch.Tensor]:
         """Tensors that no state holds: plain attributes, and the loss's buffers."""
@@ -119,46 +131,68 @@ class Task:
         return self.loss(output, y), outputs
 
     def forward(self, x: Any) -> Any:
+        """The model's output, in the mode of `running`."""
+        if not self._training:
+            self.model.eval()  # Only now, as it may write to weights: some merge their adapters.
         args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
         try:
-            inspect.signature(self.model.forward).bind(*args, **kwargs)
+            inspect.signature(wrappers.unwrapped(self.model).forward).bind(*args, **kwargs)
         except TypeError:  # Then the model takes the tuple or dict whole.
             args, kwargs = (x,), {}
         return self.model(*args, **kwargs)
 
+    def parts(self) -> list[Any]:
+        """The model's and the loss's modules, and the objects that they hold."""
+        return reachable([*self.modules(), self.loss])
+
     @contextlib.contextmanager
     def running(self, *, training: bool) -> Iterator[None]:
-        """Run on the plain code paths, then put back modes, attributes and random state."""
-        saved = [(part, copy.copy(part)) for m in self.modules() for part in _containers(vars(m))]
-        fast_path = torch.backends.mha.get_fastpath_enabled()
+        """Run on the plain float32 code paths, then put back all that the user's code changed."""
+        parts, fast_path = self.parts(), torch.backends.mha.get_fastpath_enabled()
+        state = {*map(id, self.tensors().values()), *self._stand_ins}
         with (
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
+            restoring(parts, spared=state),
             torch.set_grad_enabled(training),
-            torch.random.fork_rng(devices=[]),
+            torch.compiler.set_stance("force_eager"),
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),
             torch.backends.opt_einsum.flags(enabled=False),
             sdpa_kernel(SDPBackend.MATH),
         ):
+            wrappers.bypass(parts)
+            for module in self.modules() if self._stand_ins else ():
+                for name, tensor in _own_tensors(module, recurse=False):
+                    setattr(module, name, self._used(tensor))
+            was_training, self._training = self._training, training
             try:
                 torch.backends.mha.set_fastpath_enabled(False)
-                if not training:
-                    self.model.eval()
-                yield
+                with precision.FullPrecision(widen=self._widens):
+                    yield
             finally:
                 torch.backends.mha.set_fastpath_enabled(fast_path)
-                for part, contents in saved:
-                    part.clear()
-                    (part.update if hasattr(part, "update") else part.extend)(contents)
+                self._training = was_training
 
 
-def _containers(part: Any, depth: int = 3) -> Iterator[Any]:
-    """What a module may fill as it runs: its attributes, its hooks, and lists and caches."""
-    if type(part) in (dict, OrderedDict, defaultdict, list, deque, set):
-        yield part
-        for item in (part.values() if isinstance(part, dict) else part) if depth > 1 else ():
-            yield from _containers(item, depth - 1)
+def _own_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, torch.Tensor]]:
+    options: dict[str, Any] = {"recurse": recurse, "remove_duplicate": recurse}
+    return [*module.named_parameters(**options), *module.named_buffers(**options)]
+
+
+def _stand_ins(*roots: Any) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+    """Each frozen tensor that needs a plain float32 one in its place, and that one, by its id."""
+    found, problems = {}, []
+    for root in (root for root in roots if isinstance(root, nn.Module)):
+        for name, tensor in _own_tensors(root, recurse=True):
+            try:
+                if (plain := precision.stand_in(tensor)) is not None:
+                    found[id(tensor)] = tensor, plain
+            except ValueError as error:
+                problems.append(f"{name} {error}.")
+    if problems:
+        raise Problems(abridged(problems))
+    return found
 
 
 def output_tensors(output: Any) -> dict[str, torch.Tensor]:
@@ -174,26 +208,6 @@ def _plain(output: Any) -> Any:
     if dataclasses.is_dataclass(output):
         return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     return output
-
-
-def _tuples(tree: Any) -> Any:
-    """A ``DataLoader`` gives several inputs as a list."""
-    is_group = isinstance(tree, list) and tree and isinstance(tree[0], torch.Tensor)
-    return tuple(tree) if is_group else tree
-
-
-def _as_tensor(name: str, value: Any) -> torch.Tensor:
-    try:
-        if not isinstance(value, torch.Tensor):
-            array = np.array(value)
-            value = torch.from_numpy(array.astype(_USUAL.get(array.dtype.name, array.dtype)))
-        tensor = value.detach().cpu().clone(memory_format=torch.contiguous_format)
-        sound = (tensor.numpy() < np.inf).all()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise ExportError(f"The example's {name} is not a plain tensor: {error}") from error
-    if not sound:
-        raise ExportError(f"The example's {name} holds NaN or inf. Only a mask's -inf is allowed.")
-    return tensor
 
 
 def _label(path: Sequence[Any]) -> str:

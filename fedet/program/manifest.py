@@ -113,8 +113,6 @@ class Manifest:
         """What the targets are called in a file of examples, if the program takes any."""
         return None if self.features == self.inputs else "y"
 
-    _target_name = target_name
-
     @property
     def is_stock(self) -> bool:
         """Whether ExecuTorch's own recipe made the program, and not `fedet.export`."""

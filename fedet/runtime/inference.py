@@ -33,14 +33,14 @@ def evaluate(
     total, weight, correct, counted = 0.0, 0, 0, 0
     kept: dict[int, list[np.ndarray]] = {i: [] for chosen in wanted.values() for i, _ in chosen}
     targets: list[Any] = []
-    rng, others = np.random.default_rng(0), [weights] if weights else []
+    rng = np.random.default_rng(0)
     for batches, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
         for arrays, rows in batches:
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
             else:
                 noise = draw(manifest.eval_noise, rows, rng)
-                loss, *outputs = session.infer(EVALUATE, arrays, noise, *others)
+                loss, *outputs = session.infer(EVALUATE, arrays, noise, weights)
             hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
             # Where every target is ignored, the mean loss is 0 / 0.
@@ -75,9 +75,9 @@ def predict(
     index, axis = _choose(manifest, output)
     if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
         raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
-    rng, others = np.random.default_rng(0), [weights] if weights else []
+    rng = np.random.default_rng(0)
     parts = [
-        session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng), *others)[index].copy()
+        session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng), weights)[index].copy()
         for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
         for arrays, rows in batches
     ]

@@ -11,6 +11,17 @@ from torch import Tensor, nn
 from fedet.compiler.internals import next_autograd_number
 
 
+def backward_nodes(loss: Tensor) -> Iterator[Any]:
+    """The nodes of autograd's graph behind ``loss``, without its leaves."""
+    seen: set[Any] = {None}
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) not in seen and node.next_functions:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            yield node
+
+
 class Layers:
     def __init__(self, model: nn.Module) -> None:
         self._names = {
@@ -30,14 +41,9 @@ class Layers:
 
     def follow_backward(self, loss: Tensor) -> None:
         """Autograd numbers its nodes as it makes them, which tells the layer that each is from."""
-        seen: set[Any] = {None}
-        pending: list[Any] = [loss.grad_fn]
-        while pending:
-            if (node := pending.pop()) not in seen and node.next_functions:
-                seen.add(node)
-                pending += [following for following, _ in node.next_functions]
-                layer = self._history[bisect.bisect_right(self._numbers, node._sequence_nr()) - 1]
-                node.register_prehook(partial(self._enter_backward, layer))
+        for node in backward_nodes(loss):
+            layer = self._history[bisect.bisect_right(self._numbers, node._sequence_nr()) - 1]
+            node.register_prehook(partial(self._enter_backward, layer))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         self._stack.append(self._names[module])

@@ -18,8 +18,8 @@ from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
+from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
-from fedet.errors import ExportError
 
 _log = logging.getLogger("fedet.compiler")
 
@@ -39,15 +39,6 @@ class Trace:
     @property
     def results(self) -> list[Node]:
         return [self.loss, *self.outputs.values(), *self.buffers.values(), *self.gradients.values()]
-
-
-class Problems(ExportError):
-    def __init__(self, problems: Iterable[str]) -> None:
-        self.problems = list(dict.fromkeys(problems))
-        super().__init__("The model cannot be exported:\n- " + "\n- ".join(self.problems))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.problems,)
 
 
 class MoreBuffers(BaseException):
