@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from typing import cast
 
 import torch
 from torch._decomp import decomposition_table
@@ -36,6 +37,7 @@ __all__ = [
     "PTEFile",
     "ShapeEnv",
     "TorchDispatchMode",
+    "at_largest_batch",
     "decomposition_table",
     "enable_python_dispatcher",
     "next_autograd_number",
@@ -50,6 +52,11 @@ __all__ = [
 ]
 
 next_autograd_number = torch._C._autograd._get_sequence_nr
+
+
+def at_largest_batch(size: int | torch.SymInt) -> int:
+    """A traced size at the trace's largest batch. Unlike ``int(size)``, this does not fix it."""
+    return size if isinstance(size, int) else int(cast(int, size.node.hint))
 
 
 @contextlib.contextmanager

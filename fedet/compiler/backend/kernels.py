@@ -11,6 +11,8 @@ _names = functools.cache(kernels)
 @functools.cache
 def kernel_for(op: Any) -> Any:
     """The overload of ``op`` that writes into ``out`` arguments, if ExecuTorch can run it."""
+    if any(str(result.type) == "List[Tensor]" for result in op._schema.returns):
+        return None  # The splits. Their rules and decompositions serve instead.
     options = {"dtype", "layout", "device", "pin_memory"}
 
     def signature(overload: Any) -> list[tuple[str, str]]:

@@ -11,7 +11,7 @@ from fedet.compiler.backend.container import Container, tensor_value
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.backend.schedule import Step, own_outputs, schedule
 from fedet.compiler.internals import pte_schema as pte
-from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, VIEW, Graph, Node
+from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node
 from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
 
 
@@ -260,7 +260,7 @@ def _account(summary: Summary, step: Step, instruction: int) -> None:
     nodes = [node for node in step.nodes if node.op not in (VIEW, ITEM, LOOKUP)]
     work = {
         node: numel(node.shape) * 2 * largest(node.args[-2].shape[-1])
-        if node.op in xnnpack.PRODUCTS
+        if node.op in PRODUCTS
         else max(numel(n.shape) for n in (node, *node.operands)) * _computes(node)
         for node in nodes
     }

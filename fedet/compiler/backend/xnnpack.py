@@ -10,7 +10,7 @@ import torch
 
 from fedet.compiler.internals import serialize_xnnpack_binary
 from fedet.compiler.internals import xnn_schema as xnn
-from fedet.compiler.ir.graph import Node, aten
+from fedet.compiler.ir.graph import PRODUCTS, Node, aten
 from fedet.compiler.ir.sizes import is_static, largest
 
 _INPUT, _OUTPUT, _INTERNAL = 1, 2, 0xFFFFFFFF
@@ -33,12 +33,12 @@ _PLAIN = {
     aten.gelu.default: xnn.XNNGelu,
     aten.sigmoid.default: xnn.XNNSigmoid,
     aten.tanh.default: xnn.XNNTanh,
-    aten.sqrt.default: xnn.XNNSquareRoot,
     aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
     aten._softmax.default: xnn.XNNSoftmax,
 }
-PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _OTHERS = (*PRODUCTS, aten.permute_copy.default, aten.mean.dim)
+_DROPS_NAN = aten.exp.default, aten.maximum.default, aten.minimum.default
+# Its square root is left out. That is NaN at infinity, and wrong near the largest float.
 
 
 def supports(node: Node) -> bool:
@@ -47,6 +47,8 @@ def supports(node: Node) -> bool:
     if node.op is aten.clamp.default and not is_static(node.args):
         return False
     if node.op is aten.rsqrt.default and node.wild:  # An iteration, which zero may upset.
+        return False
+    if node.op in _DROPS_NAN and any(operand.wild for operand in node.operands):
         return False
     return all(
         n.dtype == torch.float32 and 0 < len(n.shape) <= _MAX_RANK and 0 not in n.shape

@@ -9,14 +9,7 @@ from typing import Any
 import torch
 
 from fedet.compiler.internals import ConstantSource, FakeTensor, ShapeEnv
-from fedet.compiler.ir.sizes import number
-
-
-class Narrowed(BaseException):
-    """The model took a decision that holds for only some batch sizes. Trace again with those."""
-
-    def __init__(self, sizes: tuple[int, ...]) -> None:
-        self.sizes = sizes
+from fedet.compiler.ir.sizes import Narrowed, Varying, number
 
 
 class BatchSize:
@@ -51,6 +44,14 @@ class BatchSize:
             held = [n for n in self.sizes if n > 1 and self._at(guard.expr, n, bool)]
             if len(held) < len(self.sizes) - (1 in self.sizes) or not self.rows.node.expr.is_Symbol:
                 raise Narrowed(tuple(held))
+
+    def require(self, *lengths: Any) -> None:
+        """Raise `Narrowed` if an axis is empty at only some sizes, as that of ``x[2:]`` is."""
+        for length in lengths:
+            if isinstance(length, Varying) and min(length.values) < 1:
+                is_empty = [n < 1 for n in length.values]
+                pairs = zip(self.sizes, is_empty, strict=True)
+                raise Narrowed(tuple(size for size, empty in pairs if empty == is_empty[-1]))
 
     def _at(self, expression: Any, rows: int, kind: type) -> Any:
         try:

@@ -1,49 +1,56 @@
 """Builds a graph from the ATen operators that PyTorch runs on shape-only tensors."""
 
 import traceback
-from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-import fedet.compiler.ops
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.capture.batch_size import BatchSize
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.memory import Storage, Window
+from fedet.compiler.capture.refusals import (
+    NO_KERNEL,
+    READS_DATA,
+    SHAPE_FROM_DATA,
+    Call,
+    explain,
+    users_line,
+)
 from fedet.compiler.internals import (
     FakeTensor,
     TorchDispatchMode,
+    decomposition_table,
     real_tensors,
 )
 from fedet.compiler.ir.graph import UNSUPPORTED, Graph, aten, evaluate, flatten, substitute
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.fallback import call_kernel
+from fedet.compiler.ops.precision import lower_in_float32
 from fedet.compiler.ops.random import FORMULAS, noise_input
 from fedet.compiler.ops.registry import DECOMPOSITIONS, RULES, Result
 from fedet.compiler.ops.shapes import cast
 
 _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 _TWINS: dict[str, Any] = {"convert_element_type": torch.Tensor.to, "copy_to": torch.Tensor.copy_}
-_READS_DATA = (
-    "turns a tensor's value into a Python value, so the computation depends on the data. Keep it "
-    "a tensor, and use torch.where in place of `if`"
-)
-_SHAPE_FROM_DATA = (
-    "gives a shape that depends on the data. Keep the shape fixed, and multiply by a mask or use "
-    "torch.where"
-)
-_NO_KERNEL = "has no ExecuTorch kernel. Build it from other operators, or move it out of the model"
 
 
 class Refusal(BaseException):
     """Tracing cannot go on. The recorder's ``problems`` say why."""
 
 
+class Lowered(NamedTuple):
+    """A ``call`` on `Value`s and its ``results``, made for the model's own call in ``layer``."""
+
+    layer: str
+    own: Call
+    call: Call
+    results: list[Value | None]
+
+
 class Recorder(TorchDispatchMode):
-    """Lowers each operator by a rule, an ExecuTorch kernel or a decomposition, in that order."""
+    """Lowers an operator by our decomposition, a rule, a kernel or PyTorch's decomposition."""
 
     def __init__(self, batch: BatchSize, layers: Layers) -> None:
         super().__init__()
@@ -52,8 +59,8 @@ class Recorder(TorchDispatchMode):
         self.overwritten: list[torch.Tensor] = []
         """Real tensors, such as buffers, that the model wrote to."""
         self._batch, self._layers = batch, layers
-        self._stack: list[Any] = []  # The model's own operator, then those it decomposes into.
-        self._failed: Any = None  # The model's operator that the latest exception came through.
+        self._stack: list[Call] = []  # The model's own call, then those it decomposes into.
+        self._failed: Call | None = None  # The model's call that the latest exception came through.
         self._storages: dict[Any, Storage] = {}
         self._stand_ins: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
         self._real: dict[Any, torch.Tensor] = {}
@@ -88,11 +95,11 @@ class Recorder(TorchDispatchMode):
         self._batch.confirm()
         self.graph.origin = self._layers.current
         fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
-        self._stack.append(func)
+        self._stack.append(Call(func, fakes, dict(options)))
         try:
             result, self._failed = self._record(func, fakes, options), None
         except Exception:
-            self._failed = func
+            self._failed = self._stack[-1]
             raise
         finally:
             self._stack.pop()
@@ -100,9 +107,13 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
+        is_new = sum(call.op is func for call in self._stack) == 1
         with self:
             if func in FORMULAS:
                 return FORMULAS[func](self._draw, *args, **kwargs)
+            ours = DECOMPOSITIONS.get(func) if is_new else None
+            if ours and (result := ours(*args, **kwargs)) is not NotImplemented:
+                return result
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result  # An operator that is defined by others, such as reshape.
         if torch.Tag.data_dependent_output in func.tags:
@@ -113,12 +124,15 @@ class Recorder(TorchDispatchMode):
         if func._schema.is_mutable:
             return self._in_place(func, args, kwargs)
         if torch.Tag.dynamic_output_shape in func.tags and _selects_by_data(func, args):
-            self.problems.append(self._problem(_SHAPE_FROM_DATA))
+            self.problems.append(self._problem(SHAPE_FROM_DATA))
             raise Refusal
         if torch.Tag.nondeterministic_seeded in func.tags:
             return self._lower(func, args, kwargs, self._unsupported)
         if func in RULES and (result := self._lower(func, args, kwargs, _by_rule)) is not None:
             return result
+        if torch.Tag.view_copy in func.tags and (view := _viewing(func)):
+            with self:
+                return substitute(view(*args, **kwargs), torch.clone, torch.Tensor)
         if func.is_view:
             copy = _copying(func)  # Without one, `read` works the view out from its strides.
             return (
@@ -129,9 +143,8 @@ class Recorder(TorchDispatchMode):
         if kernel_for(func):
             return self._lower(func, args, kwargs, partial(call_kernel, func))
         # PyTorch's decompositions end in "prims", which mostly have an ATen twin.
-        is_new = self._stack.count(func) == 1
         twin = func.namespace == "prims" and _TWINS.get(name, getattr(torch, name, None))
-        if is_new and (decomposition := twin or DECOMPOSITIONS.get(func)):
+        if is_new and (decomposition := twin or decomposition_table.get(func)):
             with self:
                 if (result := decomposition(*args, **kwargs)) is not NotImplemented:
                     return result
@@ -146,22 +159,27 @@ class Recorder(TorchDispatchMode):
             None if fake is None else Result(self.graph, func, self._window(fake).shape, fake.dtype)
             for fake in fakes
         ]
+        self._batch.require(*(size for out in outs if out for size in out.shape))
         operands, options = substitute((args, kwargs), self._operand, torch.Tensor | _SYMBOLIC)
-        if (values := lowering(outs, operands, options)) is NotImplemented:
+        if (values := lower_in_float32(lowering, outs, operands, options)) is NotImplemented:
             return None
-        values = [values] if isinstance(values, Value) else values
         for fake, value in zip(fakes, values, strict=True):
             if fake is not None:
                 self.bind(fake, value)
+        results = [value if out else None for out, value in zip(outs, values, strict=True)]
+        call = Call(func, operands, options)
+        self.graph.lowered.append(Lowered(self.graph.origin, self._stack[0], call, results))
         return result
 
     def _in_place(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target = kwargs.pop("out", args[0])
-        family = getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None)
+        name = func.overloadpacket.__name__  # Such as add_, or __irshift__.
+        name = name.replace("__i", "__") if name.startswith("__i") else name.removesuffix("_")
+        family = getattr(aten, name, None)
         if func is aten.copy_.default:
             result = args[1]
         elif family is None or (family is func.overloadpacket and target is args[0]):
-            self.problems.append(self._problem(_NO_KERNEL))
+            self.problems.append(self._problem(NO_KERNEL))
             return target
         else:
             with self:
@@ -179,7 +197,7 @@ class Recorder(TorchDispatchMode):
             constants = substitute(values, lambda value: evaluate(value.dense()), Value)
             with real_tensors():
                 return func(*constants)
-        self.problems.append(self._problem(_READS_DATA))
+        self.problems.append(self._problem(READS_DATA))
         if len(self.problems) > 50:  # The guess below may keep a loop going.
             raise Refusal
         is_test = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
@@ -187,24 +205,25 @@ class Recorder(TorchDispatchMode):
 
     def _unsupported(self, outs: list[Result], operands: list[Any], _: Any) -> list[Any]:
         nodes = [value.node for value in flatten(operands) if isinstance(value, Value)]
-        args = (self._problem(_NO_KERNEL), nodes)
+        args = (self._problem(NO_KERNEL), nodes)
         return [o and Value.of(self.graph.add(UNSUPPORTED, args, o.shape, o.dtype)) for o in outs]
 
     def failure(self, error: Exception) -> str:
         """The problem behind an exception that ended the trace."""
+        layer, place = self._layers.current, users_line(traceback.extract_tb(error.__traceback__))
         if self._failed is not None:
-            what = f"{self._failed.overloadpacket} cannot be compiled in this form ({error!r:.200})"
-            what += ". Build it from other operators, with fixed shapes"
-        elif isinstance(error, NotImplementedError):
+            why = f"cannot be compiled in this form ({error!r:.200})"
+            way = "Build it from other operators, with fixed shapes"
+            return explain(layer, [self._failed], (why, way), place)
+        if isinstance(error, NotImplementedError):
             what = f"this cannot be compiled: {error}"
         else:
             what = f"tracing failed with {error!r:.200}. Use only tensor operators, and not NumPy"
-        place = _users_line(traceback.extract_tb(error.__traceback__))
-        return f"{self._layers.current}: {what}.{place}"
+        return f"{layer}: {what}.{place}"
 
-    def _problem(self, reason: str) -> str:
-        place = _users_line(traceback.extract_stack())
-        return f"{self.graph.origin}: {self._stack[0].overloadpacket} {reason}.{place}"
+    def _problem(self, reason: tuple[str, str]) -> str:
+        place = users_line(traceback.extract_stack())
+        return explain(self.graph.origin, self._stack, reason, place)
 
     def _draw(self, distribution: str, shape: Any) -> torch.Tensor:
         fake = torch.empty(shape)
@@ -231,17 +250,6 @@ class Recorder(TorchDispatchMode):
         return Window(shape, strides, resolve(fake.storage_offset()))
 
 
-def _users_line(frames: Iterable[traceback.FrameSummary]) -> str:
-    """The innermost line, within the model or the loss, that is neither PyTorch's nor fedet's."""
-    ours, theirs, found = str(Path(fedet.__file__).parent), str(Path(torch.__file__).parent), None
-    for frame in frames:
-        if frame.name == "_run" and frame.filename.startswith(ours):
-            found = ""
-        elif found is not None and not frame.filename.startswith((ours, theirs, "<frozen")):
-            found = f" See {Path(frame.filename).name}, line {frame.lineno}."
-    return found or ""
-
-
 def _identity(real: torch.Tensor) -> Any:
     return real.untyped_storage(), real.storage_offset(), real.shape, real.stride(), real.dtype
 
@@ -256,6 +264,11 @@ def _copying(view: Any) -> Any:
     family = getattr(aten, f"{view.overloadpacket.__name__}_copy", None)
     copy = getattr(family, view._overloadname, None)
     return copy if copy and family is not aten.as_strided_copy and kernel_for(copy) else None
+
+
+def _viewing(copy: Any) -> Any:
+    family = getattr(aten, copy.overloadpacket.__name__.removesuffix("_copy"), None)
+    return getattr(family, copy._overloadname, None)
 
 
 def _by_rule(outs: list[Result], operands: list[Any], options: dict[str, Any]) -> Any:

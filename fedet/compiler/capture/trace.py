@@ -57,8 +57,9 @@ def trace_all(
             attempt = left = tuple(size for size in left if size not in attempt)
         except Narrowed as narrowed:
             _log.debug("A trace holds only for batch sizes %s", narrowed.sizes, exc_info=True)
+            fewer = narrowed.sizes if 0 < len(narrowed.sizes) < len(attempt) else attempt[-1:]
             # Suspect len(x) first, which can be helped.
-            attempt, patched = narrowed.sizes if patched else attempt, True
+            attempt, patched = fewer if patched else attempt, True
     return traces
 
 

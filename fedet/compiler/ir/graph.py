@@ -21,10 +21,12 @@ LOOKUP = "lookup"  # (Varying,): a one-element tensor that depends on the batch 
 ITEM = "item"  # (node, position): one result of an operator that has several
 UNSUPPORTED = "unsupported"  # (reason, operands): a reason to refuse, if the result is needed
 VIEW = aten.view.default
+PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
 
 _SINGULAR = {aten.log, aten.log1p, aten.log2, aten.log10, aten.exp, aten.expm1, aten.pow}
 _SINGULAR |= {aten.sqrt, aten.reciprocal, aten.tan, aten.atanh, aten.logit, aten.sinh, aten.cosh}
 _SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
+_SINGULAR |= {aten.fmod, aten.remainder, aten.floor_divide}
 _BOUNDED = {aten.mm, aten.addmm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
 
 
@@ -43,6 +45,8 @@ class Node:
     """Whether the value follows from constants alone."""
     wild: bool = False
     """Whether sound data can make this infinite or NaN, as a division or a mask of -inf does."""
+    mixed: bool = False
+    """Whether it comes from a matrix product. Until one, data often holds exact whole numbers."""
     results: tuple[tuple[Shape, torch.dtype], ...] = ()
     """For an operator with several results, the shape and dtype of each."""
 
@@ -95,6 +99,8 @@ class Graph:
         """The distribution and the count of each random input."""
         self.products: Counter[Node] = Counter()
         """How many matrix products have read each node."""
+        self.lowered: list[Any] = []
+        """Each operator that the recorder turned into nodes, to find the cause of a mismatch."""
         self._seen: dict[Any, Node] = {}
 
     def add(
@@ -120,6 +126,7 @@ class Graph:
             and is_static(leaves + node.shape)
         )
         node.wild = dtype.is_floating_point and _is_wild(node, leaves)
+        node.mixed = dtype.is_floating_point and (op in PRODUCTS or any(x.mixed for x in operands))
         if shared:
             self._seen[key] = node
         self.nodes.append(node)
@@ -158,6 +165,8 @@ def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
     if family in _BOUNDED:
         return False
     if family in _SINGULAR or (family is aten.div and not _is_positive(node.args[1])):
+        return True
+    if family is aten._to_copy and node.dtype == torch.float16:  # It ends at 65,504.
         return True
     if family is aten.rsqrt:  # Normalisation adds an epsilon first.
         total = node.args[0].base

@@ -11,6 +11,13 @@ from dataclasses import dataclass
 from typing import Any
 
 
+class Narrowed(BaseException):
+    """The model took a decision that holds for only some batch sizes. Trace again with those."""
+
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        self.sizes = sizes
+
+
 def _lifted(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: "Varying", other: Any) -> Any:
         if not isinstance(other, int | float | Varying):

@@ -5,14 +5,18 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.graph import VIEW, aten
+from fedet.compiler.ir.sizes import largest
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.elementwise import clamp
 from fedet.compiler.ops.masks import greater, is_tame, where
-from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.registry import Result, rule
+from fedet.compiler.ops.reductions import LONG, total
+from fedet.compiler.ops.registry import Result, decomposes, rule
+from fedet.compiler.ops.shapes import cast
 
 _LARGEST = torch.finfo(torch.float32).max
+SATURATED = 1000.0
+"""Beyond this a sigmoid is 0 or 1. Far beyond, XNNPACK's is NaN."""
 
 
 def _bounded(x: Value) -> Value:
@@ -36,6 +40,20 @@ def _leaky_relu(_: Result, x: Value, slope: float = 0.01) -> Value:
     return clamp(x, 0, None) + clamp(x, None, 0) * slope
 
 
+def _sigmoid(x: Value) -> Value:
+    source = x.node
+    while source.op in (VIEW, aten.slice_copy.Tensor):
+        source = source.args[0]
+    if source.op is not aten.clamp.default or source.args[1:] != (-SATURATED, SATURATED):
+        x = clamp(x, -SATURATED, SATURATED)  # XNNPACK fuses it into a sum or a product before it.
+    return pointwise(aten.sigmoid.default, x)
+
+
+@rule(aten.sigmoid.default)
+def _plain_sigmoid(out: Result, x: Value) -> Value:
+    return _sigmoid(cast(x, out.dtype))
+
+
 @rule(aten.sigmoid_backward.default)
 def _sigmoid_backward(_: Result, grad: Value, y: Value) -> Value:
     return grad * ((1 - y) * y)
@@ -46,16 +64,21 @@ def _tanh_backward(_: Result, grad: Value, y: Value) -> Value:
     return grad * (1 - y * y)
 
 
+@decomposes(aten._prelu_kernel.default)
+def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
+    return x.clamp(min=0) + x.clamp(max=0) * slope
+
+
 @rule(aten.silu.default)
 def _silu(_: Result, x: Value) -> Value:
-    return x * pointwise(aten.sigmoid.default, x)
+    return x * _sigmoid(x)
 
 
 @rule(aten.gelu.default)
 def _gelu(_: Result, x: Value, approximate: str = "none") -> Value:
     if approximate == "none":
         return pointwise(aten.gelu.default, x)
-    return x * pointwise(aten.sigmoid.default, (x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
+    return x * _sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
 
 
 @rule(aten.gelu_backward.default)
@@ -78,6 +101,10 @@ def _softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
     node = x.dense(order)
     op = aten._log_softmax.default if out.op is aten._log_softmax.default else aten._softmax.default
     result = Value.of(x.graph.add(op, (node, x.ndim - 1, False), node.shape, x.dtype), order)
+    if op is aten._log_softmax.default and largest(x.shape[axis]) > LONG:
+        # The kernel's one long sum leaves the probabilities adding up to not quite 1.
+        chances = pointwise(aten.exp.default, _bounded(result) if is_tame(x) else result)
+        result -= pointwise(aten.log.default, total(chances, [axis]))
     return _bounded(result) if is_tame(x) else result
 
 

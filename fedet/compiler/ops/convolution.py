@@ -26,6 +26,8 @@ _TILE = 64 * 1024
 """Floats of patches made at a time: they and XNNPACK's copy of them should fit the L2 cache."""
 _COLUMNS = 128
 """The fewest columns in a tile, so that a pass over the weights is worth its while."""
+_LONGEST = 32 * 1024
+"""The most columns where nothing is gathered. A weight's gradient adds them up in one run."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def _patches(planes: Value, table: np.ndarray, groups: int) -> Iterator[tuple[np
     (channels, _, batch), (taps, windows) = planes.shape, table.shape
     planes, table = zero_extended(planes, 1, table)
     columns = max(_TILE // (channels * taps), _COLUMNS // groups)
-    count = 1 if taps == 1 else math.ceil(windows / max(columns // largest(batch), 1))
+    columns = _LONGEST if taps == 1 else columns
+    count = math.ceil(windows / max(columns // largest(batch), 1))
     for run in np.array_split(np.arange(windows), count):
         patches = take(planes, 1, table[:, run].reshape(-1), shared=False)
         yield run, patches.reshape(groups, channels // groups * taps, len(run) * batch)

@@ -81,6 +81,8 @@ def _pow(out: Result, x: Value, exponent: Any) -> Value:
 def _clamp(out: Result, x: Value, low: Any = None, high: Any = None) -> Value:
     if out.op is aten.hardtanh.default:
         low, high = -1 if low is None else low, 1 if high is None else high
+        if not out.dtype.is_floating_point:
+            low, high = int(low), int(high)
     return clamp(cast(x, out.dtype), low, high)
 
 

@@ -11,9 +11,10 @@ from fedet.compiler.internals import real_tensors
 from fedet.compiler.ir.graph import INPUT, Graph, aten, evaluate_array
 from fedet.compiler.ir.sizes import is_static
 from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ops.fallback import call_kernel
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.registry import Result, decomposes, replaces, rule
+from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, full, narrow, pad, with_size
 
 _ONE_HOT_ROWS = 256
@@ -100,11 +101,11 @@ def _index_select(out: Result, x: Value, axis: int, index: Value) -> Value:
     return take(x, axis % x.ndim, _flat(index))
 
 
-@rule(aten.gather.default, aten.scatter.value, aten.scatter.src)
-def _along_axis(_: Result, x: Value, axis: int, index: Value, *__: Any, **___: Any) -> Any:
+@rule(aten.gather.default, aten.scatter.value, aten.scatter.src, aten.scatter_add.default)
+def _along_axis(out: Result, x: Value, axis: int, index: Value, *rest: Any, **options: Any) -> Any:
     if x.ndim:
         note_limit(index, x.shape[axis])
-    return NotImplemented
+    return call_kernel(out.op, [out], [x, axis, cast(index, torch.int64), *rest], options)
 
 
 @rule(aten.index.Tensor)
@@ -116,7 +117,11 @@ def _index(_: Result, x: Value, indices: list[Value | None]) -> Any:
 
 
 @rule(aten.index_add.default)
-def _index_add(_: Result, base: Value, axis: int, index: Value, x: Value, alpha: Any = 1) -> Value:
+def _index_add(
+    out: Result, base: Value, axis: int, index: Value, x: Value, alpha: Any = 1
+) -> Value:
+    if not x.ndim:
+        return _index_add(out, base.reshape(1), 0, index, x.reshape(1), alpha).reshape()
     axis %= x.ndim
     size = base.shape[axis]
     if index.node.known and is_static((size, *index.shape)):
@@ -157,13 +162,6 @@ def one_hot(index: Value, classes: int) -> Value:
     steps = index.graph.add(aten.arange.default, (classes,), (classes,), torch.float32, options)
     distance = pointwise(aten.abs.default, column - Value.of(steps))
     return pointwise(aten.clamp.default, 1 - distance, extra=(0, None))
-
-
-@decomposes(aten.diagonal_backward.default)
-def _diagonal_backward(grad: torch.Tensor, shape: Any, offset: int, a: int, b: int) -> torch.Tensor:
-    if offset or shape[a] != shape[b]:
-        return NotImplemented
-    return torch.diag_embed(grad, 0, a, b)
 
 
 @replaces(torch.Tensor.fill_diagonal_)

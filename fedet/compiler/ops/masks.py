@@ -17,6 +17,7 @@ from fedet.compiler.ops.shapes import cast, full
 
 _GREATER, _NOT = aten.gt.Tensor, aten.logical_not.default
 _AND, _OR = aten.logical_and.default, aten.logical_or.default
+_ARITHMETIC = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.neg.default
 
 
 def greater(a: Any, b: Any) -> Value:
@@ -79,7 +80,25 @@ def _exact(condition: Value, a: Any, b: Any, dtype: torch.dtype) -> Value:
 @rule(aten.where.self)
 def _where(out: Result, condition: Value, a: Any, b: Any) -> Value:
     a, b = (as_number(cast(x, out.dtype)) if isinstance(x, Value) else x for x in (a, b))
-    return where(cast(condition, torch.bool), a, b, out.dtype).expand(*out.shape)
+    squares = any(isinstance(x, Value) and _holds_square(x.node) for x in (a, b))
+    select = _exact if squares else where
+    return select(cast(condition, torch.bool), a, b, out.dtype).expand(*out.shape)
+
+
+def _holds_square(node: Node, depth: int = 4) -> bool:
+    """Whether ``node`` is close to a square, as in Huber's loss, which overflows long before x."""
+    node = node.base
+    if node.op not in _ARITHMETIC or not depth:
+        return False
+    if node.op is aten.mul.Tensor and len({_unscaled(factor) for factor in node.operands}) == 1:
+        return True
+    return any(_holds_square(operand, depth - 1) for operand in node.operands)
+
+
+def _unscaled(node: Node) -> Node:
+    variables = [operand for operand in node.base.operands if not operand.known]
+    is_scaled = node.base.op is aten.mul.Tensor and len(variables) == 1
+    return _unscaled(variables[0]) if is_scaled else node.base
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)

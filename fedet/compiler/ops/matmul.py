@@ -1,15 +1,18 @@
 """Matrix products, turned whichever way moves the least data."""
 
+import itertools
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedet.compiler.ir.graph import aten
-from fedet.compiler.ir.sizes import largest, numel
+from fedet.compiler.ir.sizes import is_static, largest, numel, spread
 from fedet.compiler.ir.value import Value
+from fedet.compiler.ops.reductions import LONG, total
 from fedet.compiler.ops.registry import Result, replaces, rule
-from fedet.compiler.ops.shapes import full
+from fedet.compiler.ops.shapes import full, narrow
 
 # XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
 # round, into panels of columns on every call. Costs are in cycles an element.
@@ -17,6 +20,7 @@ _PANEL = 32
 _PACK, _TRANSPOSE, _MULTIPLY = 0.6, 1.0, 1 / 22
 _REUSED = 4
 """An operand of this many products, such as a recurrent weight, is worth transposing once."""
+_BLOCK, _MOST_BLOCKS = 1024, 128
 
 
 def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
@@ -62,7 +66,33 @@ def _bilinear(_: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None 
 def _mm(out: Result, a: Value, b: Value) -> Value:
     if 0 in a.shape or 0 in b.shape:
         return full(out.graph, out.shape, 0, out.dtype)
+    if largest(a.shape[-1]) > LONG and out.dtype == torch.float32:
+        return _in_blocks(a, b)
     return a * b if a.shape[-1] == 1 else matmul(a, b)
+
+
+def _in_blocks(a: Value, b: Value) -> Value:
+    """``a @ b`` as a sum of shorter products, since XNNPACK adds up each in one run."""
+    length = a.shape[-1]
+    count = min(math.ceil(largest(length) / _BLOCK), _MOST_BLOCKS)
+    if is_static((length,)):
+        edges = [length * i // count for i in range(count + 1)]
+        parts = (
+            matmul(*(narrow(x, i, start, end - start, shared=False) for x, i in ((a, -1), (b, -2))))
+            for start, end in itertools.pairwise(edges)
+        )
+        return sum(parts, next(parts))
+    # The axis grows with the batch, so the blocks must divide it at every size.
+    common = math.gcd(*spread(length, 1))
+    count = max(n for n in range(1, count + 1) if common % n == 0)
+    stack, rows, columns = math.prod(a.shape[:-2]), a.shape[-2], b.shape[-1]
+    left = a.reshape(stack, rows, count, length // count).transpose(1, 2)
+    parts_at_once = matmul(
+        left.reshape(stack * count, rows, length // count),
+        b.reshape(stack * count, length // count, columns),
+    )
+    summed = total(parts_at_once.reshape(stack, count, rows, columns), [1])
+    return summed.reshape(*a.shape[:-1], columns)
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedet.compiler.ops.precision import widened
 from fedet.compiler.ops.registry import replaces
 
 
@@ -55,6 +56,13 @@ class _Normalize(torch.autograd.Function):
         return for_x, for_weight, for_bias, None, None
 
 
+def _normalize(
+    x: Tensor, weight: Tensor, bias: Tensor, axes: list[int], eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, mean, variance = _Normalize.apply(widened(x), widened(weight), widened(bias), axes, eps)
+    return y.to(x.dtype), mean, variance
+
+
 def _affine(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int]
 ) -> tuple[Tensor, Tensor]:
@@ -83,12 +91,12 @@ def _channel_norm(
     if running_mean is None or running_var is None:
         running_mean = running_var = None
     elif not (training or use_input_stats):
-        scale = weight * torch.rsqrt(running_var.view(shape) + eps)
+        scale = weight * torch.rsqrt(widened(running_var).view(shape) + eps)
         if weight.requires_grad and torch.is_grad_enabled():  # Its gradient needs the difference.
-            return (input - running_mean.view(shape)) * scale + bias
-        return input * scale + (bias - running_mean.view(shape) * scale)
+            return ((input - running_mean.view(shape)) * scale + bias).to(input.dtype)
+        return (input * scale + (bias - running_mean.view(shape) * scale)).to(input.dtype)
     axes = [*([0] if original is functional.batch_norm else []), *range(2, input.dim())]
-    y, mean, variance = _Normalize.apply(input, weight, bias, axes, eps)
+    y, mean, variance = _normalize(input, weight, bias, axes, eps)
     if running_mean is not None and running_var is not None:
         count = math.prod(input.shape[axis] for axis in axes)
         unbiased = variance * count / (count - 1)
@@ -108,7 +116,7 @@ def _layer_norm(
 ) -> Tensor:
     leading = input.dim() - len(normalized_shape)
     affine = _affine(input, weight, bias, (*(1,) * leading, *normalized_shape))
-    return _Normalize.apply(input, *affine, list(range(leading, input.dim())), eps)[0]
+    return _normalize(input, *affine, list(range(leading, input.dim())), eps)[0]
 
 
 @replaces(functional.group_norm)
@@ -122,7 +130,7 @@ def _group_norm(
 ) -> Tensor:
     x = input.unflatten(1, (num_groups, -1))
     affine = _affine(x, weight, bias, (1, num_groups, -1, *(1,) * (x.dim() - 3)))
-    return _Normalize.apply(x, *affine, list(range(2, x.dim())), eps)[0].flatten(1, 2)
+    return _normalize(x, *affine, list(range(2, x.dim())), eps)[0].flatten(1, 2)
 
 
 @replaces(functional.rms_norm)
@@ -133,9 +141,10 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    power = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    y = input * torch.rsqrt(power + (torch.finfo(input.dtype).eps if eps is None else eps))
-    return y if weight is None else y * weight
+    x = widened(input)
+    power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    y = x * torch.rsqrt(power + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return (y if weight is None else y * weight).to(input.dtype)
 
 
 @replaces(torch._weight_norm)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedet.compiler.ops.activations import SATURATED
 from fedet.compiler.ops.registry import replaces
 
 
@@ -31,6 +32,18 @@ class _Recurrence(torch.autograd.Function):
         return grad, grad.transpose(0, 1).flatten(1) @ states.transpose(0, 1).flatten(1).T, None
 
 
+class _Saturate(torch.autograd.Function):
+    """Clamps all gates at once, which spares each sigmoid its own clamp and changes no result."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor) -> Tensor:
+        return gates.clamp(-SATURATED, SATURATED)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
 def _direction(
     kind: Any, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], biased: bool, back: bool
 ) -> tuple[Tensor, list[Tensor]]:
@@ -50,7 +63,7 @@ def _direction(
         seen.append((t, state[0].detach()))
         gates = fixed @ state[0] + terms[t]
         if kind is torch.lstm:
-            i, f, g, o = gates.chunk(4)
+            i, f, g, o = _Saturate.apply(gates).chunk(4)
             cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
             hidden = o.sigmoid() * cell.tanh()
             state = [hidden if projection is None else projection @ hidden, cell]

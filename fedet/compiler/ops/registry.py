@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from fedet.compiler.internals import OpOverload, decomposition_table
+from fedet.compiler.internals import OpOverload
 from fedet.compiler.ir.graph import Graph
 from fedet.compiler.ir.sizes import Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 RULES: dict[Any, Callable[..., Any]] = {}
-DECOMPOSITIONS: dict[Any, Callable[..., Any]] = dict(decomposition_table)
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -49,7 +49,11 @@ def rule(*ops: Any) -> Callable[[Function], Function]:
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:
-    """Register ``function(*args)``, written in PyTorch, for ATen operators that have no kernel."""
+    """Register ``function(*args)``, written in PyTorch, for ATen operators, below autograd.
+
+    It goes before a rule or a kernel. It reaches those by calling the operator itself, or by
+    returning ``NotImplemented``.
+    """
     return _into(DECOMPOSITIONS, ops)
 
 

@@ -1,13 +1,14 @@
 """Operators that make, rearrange, cut and join tensors."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fedet.compiler.ir.graph import Graph, aten
-from fedet.compiler.ir.sizes import Shape, apply, largest
+from fedet.compiler.ir.sizes import Narrowed, Shape, apply, largest, spread
 from fedet.compiler.ir.value import Value, common_order
 from fedet.compiler.ops.registry import Result, rule
 
@@ -102,9 +103,15 @@ def _transpose(_: Result, x: Value, first: int = 0, second: int = -1) -> Value:
 
 @rule(aten.slice.Tensor)
 def _slice(
-    out: Result, x: Value, axis: int = 0, start: Any = None, _: Any = None, step: int = 1
+    out: Result, x: Value, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
-    return narrow(x, axis, _position(start, x.shape[axis]), out.shape[axis], step)
+    # PyTorch reasons as if a batch had two rows or more, so that x[:2] would always have two.
+    length = apply(lambda n, a, b: len(range(n)[a:b:step]), x.shape[axis], start, end)
+    if length != out.shape[axis]:
+        sizes = out.graph.sizes
+        holds = spread(apply(operator.eq, length, out.shape[axis]), len(sizes))
+        raise Narrowed(tuple(itertools.compress(sizes, holds)))
+    return narrow(x, axis, _position(start, x.shape[axis]), length, step)
 
 
 @rule(aten.select.int)
