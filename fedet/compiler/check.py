@@ -1,12 +1,15 @@
 """The check that every export passes: the finished program against eager PyTorch."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from fedet.compiler.eager import Arrays, run_eager
+from fedet.compiler.capture.trace import trace_all
+from fedet.compiler.diagnosis import first_difference
+from fedet.compiler.eager import Arrays, InFloat64, run_eager
 from fedet.compiler.task import Task
-from fedet.errors import FedetError
+from fedet.errors import FedetError, ProgramError
 from fedet.program import Program
 from fedet.program.manifest import EVALUATE, PREDICT
 from fedet.runtime.bindings import quiet
@@ -19,53 +22,92 @@ _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 
 
 class Checker:
+    """Runs a program beside eager PyTorch."""
+
     def __init__(self, task: Task, program: Program) -> None:
         self._task, self._manifest = task, program.manifest
-        self._session = Session(program, self._manifest)
         self._rng = np.random.default_rng(0)
-        self._exported = self._session.snapshot()
+        self._diagnosed, self._load_error = False, None
+        try:
+            self._session = Session(program, self._manifest)
+            self._exported = self._session.snapshot()
+        except ProgramError as error:
+            self._load_error = error.__cause__
+            specs = self._manifest.state
+            self._exported = {s.name: task.tensor(s.name).detach().numpy().copy() for s in specs}
 
     def mismatches(self, rows: int, *, training: bool) -> list[str]:
-        """What differs at ``rows``, with the exported weights or with others.
+        """What differs at ``rows``, with the exported weights or with others, in two sentences.
 
         Rounding can tip a ReLU or a maximum the other way, which changes gradients by far more
         than rounding. That is chance, so a difference counts only if it outlasts small nudges.
         """
+        manifest = self._manifest
+        if self._load_error and rows != manifest.min_rows:  # Loading runs the smallest batch.
+            return []
         for state in (self._exported, self._other_weights()):
-            for _ in range(_ATTEMPTS):
-                if not (found := self._compare(state, rows, training)):
+            for attempt in range(_ATTEMPTS):
+                state = nudged(state, 1e-3, self._rng) if attempt else state
+                noise = draw(manifest.noise if training else manifest.eval_noise, rows, self._rng)
+                if not (found := self._compare(state, rows, noise, training)):
                     break
-                state = nudged(state, 1e-3, self._rng)
             if found:
                 mode = "training" if training else "eval"
-                return [f"With {rows} rows in {mode} mode, {text}." for text in found]
+                text = f"With {rows} rows in {mode} mode, {found[0]}."
+                text += f" In all, {len(found)} results differ." if found[1:] else ""
+                return [*self._diagnose(state, rows, noise, training), text]
         return []
 
-    def _compare(self, state: Arrays, rows: int, training: bool) -> list[str]:
-        manifest = self._manifest
-        noise = draw(manifest.noise if training else manifest.eval_noise, rows, self._rng)
-
+    def _compare(
+        self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
+    ) -> list[str]:
         def oracle(weights: Arrays) -> Arrays:
             results = run_eager(self._task, weights, rows, noise, training=training)
             outputs = [] if training else list(results.items())[1:]
             return results | {f"predicted {name}": output for name, output in outputs}
 
+        def exact() -> Arrays:
+            with InFloat64():
+                return oracle(state)
+
+        if self._load_error:
+            return [_cannot_run(self._load_error)]
         try:
             expected = oracle(state)
         except StopIteration:
             return ["the program draws fewer random numbers than PyTorch"]
         except Exception as error:
             # Eval mode takes any number of rows, even where PyTorch has no answer to compare.
-            return [] if rows < manifest.min_rows else [f"PyTorch fails with {error!r}"]
+            return [] if rows < self._manifest.min_rows else [f"PyTorch fails with {error!r}"]
         try:
             with quiet():
                 results = self._run(state, rows, noise, training)
         except FedetError as error:
-            return [f"ExecuTorch cannot run the program ({error.__cause__})"]
+            return [_cannot_run(error.__cause__)]
         if len(results) != len(expected):
             return ["the model has another number of outputs"]
         actual = dict(zip(expected, results, strict=True))
-        return differences(actual, expected, lambda: oracle(nudged(state, ROUNDING, self._rng)))
+        return differences(
+            actual, expected, lambda: oracle(nudged(state, ROUNDING, self._rng)), exact=exact
+        )
+
+    def _diagnose(
+        self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
+    ) -> list[str]:
+        """The operator behind the first mismatch. It costs a trace, so later ones go without."""
+        if self._diagnosed:
+            return []
+        self._diagnosed, task, manifest = True, self._task, self._manifest
+        fewest = manifest.min_rows if training else manifest.min_eval_rows
+        buffers = [spec.name for spec in manifest.buffers]
+        traces = trace_all(task, range(fewest, task.batch_size + 1), buffers, training=training)
+        inputs = {s.name: t.numpy() for s, t in zip(task.inputs, task.batch(rows), strict=True)}
+        inputs |= {f"state {name}": array for name, array in state.items()}
+        inputs |= {f"noise {i}": array for i, array in enumerate(noise)}
+        trace = next(trace for trace in traces if rows in trace.graph.sizes)
+        delegate = manifest.delegated_flops > 0
+        found = first_difference(trace, inputs, rows, _exceeds, delegate=delegate)
+        return [found] if found else []
 
     def _run(
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
@@ -90,14 +132,29 @@ class Checker:
         return state
 
 
+def _cannot_run(cause: BaseException | None) -> str:
+    return f"ExecuTorch cannot run the program ({str(cause).partition(';')[0]:.200})"
+
+
+def _exceeds(actual: np.ndarray, expected: np.ndarray, tolerance: float = TOLERANCE) -> bool:
+    return _distance(actual, expected) > tolerance * _scale(expected)
+
+
 def differences(
-    actual: Arrays, expected: Arrays, again: Callable[[], Arrays], tolerance: float = TOLERANCE
+    actual: Arrays,
+    expected: Arrays,
+    again: Callable[[], Arrays],
+    tolerance: float = TOLERANCE,
+    exact: Callable[[], Arrays] | None = None,
 ) -> list[str]:
     """The results that differ by more than ``tolerance`` of their largest magnitude.
 
     Each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
     weights that are off by `ROUNDING`. Some results, such as the gradient of a bias before
     BatchNorm, are zero but for rounding. Those need only be negligible beside the largest result.
+
+    PyTorch's float32 result can itself be off by more. So a result also passes if it is within
+    ``tolerance`` of what ``exact`` computes in float64.
     """
     gaps = {name: _distance(actual[name], expected[name]) for name in expected}
     scales = {name: _scale(array) for name, array in expected.items()}
@@ -113,6 +170,15 @@ def differences(
         if suspects:
             others = again()
             suspects = [name for name in suspects if not is_rounding(name, others[name])]
+    if suspects and exact:
+        with contextlib.suppress(RuntimeError):  # Not every operator takes float64.
+            finer = exact()
+            suspects = [
+                name
+                for name in suspects
+                if not np.array_equal(np.isfinite(finer[name]), np.isfinite(expected[name]))
+                or _exceeds(actual[name], finer[name], tolerance)
+            ]
     return [
         f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches {scales[name]:.3g}"
         for name in suspects

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedet.compiler.internals import TorchDispatchMode
+from fedet.compiler.ir.graph import aten, flatten, substitute
 from fedet.compiler.ops.random import FORMULAS
 from fedet.compiler.task import Task
 
@@ -32,6 +33,35 @@ class SharedNoise(TorchDispatchMode):
             sample = torch.rand if distribution == "uniform" else torch.randn
             return sample(tuple(shape), generator=self._generator)
         return torch.from_numpy(next(self._noise)).view(tuple(shape))
+
+
+class InFloat64(TorchDispatchMode):
+    """Computes each operator in float64. The weights stay float32, so no second model is held."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func is aten._to_copy.default:
+            return func(*args, **kwargs)
+        if func._schema.is_mutable:
+            dtype = getattr(args[0], "dtype", torch.float32)
+            return func(args[0], *_as(dtype, args[1:]), **kwargs)
+        if not any(isinstance(arg, torch.Tensor) for arg in flatten(args)):
+            return func(*args, **kwargs)
+        wide = _as(torch.float64, args)
+        result = func(*wide, **_as(torch.float64, kwargs))
+        if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
+            for running, updated in zip(args[3:5], wide[3:5], strict=True):  # Its schema omits it.
+                running.copy_(updated)
+        return result
+
+
+def _as(dtype: torch.dtype, tree: Any) -> Any:
+    """``tree`` with its float32 and float64 tensors and dtypes as ``dtype``, if that is one."""
+    floats = torch.float32, torch.float64
+    if dtype not in floats:
+        return tree
+    tree = substitute(tree, lambda x: x.to(dtype) if x.dtype in floats else x, torch.Tensor)
+    return substitute(tree, lambda given: dtype if given in floats else given, torch.dtype)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from fedet.compiler.dry_run import DryRun, dry_run
 from fedet.compiler.problems import Problems
 from fedet.compiler.scoring import reports_accuracy
 from fedet.compiler.task import Task
-from fedet.errors import ProgramError
 from fedet.program import Program
 
 
@@ -101,11 +100,7 @@ def _build(
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
     program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
-    try:
-        checker = Checker(task, program)
-    except ProgramError as error:
-        reason = f"ExecuTorch cannot run the program ({error.__cause__})."
-        return program, {(True, program.manifest.min_rows): [reason]}
+    checker = Checker(task, program)
     return program, {
         (training, rows): found
         for training, group in traces.items()
