@@ -1,0 +1,37 @@
+"""Run directories that the first release wrote. `released/write.py` says how."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import fedet
+from tests.fleet import assert_close
+from tests.server.released.write import HERE, RUNS
+
+
+@pytest.mark.parametrize("name", ["personal", "adam"])
+def test_a_released_run_resumes_to_the_released_result(tmp_path, name):
+    folder = shutil.copytree(HERE / name, tmp_path / name)
+    seen = []
+    RUNS[name](rounds=3, run_dir=folder, resume=True, on_round=seen.append)
+    result = RUNS[name](rounds=4, run_dir=folder, resume=True, on_round=seen.append)
+    assert [record.round for record in seen] == [3, 4]
+    assert [record.round for record in result.history] == [1, 2, 3, 4]
+    assert_close(result.state_dict, dict(np.load(HERE / f"{name}.npz")), 1e-6)
+
+
+def test_a_released_run_keeps_the_privacy_that_it_spent(tmp_path):
+    folder = shutil.copytree(HERE / "private", tmp_path / "private")
+    resumed, whole = (
+        RUNS["private"](rounds=4, run_dir=folder, resume=True),
+        RUNS["private"](rounds=4),
+    )
+    assert resumed.epsilon == pytest.approx(whole.epsilon)
+
+
+def test_a_released_history_loads():
+    saved = fedet.load_run(HERE / "personal")
+    assert [len(record.client_scores) for record in saved.history] == [4, 4]
+    assert saved.settings["compression"] == "topk:0.2"
+    assert sum(saved.labels[2].values()) == 36
