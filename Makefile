@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
-.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation
+.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation benchmark-streaming
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -62,6 +62,9 @@ benchmark: .venv/pretrained
 
 benchmark-scaling: .venv/pretrained
 	$(BIN)/python -m benchmarks.scaling
+
+benchmark-streaming: .venv/ready
+	$(BIN)/python -m benchmarks.streaming $(ARGS)
 
 benchmark-simulation: .venv/ready
 	$(BIN)/python -m benchmarks.simulation $(ARGS)

@@ -1,7 +1,12 @@
-"""From a round's updates to the strategy's new model."""
+"""From a round's updates to the strategy's new model.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Each update is clipped if there is central DP, and given to the strategy's rule. What the rule
+makes of them is noised, and only then does a server optimiser take its step.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,21 +14,19 @@ from flwr.app import Message
 from flwr.serverapp.exception import AggregationError
 
 from fedet.aliases import Tensors
-from fedet.errors import FedetError
 from fedet.privacy.dp import secret_noise
 from fedet.server import privacy
-from fedet.server.flower import buffers, strategies, strategy_state
-from fedet.server.flower.drivers import Driver
+from fedet.server.flower import stock, strategies
 from fedet.server.flower.replies import for_strategy
 from fedet.server.history import Failure
-from fedet.server.mean import Mean
-from fedet.server.plan import Plan
+from fedet.server.mean import Mean, Spool
+from fedet.server.plausible import implausible
+from fedet.server.rules import NoUpdateError as NoUpdateError
+from fedet.server.rules import rule_for
+from fedet.server.run import Run
 from fedet.server.screening import Reply, Update
 from fedet.wire.algorithm import UPLOAD_PREFIX
-
-
-class NoUpdateError(FedetError):
-    """The round leaves the model as it was, and the run goes on."""
+from fedet.wire.arrays import as_float, to_local_record
 
 
 @dataclass(frozen=True)
@@ -53,59 +56,159 @@ class Aggregator(Protocol):
         """Have the strategy make the new model, or raise `NoUpdateError`."""
 
 
-def aggregator_for(
-    plan: Plan, driver: Driver, number: int, requests: Sequence[Message]
-) -> Aggregator:
-    return _EveryUpdate(plan, driver, number, requests)
+def aggregator_for(run: Run, number: int, requests: Sequence[Message]) -> Aggregator:
+    return (_ByRule if run.plan.parts.rule else _ByStrategy)(run, number, requests)
 
 
-class _EveryUpdate:
-    """Keeps each update until the strategy has seen them all."""
+class _Round:
+    """What every aggregator does: central DP, and the mean of an algorithm's uploads."""
 
-    def __init__(
-        self, plan: Plan, driver: Driver, number: int, requests: Sequence[Message]
-    ) -> None:
-        self._plan, self._driver, self._number, self._requests = plan, driver, number, requests
+    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
+        self._plan = plan = run.plan
+        self._run, self._number, self._requests = run, number, requests
+        self._layer = plan.parts.inner
+        self._dp = privacy.CentralDP(plan) if plan.parts.wrapper else None
         self._replies: list[Reply] = []
-        self._arrays: dict[int, Tensors] = {}
+        self._before: Tensors = {}
         self._uploads = Mean()
 
     def add(self, update: Update) -> None:
-        self._keep(update.reply, privacy.bounded(self._plan, update))
+        after, uploads = _split(self._dp.clip(update) if self._dp else update.after)
+        weight = privacy.weight_of(self._plan, update.reply)
+        self._before = _split(update.before)[0]
+        self._replies.append(update.reply)
+        self._uploads.add(uploads, weight)
+        with np.errstate(all="ignore"):
+            self._take(replace(update, before=self._before, after=after), weight)
 
     def add_mean(self, replies: Sequence[Reply], before: Tensors, mean: Tensors) -> None:
         if problem := privacy.beyond_bound(self._plan, replies, before, mean):
             raise NoUpdateError(problem)
-        for reply in replies:
-            self._keep(reply, mean)
+        if change := implausible(self._plan, before, mean):
+            raise NoUpdateError(f"the mean update {change}.")
+        after, uploads = _split(mean)
+        self._before, self._replies = _split(before)[0], list(replies)
+        self._uploads.add(uploads, 1)
+        self._take_mean(after)
 
     def finish(self, failures: Sequence[Failure]) -> Aggregate:
-        plan, strategy = self._plan, self._plan.strategy
-        strategy_state.mark_used(strategy)
-        stock = strategies.all_stock(strategy)
-        replies = for_strategy(plan, self._requests, self._replies, failures, self._arrays)
-        names = list(next(iter(self._arrays.values())))
+        dp, strategy = self._dp, self._plan.strategy
+        if dp and (problem := dp.why_no_release(self._replies, len(self._requests))):
+            raise NoUpdateError(problem)
         try:
-            with (
-                secret_noise(),  # Any strategy may draw noise, however it is wrapped.
-                buffers.averaged(strategy, names, plan.schema.buffers),
-                np.errstate(all="ignore"),
-            ):
-                arrays, metrics = self._driver.aggregate("train", self._number, replies)
+            with np.errstate(all="ignore"):
+                arrays, metrics = self._combine(failures)
         except (AggregationError, ValueError) as error:
-            # A stock strategy raises when too few replies are left, or one lacks its metric.
-            if not stock:
+            if not strategies.all_stock(strategy):
                 raise
             raise NoUpdateError(
                 f"{type(strategy).__name__} could not aggregate: {error}"
             ) from error
-        if arrays is None:
-            counts = f"{len(self._replies)} of {len(replies)}"
-            raise NoUpdateError(f"{type(strategy).__name__} gave no result from {counts} clients.")
-        return Aggregate(arrays, self._uploads.result(), metrics)
+        combined = arrays | self._uploads.result(np.float64)
+        if dp:
+            self._run.warnings.about_clipped_mean(self._before, arrays)
+            combined = dp.release(combined, self._replies)
+        arrays, uploads = _split({name: as_float(array) for name, array in combined.items()})
+        with np.errstate(all="ignore"):
+            return Aggregate(self._step(arrays), uploads, metrics)
 
-    def _keep(self, reply: Reply, arrays: Tensors) -> None:
-        uploads = {n: array for n, array in arrays.items() if n.startswith(UPLOAD_PREFIX)}
-        self._uploads.add(uploads, privacy.weight_of(self._plan, reply))
-        self._replies.append(reply)
-        self._arrays[reply.client] = {n: a for n, a in arrays.items() if n not in uploads}
+    def _take(self, update: Update, weight: float) -> None:
+        raise NotImplementedError
+
+    def _take_mean(self, mean: Tensors) -> None:
+        raise NotImplementedError
+
+    def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
+        raise NotImplementedError
+
+    def _step(self, arrays: Tensors) -> Tensors:
+        return arrays
+
+    def _no_result(self) -> NoUpdateError:
+        counts = f"{len(self._replies)} of {len(self._requests)}"
+        return NoUpdateError(f"{type(self._layer).__name__} gave no result from {counts} clients.")
+
+
+class _ByRule(_Round):
+    """Aggregates for a stock strategy, and holds no update that its rule does not need."""
+
+    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
+        super().__init__(run, number, requests)
+        schema = run.plan.schema
+        self._moving = {*schema.shared, *schema.counters} - schema.personal
+        self._rule = rule_for(
+            run.plan.parts, schema.weights, functools.partial(run.driver.evaluate, number)
+        )
+        self._shown = Spool() if stock.shows_arrays(self._layer) else None
+        self._mean: Tensors | None = None
+
+    def _take(self, update: Update, weight: float) -> None:
+        if self._shown is not None:
+            self._shown.put(update.client, update.after)
+        after = {name: array for name, array in update.after.items() if name in self._moving}
+        self._rule.add(replace(update, after=after), weight)
+
+    def _take_mean(self, mean: Tensors) -> None:
+        self._mean = mean
+
+    def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
+        plan, replies = self._plan, self._replies
+        if not stock.accepts(self._layer, len(replies), len(self._requests)):
+            raise self._no_result()
+        arrays, chosen = self._rule.result() if self._mean is None else (self._mean, None)
+        if not self._dp and (change := implausible(plan, self._before, arrays)):
+            raise NoUpdateError(f"the result of {type(self._layer).__name__} {change}.")
+        shown = {reply.client: self._mean or {} for reply in replies}
+        if self._shown is not None:
+            shown |= self._shown.views()
+        requests = [reply.request for reply in replies]
+        answers = for_strategy(plan, requests, replies, (), shown, to_local_record)
+        if chosen is not None and isinstance(self._layer, strategies.MessageStrategy):
+            answers = [answers[index] for index in chosen]
+        return plan.schema.mirror(self._before, arrays), stock.train_metrics(self._layer, answers)
+
+    def _step(self, arrays: Tensors) -> Tensors:
+        """A server optimiser moves the parameters. Running statistics keep their mean.
+
+        FedAdam moves each value by about its learning rate, which takes a small variance below 0.
+        """
+        if strategies.optimizer(self._layer) is None:
+            return arrays
+        stepped = stock.step(self._layer, self._number, arrays, self._requests[0])
+        return arrays | {name: stepped[name] for name in self._plan.schema.weights}
+
+
+class _ByStrategy(_Round):
+    """Keeps each update for a strategy that has an aggregation of its own."""
+
+    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
+        super().__init__(run, number, requests)
+        self._arrays: dict[int, Tensors] = {}
+        # Flower's Message Krum takes distances from dot products, which float32 cannot resolve.
+        is_message = isinstance(self._layer, strategies.MessageStrategy)
+        has_krum = is_message and strategies.find(self._layer, "MultiKrum", "Bulyan")
+        self._dtype = np.float64 if has_krum else np.float32
+
+    def _take(self, update: Update, weight: float) -> None:
+        after = privacy.for_hidden_wrapper(self._plan, update)
+        self._arrays[update.client] = {
+            n: a.astype(self._dtype, copy=False) for n, a in after.items()
+        }
+
+    def _take_mean(self, mean: Tensors) -> None:
+        self._arrays = {reply.client: mean for reply in self._replies}
+
+    def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
+        replies = for_strategy(self._plan, self._requests, self._replies, failures, self._arrays)
+        self._arrays = {}
+        with secret_noise():  # Any strategy may draw noise.
+            arrays, metrics = self._run.driver.aggregate("train", self._number, replies)
+        if arrays is None:
+            raise self._no_result()
+        return arrays, metrics
+
+
+def _split(tensors: Mapping[str, np.ndarray]) -> tuple[Tensors, Tensors]:
+    """The model's arrays, and the algorithm's uploads."""
+    uploads = {name: array for name, array in tensors.items() if name.startswith(UPLOAD_PREFIX)}
+    return {name: array for name, array in tensors.items() if name not in uploads}, uploads

@@ -1,8 +1,14 @@
 """A weighted mean that takes one update at a time, and the order that makes it repeatable."""
 
+import contextlib
+import functools
+import math
+import mmap
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import IO
 
 import numpy as np
 
@@ -10,6 +16,7 @@ from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.server.history import Failure
 from fedet.server.screening import Update
+from fedet.wire.arrays import Shape, shapes
 
 # How many updates may wait for their turn in memory.
 _WAITING = 3
@@ -33,8 +40,9 @@ class Mean:
                 total[block] += np.multiply(values[block], weight, dtype=np.float64)
         self.weight += weight
 
-    def result(self) -> Tensors:
-        return {name: (sum_ / self.weight).astype(np.float32) for name, sum_ in self._sums.items()}
+    def result(self, dtype: type = np.float32) -> Tensors:
+        sums = self._sums.items()
+        return {name: (sum_ / self.weight).astype(dtype, copy=False) for name, sum_ in sums}
 
 
 def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> Iterator[Update]:
@@ -44,56 +52,72 @@ def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> It
     slow client, all but a few updates wait in a temporary file.
     """
     early: dict[int, Update | Failure] = {}
-    turn = 0
-    with _Spool() as spool:
-        for arrival in arrivals:
-            early[arrival.client] = arrival
-            if arrival.client != clients[turn] and isinstance(arrival, Update):
-                early[arrival.client] = spool.put(arrival)
-            while turn < len(clients) and clients[turn] in early:
-                if isinstance(due := early.pop(clients[turn]), Update):
-                    yield spool.take(due)
-                turn += 1
+    in_memory: set[int] = set()
+    spool, turn = Spool(), 0
+    for arrival in arrivals:
+        if isinstance(arrival, Update) and arrival.client != clients[turn]:
+            if len(in_memory) < _WAITING:
+                in_memory.add(arrival.client)
+            else:
+                spool.put(arrival.client, arrival.after)
+                arrival = replace(arrival, after={})
+        early[arrival.client] = arrival
+        while turn < len(clients) and clients[turn] in early:
+            if isinstance(due := early.pop(clients[turn]), Update):
+                in_memory.discard(due.client)
+                yield due if due.after else replace(due, after=spool.take(due.client))
+            turn += 1
 
 
-class _Spool:
-    """Holds the arrays of updates: a few where they are, and the others in a file."""
+class Spool:
+    """Clients' arrays as float32, in a temporary file that goes when this does."""
 
     def __init__(self) -> None:
-        self._in_memory: set[int] = set()
-        self._offsets: dict[int, int] = {}
+        self._places: dict[int, tuple[int, dict[str, Shape]]] = {}
         self._end = 0
 
-    def __enter__(self) -> "_Spool":
-        self._file = tempfile.TemporaryFile(prefix="fedet-")
-        return self
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(prefix="fedet-")  # noqa: SIM115
+        weakref.finalize(self, _discard, file)
+        return file
 
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def put(self, update: Update) -> Update:
-        if len(self._in_memory) < _WAITING:
-            self._in_memory.add(update.client)
-            return update
-        self._offsets[update.client] = self._file.seek(self._end if self._offsets else 0)
+    def put(self, client: int, tensors: Tensors) -> None:
         try:
-            self._file.writelines(np.ascontiguousarray(a).data for a in update.after.values())
+            start = self._file.seek(self._end if self._places else 0)
+            self._file.writelines(
+                np.ascontiguousarray(a, np.float32).data for a in tensors.values()
+            )
             self._file.flush()
         except OSError as error:
             raise FedetError(
-                f"Cannot keep an early update in {tempfile.gettempdir()}: {error.strerror}. Free "
-                "some space, or set TMPDIR."
+                f"Cannot keep an update in {tempfile.gettempdir()}: {error.strerror}. Free some "
+                "space, or set TMPDIR."
             ) from error
-        self._end = self._file.tell()
-        outline = {n: np.broadcast_to(np.float32(0), a.shape) for n, a in update.after.items()}
-        return replace(update, after=outline)
+        self._places[client], self._end = (start, shapes(tensors)), self._file.tell()
 
-    def take(self, update: Update) -> Update:
-        self._in_memory.discard(update.client)
-        if update.client not in self._offsets:
-            return update
-        self._file.seek(self._offsets.pop(update.client))
-        after = {name: np.empty(array.shape, np.float32) for name, array in update.after.items()}
-        for array in after.values():
-            self._file.readinto(array.data)
-        return replace(update, after=after)
+    def take(self, client: int) -> Tensors:
+        start, outline = self._places.pop(client)
+        self._file.seek(start)
+        tensors = {name: np.empty(shape, np.float32) for name, shape in outline.items()}
+        for array in tensors.values():
+            self._file.readinto(array.data)  # type: ignore[attr-defined]
+        return tensors
+
+    def views(self) -> dict[int, Tensors]:
+        """Each client's arrays, which take no memory until they are read."""
+        if not self._places:
+            return {}
+        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        views: dict[int, Tensors] = {}
+        for client, (offset, outline) in self._places.items():
+            for name, shape in outline.items():
+                array = np.frombuffer(memory, np.float32, math.prod(shape), offset)
+                views.setdefault(client, {})[name] = array.reshape(shape)
+                offset += array.nbytes
+        return views
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # On a full disk, closing tries the failed write again.
+        file.close()

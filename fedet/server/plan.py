@@ -1,5 +1,6 @@
 """The settings of a run, checked before it starts."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from fedet.privacy import SecAgg
 from fedet.runtime.cache import LoadedProgram
 from fedet.runtime.metrics import Metric
 from fedet.server.flower import strategies, strategy_state
+from fedet.server.flower.parts import Parts, parts_of
 from fedet.server.history import RoundRecord
 from fedet.wire import RoundConfig, Schema
 from fedet.wire.compression import Compression
@@ -70,6 +72,7 @@ class Plan:
         strategies.check_combination(
             self.strategy, secagg=bool(self.secagg), compression=compression
         )
+        self.parts.check()
         self._check_algorithm()
         if self.fedbuff and self.secagg:
             raise ConfigError(
@@ -86,6 +89,10 @@ class Plan:
                 "methods state_dict() and load_state_dict(state)."
             )
 
+    @functools.cached_property
+    def parts(self) -> Parts:
+        return parts_of(self.strategy)
+
     @property
     def has_own_code(self) -> bool:
         """Whether a strategy or an algorithm of the user's sees the round config."""
@@ -96,8 +103,11 @@ class Plan:
         """Why the strategy cannot go with an algorithm whose clients send tensors, if so."""
         if self.fedbuff:
             return "FedBuff's updates come from different rounds. Use a synchronous strategy."
-        if wrapper := strategies.dp_wrapper(self.strategy):
-            return f"{type(wrapper).__name__} would not noise them. Use local DP, or no DP."
+        if wrapper := self.parts.hidden_wrapper:
+            return (
+                f"{type(wrapper).__name__} would not noise them while your own aggregation calls "
+                "it. Put the wrapper outermost, as Flower wrote it."
+            )
         if layer := strategies.robust(self.strategy):
             return (
                 f"their plain mean would let through what {type(layer).__name__} is there to keep "

@@ -1,16 +1,19 @@
-"""What the DP wrapper in a plan's strategy counts on, and the privacy that it has spent."""
+"""The server's privacy policy: how clients weigh, what is clipped and noised, and the ε spent."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from flwr.serverapp import GaussianPrivacyEvent
 
 from fedet.aliases import Tensors
 from fedet.privacy.dp import clip, distance, nonzero
-from fedet.server.flower import strategies
+from fedet.server.flower import strategies, strategy_state
 from fedet.server.plan import Plan
+from fedet.wire.algorithm import UPLOAD_PREFIX
 from fedet.wire.config import WEIGHT_KEY
+from fedet.wire.flower import differential_privacy
 from fedet.wire.messages import COUNT
 
 if TYPE_CHECKING:
@@ -18,6 +21,83 @@ if TYPE_CHECKING:
 
 # Any equal weight would do. A large one keeps SecAgg+'s rounding small.
 _EQUAL_WEIGHT = 1024
+_SMALLEST_NORM = 1e-30
+
+
+class CentralDP:
+    """One round of DP-FedAvg (McMahan et al., 2018), with the settings of a stock wrapper.
+
+    The shared tensors and an algorithm's uploads are one vector, which is clipped and noised
+    whole. Nothing else of an update is used: counters stand still, and tied entries follow.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._schema, self._wrapper = plan.schema, plan.parts.wrapper
+        self._adapts = strategies.is_a(self._wrapper, *strategies.ADAPTIVE)
+        self._on_clients = strategies.is_a(self._wrapper, *strategies.CLIPS_ON_CLIENTS)
+        self._shared = frozenset(plan.schema.shared)
+        self._clipped: dict[int, bool] = {}
+
+    def clip(self, update: "Update") -> Tensors:
+        """An update's arrays, within the norm of what the client was sent.
+
+        This is done even if the client should have done it, so that ε does not rest on the clients.
+        They are float64, as the rounding of a large value could take an update beyond the norm.
+        """
+        before, norm = self._protected(update.before), self._wrapper.clipping_norm
+        length = distance(before, update.after)
+        self._clipped[update.client] = length > norm
+        scale = norm / max(length, norm)
+        clipped = update.before | {
+            name: array + scale * np.subtract(update.after[name], array, dtype=np.float64)
+            for name, array in before.items()
+        }
+        model = {n: a for n, a in update.before.items() if not n.startswith(UPLOAD_PREFIX)}
+        return clipped | self._schema.mirror(model, clipped)
+
+    def why_no_release(self, replies: Sequence["Reply"], asked: int) -> str | None:
+        """Why the round must leave the model as it is, if it must."""
+        name = type(self._wrapper).__name__
+        if len(replies) < asked:
+            return f"{name} gave no result from {len(replies)} of {asked} clients. It needs all."
+        if self._adapts and any(self._was_clipped(reply) is None for reply in replies):
+            return f"{name} needs to hear which updates were clipped. Add adaptiveclipping_mod."
+        return None
+
+    def release(self, mean: Tensors, replies: Sequence["Reply"]) -> Tensors:
+        """`mean` with its noise. This spends ε, and sets the next round's norm."""
+        wrapper, secret = self._wrapper, np.random.default_rng()
+        stddev = wrapper.noise_multiplier * wrapper.clipping_norm / wrapper.num_sampled_clients
+        noised = {n: secret.normal(array, stddev) for n, array in self._protected(mean).items()}
+        if (accountant := getattr(wrapper, "accountant", None)) is not None:
+            event = GaussianPrivacyEvent(
+                noise_multiplier=wrapper.noise_multiplier,
+                sample_size=len(replies),
+                population_size=accountant.config.population_size,
+            )
+            accountant.compose(event)
+        if self._adapts:
+            count = sum(bool(self._was_clipped(reply)) for reply in replies)
+            self._adapt(secret.normal(count, wrapper.clipped_count_stddev) / len(replies))
+        return mean | noised
+
+    def _adapt(self, clipped: float) -> None:
+        """Raise the norm if too large a share was `clipped` (Andrew et al., 2021)."""
+        wrapper = self._wrapper
+        factor = math.exp(wrapper.clip_norm_lr * (clipped - wrapper.target_clipped_quantile))
+        wrapper.clipping_norm = max(wrapper.clipping_norm * factor, _SMALLEST_NORM)
+        strategy_state.note_adapted(wrapper)
+
+    def _was_clipped(self, reply: "Reply") -> bool | None:
+        told = reply.metrics.get(differential_privacy.KEY_NORM_BIT) if self._on_clients else None
+        return self._clipped.get(reply.client) if told is None else bool(told)
+
+    def _protected(self, tensors: Tensors) -> Tensors:
+        return {
+            name: array
+            for name, array in tensors.items()
+            if name in self._shared or name.startswith(UPLOAD_PREFIX)
+        }
 
 
 def spent(plan: Plan) -> float | None:
@@ -44,19 +124,18 @@ def request_keys(plan: Plan) -> dict[str, Any]:
     return {}
 
 
-def bounded(plan: Plan, update: "Update") -> Tensors:
-    """An update's arrays, made fit for the DP wrapper if there is one.
+def for_hidden_wrapper(plan: Plan, update: "Update") -> Tensors:
+    """An update's arrays, made fit for a DP wrapper that runs as Flower wrote it, if there is one.
 
-    A client-side wrapper takes it on trust that clients clip, and a stock client without
-    Flower's mod does not. So the server clips what it can see.
+    A client-side wrapper takes it on trust that clients clip. A server-side one clips in float32,
+    where a large update overflows, and divides by the norm.
     """
-    wrapper = strategies.dp_wrapper(plan.strategy)
-    if wrapper is None:
+    if (wrapper := plan.parts.hidden_wrapper) is None:
         return update.after
     after = plan.schema.without_counts(update.before, update.after)
-    if strategies.is_a(wrapper, *strategies.CLIPS_ON_SERVER):
-        return nonzero(update.before, after)
-    return clip(update.before, after, wrapper.clipping_norm)[0]
+    after, _ = clip(update.before, after, wrapper.clipping_norm)
+    on_server = strategies.is_a(wrapper, *strategies.CLIPS_ON_SERVER)
+    return nonzero(update.before, after) if on_server else after
 
 
 def beyond_bound(

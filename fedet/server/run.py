@@ -37,13 +37,13 @@ class Run:
             )
             if plan.secagg:
                 plan.secagg.check(fleet.population)
-        self.driver = driver_for(plan.strategy, fleet.grid, self._node_timeout)
+        self.driver = driver_for(plan.strategy, fleet.grid, self._node_timeout, plan.timeout)
         theirs = self.driver.initial()
         if theirs is not None and plan.initial is not None:
             raise ConfigError("Both initial= and the strategy give initial weights. Keep one.")
         initial = plan.initial if theirs is None else theirs
         self.model = GlobalModel(plan.program, plan.schema, initial)
-        strategies.check_arrays(plan.strategy, self.model.arrays)
+        strategies.check_arrays(plan.parts.inner, self.model.arrays)
         self.warnings = Warnings(plan)
         self._half = ServerHalf(plan)
         self.requests = Requests(plan, self.driver, self.model, self._half, self.warnings)

@@ -10,6 +10,7 @@ from fedet.aliases import Tensors
 from fedet.errors import ConfigError, DataError, FedetError, ProgramError, StateError
 from fedet.server.flower import strategies
 from fedet.server.plan import Plan
+from fedet.server.plausible import implausible
 from fedet.server.requests import Requests
 from fedet.wire import compression, messages
 from fedet.wire.algorithm import ALGORITHM_KEY
@@ -75,6 +76,11 @@ class Screen:
     def __init__(self, plan: Plan, requests: Requests) -> None:
         self._plan, self._requests = plan, requests
         self._weight_key = strategies.weight_key(plan.strategy)
+        # These two bound an update themselves, and may lose the round without it.
+        self._limits_change = not (
+            strategies.dp_wrapper(plan.strategy)
+            or (plan.parts.rule == "Bulyan" and strategies.malicious(plan.parts.inner))
+        )
 
     def reply(self, request: Message, content: RecordDict) -> Reply:
         details = Details.read(content)
@@ -114,7 +120,10 @@ class Screen:
             after = compression.decode(before, record)
         else:
             raise StateError("The update is compressed, which this run did not ask for.")
-        return Update(reply, before, checked_update(before, after))
+        after = checked_update(before, after)
+        if self._limits_change and (change := implausible(self._plan, before, after)):
+            raise StateError(f"The update {change}. Its training has diverged, or it is damaged.")
+        return Update(reply, before, after)
 
     def _check_setup(self, details: Details) -> None:
         if details.program != (digest := self._plan.program.digest):

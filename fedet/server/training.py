@@ -72,7 +72,7 @@ class SynchronousTraining:
         if not requests:
             return RoundRecord(round=number, updated=False, epsilon=privacy.spent(run.plan))
         exchange = run.exchange("train")
-        aggregator = aggregator_for(run.plan, run.driver, number, requests)
+        aggregator = aggregator_for(run, number, requests)
         replies: list[Reply] = []
         metrics, problem = {}, None
         try:

@@ -4,10 +4,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from fedet.aliases import Config, Stage
+from fedet.aliases import Config, Stage, Tensors
 from fedet.errors import FedetWarning
+from fedet.privacy.dp import distance
 from fedet.server import failing, privacy
-from fedet.server.flower import buffers, strategies
+from fedet.server.flower import strategies
+from fedet.server.flower.parts import MEANS
 from fedet.server.history import RoundRecord, summarize
 from fedet.server.plan import Plan
 from fedet.wire import messages
@@ -33,14 +35,15 @@ def about_plan(plan: Plan) -> Iterator[str]:
         yield "metrics= is ignored, because there is no test data to score."
     optimizer = strategies.optimizer(strategy)
     shared = [name for name in schema.buffers if name in schema.shared]
-    if optimizer and shared and not buffers.is_averaged(optimizer):
+    if optimizer and shared and not plan.parts.rule:
         yield (
-            f"{type(optimizer).__name__} has its own aggregation, so fedet cannot keep its "
+            f"{type(plan.parts.inner).__name__} has its own aggregation, so fedet cannot keep its "
             f"optimiser off the running statistics ({listing(shared)}), which it may ruin. "
             "Average them there, or make them personal."
         )
     wrapper = strategies.dp_wrapper(strategy)
-    if wrapper and wrapper.noise_multiplier and (inner := strategies.beyond_the_mean(wrapper)):
+    inner = None if plan.parts.rule in MEANS else strategies.beyond_the_mean(wrapper)
+    if wrapper and wrapper.noise_multiplier and inner:
         yield (
             f"The DP wrapper's noise is sized for a plain mean, and one client can move the result "
             f"of {type(inner).__name__} further than that. The run is less private than "
@@ -92,6 +95,21 @@ class Warnings:
                     f"client the noise is {share * sized_for:.3g} times too small. Use "
                     "fedet.central_dp, which weighs all alike and samples as many as it should.",
                 )
+
+    def about_clipped_mean(self, before: Tensors, mean: Tensors) -> None:
+        """Running statistics have the scale of the raw data, and share the parameters' norm."""
+        schema, norm = self._plan.schema, self._plan.parts.wrapper.clipping_norm
+        statistics = {name: before[name] for name in schema.buffers if name in schema.shared}
+        if not statistics or (measured := distance(statistics, mean)) < norm / 20:
+            return
+        trained = distance({name: before[name] for name in schema.weights}, mean)
+        if (share := measured**2 / (measured**2 + trained**2)) > 0.99:
+            self._once(
+                "clipped statistics",
+                f"The running statistics take {share:.0%} of the clipped updates "
+                f"({listing(statistics)}), so clipping holds back both them and the parameters. "
+                "Standardise the data, use GroupNorm, or make those layers personal.",
+            )
 
     def about_scores(self, replies: Sequence["Reply"]) -> None:
         for name in replies[0].undefined:

@@ -47,6 +47,12 @@ class Outcome:
     reply: Packet | None
     state: bytes
 
+    @functools.cached_property
+    def size(self) -> int:
+        """The bytes of its reply, roughly."""
+        proto, arrays = (b"", ()) if self.reply is None else self.reply.body
+        return len(proto) + sum(len(data) for *_, data in arrays)
+
 
 Executor = Callable[[Iterable[Job]], Iterable[Outcome]]
 

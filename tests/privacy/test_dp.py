@@ -104,8 +104,7 @@ def test_buffers_that_a_wrapped_optimiser_averages_are_still_clipped_and_noised(
         return np.linalg.norm(moved(fed.run_round())["bn.running_mean"])
 
     assert 0 < change(0.0) <= 1e-3
-    with pytest.warns(fedet.FedetWarning, match="result of FedAdam"):
-        assert change(1e6) > 1
+    assert change(1e6) > 1
 
 
 @pytest.mark.parametrize(
@@ -149,15 +148,20 @@ def test_a_used_wrapper_is_refused(build, text):
 def test_a_frozen_infinity_travels_but_cannot_switch_clipping_off():
     initial = fleet.state_of(normed()) | {"frozen.bias": np.full(4, -np.inf, np.float32)}
     assert fleet.simulate(build=normed, initial=initial, compression="int8").history[-1].updated
+    options = {"build": normed, "initial": initial, "rounds": 1}
+    state = fleet.simulate(strategy=wrap(message, "Server", 0, 1e-3), **options).state_dict
+    assert 0 < norm({name: array - initial[name] for name, array in state.items()}) <= 1e-3
     with pytest.raises(fedet.ConfigError, match=r"frozen\.bias holds non-finite"):
-        fleet.simulate(build=normed, initial=initial, strategy=wrap(message, "Server", 1, 1))
+        fleet.simulate(strategy=Delegating(wrap(message, "Server", 1, 1)), **options)
 
 
 @FAMILIES
 def test_adaptive_clipping_on_clients_learns_its_norm(family):
     strategy = family.DifferentialPrivacyClientSideAdaptiveClipping(family.FedAvg(), 0.0, 3, 1e-3)
     fleet.simulate(strategy=strategy)
-    assert strategy.clipping_norm == pytest.approx(1e-3 * np.exp(-0.2 * 0.5 * 2))
+    assert strategy.clipping_norm == pytest.approx(1e-3 * np.exp(0.2 * 0.5 * 2))
+    with pytest.raises(fedet.ConfigError, match="away from the target"):
+        fleet.simulate(strategy=Delegating(strategy))
 
 
 @pytest.mark.parametrize(

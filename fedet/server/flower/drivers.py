@@ -1,5 +1,6 @@
 """Both families of strategies behind one interface: messages out, messages in."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -9,9 +10,11 @@ from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
 from fedet.aliases import Config, Stage, Tensors
-from fedet.errors import ConfigError, StateError
+from fedet.errors import ConfigError, FedetError, StateError
 from fedet.server.fleet import wait_for_nodes
 from fedet.server.flower import strategies
+from fedet.server.flower.grid import StrategyGrid
+from fedet.server.flower.parts import parts_of
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import GridClientProxy, recorddict_compat
 
@@ -34,21 +37,28 @@ class Driver(Protocol):
         """The requests of one stage of round `number`."""
 
     def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
-        """The new arrays, if any, and the strategy's metrics."""
+        """The new arrays, if any, and the strategy's metrics.
+
+        Training leaves out a DP wrapper that fedet reads as settings.
+        """
 
     def evaluate(self, number: int, arrays: Tensors) -> tuple[float, dict[str, Any]] | None:
         """The strategy's own central evaluation, if it has one."""
 
 
-def driver_for(strategy: strategies.Strategy, grid: Grid, timeout: float) -> Driver:
-    """`timeout` is how long a legacy strategy waits for enough nodes, in seconds."""
+def driver_for(
+    strategy: strategies.Strategy, grid: Grid, node_timeout: float, timeout: float
+) -> Driver:
+    """A strategy may wait `node_timeout` seconds for nodes, and `timeout` for its own messages."""
+    # A loop cannot be told from a few looks at once, even where no node can come.
+    bounded = StrategyGrid(grid, node_timeout or min(timeout, 5), timeout)
     if isinstance(strategy, strategies.MessageStrategy):
-        return _MessageDriver(strategy, grid)
-    return _LegacyDriver(strategy, grid, timeout)
+        return _MessageDriver(strategy, bounded)
+    return _LegacyDriver(strategy, bounded, _Clients(grid, bounded, node_timeout))
 
 
 class _MessageDriver:
-    def __init__(self, strategy: strategies.MessageStrategy, grid: Grid) -> None:
+    def __init__(self, strategy: strategies.MessageStrategy, grid: StrategyGrid) -> None:
         self._strategy, self._grid = strategy, grid
 
     def initial(self) -> None:
@@ -64,6 +74,7 @@ class _MessageDriver:
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config
     ) -> list[Message]:
+        self._grid.restart()
         strategy = self._strategy
         configure = strategy.configure_train if stage == "train" else strategy.configure_evaluate
         try:
@@ -74,9 +85,10 @@ class _MessageDriver:
             raise ConfigError(f"{type(strategy).__name__} cannot run as set: {error}") from error
 
     def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
+        self._grid.restart()
         if stage == "evaluate":
             return None, dict(self._strategy.aggregate_evaluate(number, replies) or {})
-        arrays, metrics = self._strategy.aggregate_train(number, replies)
+        arrays, metrics = parts_of(self._strategy).inner.aggregate_train(number, replies)
         return from_record(arrays) if arrays else None, dict(metrics or {})
 
     def evaluate(self, number: int, arrays: Tensors) -> None:
@@ -84,9 +96,10 @@ class _MessageDriver:
 
 
 class _LegacyDriver:
-    def __init__(self, strategy: strategies.LegacyStrategy, grid: Grid, timeout: float) -> None:
-        self._strategy = strategy
-        self._clients = _Clients(grid, timeout)
+    def __init__(
+        self, strategy: strategies.LegacyStrategy, grid: StrategyGrid, clients: "_Clients"
+    ) -> None:
+        self._strategy, self._grid, self._clients = strategy, grid, clients
         self._names: list[str] = []
         self._asked: dict[int, Any] = {}
 
@@ -116,20 +129,24 @@ class _LegacyDriver:
     def configure(
         self, stage: Stage, number: int, arrays: Tensors, config: Config
     ) -> list[Message]:
+        self._grid.restart()
         configure: Any = self._strategy.configure_evaluate
         pack: Any = recorddict_compat.evaluateins_to_recorddict
         if stage == "train":
             configure, pack = self._strategy.configure_fit, recorddict_compat.fitins_to_recorddict
         instructions = configure(number, _parameters(arrays), self._clients)
         self._asked = {proxy.node_id: proxy for proxy, _ in instructions}
-        distinct = {id(ins): ins for _, ins in instructions}
-        contents: dict[int, RecordDict] = {key: pack(ins, True) for key, ins in distinct.items()}
-        return [
-            Message(contents[id(ins)], proxy.node_id, stage, group_id=str(number))
-            for proxy, ins in instructions
-        ]
+        # Equal instructions share one content, even where FedProx has built them one by one.
+        contents: dict[tuple[int, str], RecordDict] = {}
+        requests = []
+        for proxy, ins in instructions:
+            if (key := (id(ins.parameters), repr(ins.config))) not in contents:
+                contents[key] = pack(ins, True)
+            requests.append(Message(contents[key], proxy.node_id, stage, group_id=str(number)))
+        return requests
 
     def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
+        self._grid.restart()
         failures: list[Any] = [Exception(r.error.reason) for r in replies if r.has_error()]
         answers = [
             (self._asked[r.metadata.src_node_id], r.content) for r in replies if r.has_content()
@@ -141,7 +158,7 @@ class _LegacyDriver:
             loss, metrics = self._strategy.aggregate_evaluate(number, scores, failures)
             return None, dict(metrics) if loss is None else {"loss": loss, **metrics}
         fits = [(proxy, recorddict_compat.recorddict_to_fitres(c, True)) for proxy, c in answers]
-        parameters, metrics = self._strategy.aggregate_fit(number, fits, failures)
+        parameters, metrics = parts_of(self._strategy).inner.aggregate_fit(number, fits, failures)
         if parameters is None:
             return None, dict(metrics)
         arrays = parameters_to_ndarrays(parameters)
@@ -156,24 +173,36 @@ class _LegacyDriver:
 class _Clients(SimpleClientManager):
     """The grid's nodes in a fixed order, so that a seed decides who is sampled."""
 
-    def __init__(self, grid: Grid, timeout: float) -> None:
+    def __init__(self, grid: Grid, bounded: StrategyGrid, timeout: float) -> None:
         super().__init__()
-        self._grid, self._timeout = grid, timeout
+        self._grid, self._bounded, self._timeout = grid, bounded, timeout
 
     def __len__(self) -> int:
         return len(self.all())
 
     def all(self) -> dict[str, Any]:
-        self.wait_for(0)
+        self._list(self._bounded.get_node_ids())
         return self.clients
 
     def wait_for(self, num_clients: int, timeout: float | None = None) -> bool:
+        """False if the strategy's own `timeout` ends first. The end of the run's is an error."""
+        is_own = timeout is not None and timeout < (self._timeout or math.inf)
+        seconds = min(self._timeout, math.inf if timeout is None else timeout)
+        try:
+            self._list(wait_for_nodes(self._grid, num_clients, seconds))
+        except FedetError:
+            if not is_own:
+                raise
+            return len(self) >= num_clients
+        self._bounded.restart()
+        return True
+
+    def _list(self, nodes: Sequence[int]) -> None:
         run_id = self._grid.run.run_id
         self.clients = {
-            str(node): self.clients.get(str(node)) or GridClientProxy(node, self._grid, run_id)
-            for node in wait_for_nodes(self._grid, num_clients, self._timeout)
+            str(node): self.clients.get(str(node)) or GridClientProxy(node, self._bounded, run_id)
+            for node in nodes
         }
-        return True
 
 
 def _parameters(arrays: Tensors) -> Parameters:

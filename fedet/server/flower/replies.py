@@ -11,7 +11,7 @@ from fedet.server.history import Failure
 from fedet.server.plan import Plan
 from fedet.server.screening import Reply
 from fedet.wire import messages
-from fedet.wire.arrays import to_local_record, to_record
+from fedet.wire.arrays import to_record
 from fedet.wire.messages import COUNT
 
 
@@ -21,10 +21,9 @@ def for_strategy(
     replies: Sequence[Reply],
     failures: Sequence[Failure],
     arrays: Mapping[int, Tensors] | None = None,
+    pack: messages.Pack = to_record,
 ) -> list[Message]:
     """A message for each request: an error, or all the records of its reply, with `arrays`."""
-    # Flower's own strategies never send a reply's arrays on, so those need no bytes.
-    pack = to_local_record if strategies.all_stock(plan.strategy) else to_record
     weight_key, withheld = strategies.weight_key(plan.strategy), unlike_metrics(replies)
     usable = {reply.client: reply for reply in replies}
     reasons = {failure.client: failure.reason for failure in failures}

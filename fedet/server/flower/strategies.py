@@ -27,9 +27,10 @@ CLIPS_ON_CLIENTS = (
     "DifferentialPrivacyClientSideFixedClipping",
     "DifferentialPrivacyClientSideAdaptiveClipping",
 )
+ADAPTIVE = (CLIPS_ON_SERVER[1], CLIPS_ON_CLIENTS[1])
 _COORDINATE_WISE = ("Bulyan", "FedMedian", "FedTrimmedAvg")
 _ROBUST = (*_COORDINATE_WISE, "Krum", "MultiKrum")
-_NOT_A_MEAN = (*_ROBUST, "QFedAvg")
+NOT_A_MEAN = (*_ROBUST, "QFedAvg")
 _UNSUPPORTED = {
     "DPFedAvgFixed": "counts on a client wrapper that Flower has deprecated",
     "FedAvgAndroid": "has its own array format",
@@ -62,7 +63,7 @@ def layers(strategy: Strategy) -> Iterator[Any]:
 
 def is_stock(definition: Any) -> bool:
     """Whether a class or function is Flower's own."""
-    return str(definition.__module__).startswith("flwr.")
+    return str(getattr(definition, "__module__", "")).startswith("flwr.")
 
 
 def all_stock(strategy: Strategy) -> bool:
@@ -99,9 +100,15 @@ def robust(strategy: Strategy) -> Any:
     return find(strategy, *_ROBUST)
 
 
+def malicious(layer: Any) -> int:
+    """The number of bad updates that Krum or Bulyan is set to withstand."""
+    is_legacy = isinstance(layer, LegacyStrategy)
+    return int(layer.num_malicious_clients if is_legacy else layer.num_malicious_nodes)
+
+
 def beyond_the_mean(strategy: Strategy) -> Any:
     """A stock layer whose result is not the weighted mean of the updates, or None."""
-    return optimizer(strategy) or find(strategy, *_NOT_A_MEAN)
+    return optimizer(strategy) or find(strategy, *NOT_A_MEAN)
 
 
 def weight_key(strategy: Strategy) -> str:
@@ -127,7 +134,7 @@ def check_combination(strategy: object, *, secagg: bool, compression: Compressio
             "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
             "secagg and compression."
         )
-    if secagg and (layer := find(strategy, *_NOT_A_MEAN, *CLIPS_ON_SERVER)):
+    if secagg and (layer := find(strategy, *NOT_A_MEAN, *CLIPS_ON_SERVER)):
         raise ConfigError(
             f"{type(layer).__name__} needs each client's update, and under SecAgg+ the server "
             "sees only their mean. Use a strategy that averages, with clipping on the clients."
@@ -145,7 +152,7 @@ def check_combination(strategy: object, *, secagg: bool, compression: Compressio
 
 
 def check_arrays(strategy: Strategy, arrays: Tensors) -> None:
-    """Refuse a frozen infinity, which makes an update's norm NaN and so switches clipping off."""
+    """Refuse a frozen infinity: Flower's norm of an update would be NaN, and clip nothing."""
     if find(strategy, *CLIPS_ON_SERVER):
         for name, array in arrays.items():
             if not np.isfinite(array).all():
@@ -163,6 +170,11 @@ def check_population(strategy: Strategy, clients: int, *, evaluates: bool) -> No
         needs |= {name: setting(strategy, name) for name in _EVALUATE_MINIMA}
         fractions.append("fraction_evaluate")
     needs |= {name: int((setting(strategy, name) or 0) * clients) for name in fractions}
+    if (bulyan := find(strategy, "Bulyan")) and clients < 4 * malicious(bulyan) + 3:
+        raise ConfigError(
+            f"Bulyan needs {4 * malicious(bulyan) + 3} clients to withstand {malicious(bulyan)} "
+            f"malicious one(s), but there are {clients}. Add clients, or use FedMedian."
+        )
     for name, need in needs.items():
         if need is not None and need > clients:
             raise ConfigError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,15 +10,12 @@ from fedet.errors import ConfigError
 from fedet.server.flower import strategies
 from fedet.server.flower.strategies import Strategy
 
-_ADAPTIVE = (
-    "DifferentialPrivacyServerSideAdaptiveClipping",
-    "DifferentialPrivacyClientSideAdaptiveClipping",
-)
-_ADAPTED = "_fedet_adapted"
+# An adaptive wrapper's norm overwrites its initial one, with no sign of having done so.
+_adapted: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _CARRIED = {
     "FedAvgM": ("momentum_vector", "current_arrays", "initial_parameters"),
     "FedOpt": ("m_t", "v_t", "current_weights"),
-    **dict.fromkeys(_ADAPTIVE, ("clipping_norm",)),
+    **dict.fromkeys(strategies.ADAPTIVE, ("clipping_norm",)),
 }
 
 
@@ -50,7 +48,7 @@ def check_fresh(strategy: Strategy) -> None:
         held = "momentum"
     elif accountant is not None and accountant.get_privacy_spent().num_releases:
         held = "spent ε"
-    elif strategies.setting(strategy, _ADAPTED):
+    elif id(strategy) in _adapted:
         held = "clipping norm"
     if held:
         raise ConfigError(
@@ -59,10 +57,8 @@ def check_fresh(strategy: Strategy) -> None:
         )
 
 
-def mark_used(strategy: Strategy) -> None:
-    """An adaptive wrapper overwrites its initial norm, and shows no sign of having done so."""
-    if adaptive := strategies.find(strategy, *_ADAPTIVE):
-        setattr(adaptive, _ADAPTED, True)
+def note_adapted(wrapper: Strategy) -> None:
+    _adapted[id(wrapper)] = wrapper
 
 
 def snapshot(strategy: Strategy) -> list[dict[str, Any]]:

@@ -14,6 +14,8 @@ from fedet.simulation.grid import Job, Outcome, failed
 STARTUP_SECONDS = 600
 # Short jobs go to a worker together, since waiting for each would be a good part of its time.
 _BATCH_SECONDS = 0.05
+# With this many bytes of outcomes unread, a worker waits to hand in another.
+_BACKLOG = 1 << 20
 
 
 class WorkerError(FedetError):
@@ -37,7 +39,8 @@ class Pool:
     """An executor for a `LocalGrid`, with one thread to wait on each worker.
 
     A worker takes jobs only while it is ready. One that cannot start is left out, which is an
-    error only when no other remains.
+    error only when no other remains. Workers that outrun the caller wait for it, so that their
+    replies do not pile up in memory.
     """
 
     def __init__(self, workers: Sequence[Worker]) -> None:
@@ -46,6 +49,7 @@ class Pool:
         # An outcome, None from a worker that has become ready, or what ended a worker's thread.
         self._news: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
         self._unanswered = 0
+        self._backlog, self._closed, self._room = 0, False, threading.Condition()
         self._longest: dict[int, float] = {}
         self._usual = math.inf  # A running mean of the seconds that a job takes.
         self._threads: list[threading.Thread] = []
@@ -72,6 +76,9 @@ class Pool:
         return self._longest.get(node, math.inf)
 
     def close(self) -> None:
+        with self._room:
+            self._closed = True
+            self._room.notify_all()
         for worker in self._workers:
             worker.close()
             self._jobs.put(None)
@@ -82,6 +89,9 @@ class Pool:
         while (outcome := self._listen()) is None:
             pass
         self._unanswered -= 1
+        with self._room:
+            self._backlog -= outcome.size
+            self._room.notify_all()
         return outcome
 
     def _listen(self) -> Outcome | None:
@@ -117,13 +127,19 @@ class Pool:
         try:
             for outcome in worker.run(batch):
                 self._note(outcome.node, perf_counter() - started)
-                self._news.put(outcome)
+                self._hand_in(outcome)
                 done, started = done + 1, perf_counter()
         except WorkerError as error:
             for job in batch[done + 1 :]:
                 self._jobs.put(job)
-            self._news.put(failed(batch[done], str(error)))
+            self._hand_in(failed(batch[done], str(error)))
             worker.start()
+
+    def _hand_in(self, outcome: Outcome) -> None:
+        with self._room:
+            self._room.wait_for(lambda: self._backlog < _BACKLOG or self._closed)
+            self._backlog += outcome.size
+        self._news.put(outcome)
 
     def _note(self, node: int, seconds: float) -> None:
         self._longest[node] = max(seconds, self._longest.get(node, 0))
