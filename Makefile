@@ -50,7 +50,7 @@ test-aarch64: .venv/ready
 	FEDET_DEVICE_ENV=$(CURDIR)/build/aarch64 $(BIN)/python -m pytest -m online \
 		tests/deployment/test_device_env.py -k "not stays_small"
 
-# A SuperLink and two SuperNodes on loopback, with TLS.
+# A SuperLink and two nodes on loopback, with TLS.
 fleet: .venv/ready
 	@$(BIN)/python examples/fleet/run.py $(ARGS)
 

@@ -1,4 +1,4 @@
-"""A SuperLink and SuperNodes on this machine, with TLS and node authentication."""
+"""A SuperLink and its nodes on this machine, with TLS and node authentication."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ HOST = "127.0.0.1"
 
 
 class Fleet:
-    """Flower's own commands, each in a subfolder of `folder` with its output in `log.txt`.
+    """Processes, each in a subfolder of `folder` with its output in `log.txt`.
 
     Leaving the `with` block stops all that was started.
 
@@ -31,11 +31,11 @@ class Fleet:
         self.processes = {}
         self._bin = Path(sysconfig.get_path("scripts"))
         self._node_bin = Path(device_env).resolve() / "bin" if device_env else self._bin
-        self._port = _free_port()
+        self.port = free_port()
         write_certificates(self.folder)
         self._home("flwr").joinpath("config.toml").write_text(
             '[superlink]\ndefault = "fleet"\n\n[superlink.fleet]\n'
-            f'address = "{HOST}:{self._port}"\n'
+            f'address = "{HOST}:{self.port}"\n'
             f"root-certificates = {_toml(self.folder / 'ca.crt')}\n",
             encoding="utf-8",
         )
@@ -52,49 +52,60 @@ class Fleet:
                 if Path(child.cwd()).parent == self.folder:
                     _kill_family(child)
 
-    def start_link(self, *, simulation=False):
-        self._start(
+    def start_link(self, *, simulation=False, database=True):
+        self.start(
             "link", self._bin / "flower-superlink",
-            "--host", HOST, "--port", self._port,
+            "--host", HOST, "--port", self.port,
             "--ssl-ca-certfile", self.folder / "ca.crt",
             "--ssl-certfile", self.folder / "server.pem",
             "--ssl-keyfile", self.folder / "server.key",
-            "--database", self._home("link") / "state.db",
+            *(["--database", self._home("link") / "state.db"] if database else []),
             "--disable-runtime-dependency-installation",
             "--simulation" if simulation else "--enable-supernode-auth",
         )  # fmt: skip
-        self.wait_until(lambda: _listens(self._port), needs="link")
+        self.wait_until(lambda: _listens(self.port), needs="link")
 
     def register(self, node):
         """Let a node in, and return its id."""
         reply = self.flwr("supernode", "register", self._key(node).with_suffix(".pub"))
         return int(reply["node-id"])
 
-    def start_node(self, node):
+    def start_node(self, node, *options, supernode=False, port=None):
+        """Start `fedet node`, or Flower's SuperNode, which runs the app that the server sends.
+
+        Args:
+            options: Flags in place of those that name the example's data and personal tensors.
+            port: That of a proxy in front of the SuperLink.
+        """
         home = self._home(node)
-        self._start(
-            node, self._node_bin / "flower-supernode",
-            "--superlink", f"{HOST}:{self._port}",
+        if supernode:
+            command = [self._node_bin / "flower-supernode", "--host", HOST, "--port", free_port()]
+        else:
+            command = [self._node_bin / "fedet", "node"]
+            data = ["--train", home / "data/train", "--test", home / "data/test"]
+            options = options or (*data, "--personal", "norm.*")
+        self.start(
+            node, *command, *options,
+            "--superlink", f"{HOST}:{port or self.port}",
             "--root-certificates", self.folder / "ca.crt",
             "--auth-supernode-private-key", self._key(node),
-            "--host", HOST, "--port", _free_port(),
             "--node-config", f"fedet-device={_toml(home / 'device')} data={_toml(home / 'data')}",
         )  # fmt: skip
 
-    def start_run(self, config, *options):
+    def start_run(self, config, *options, app=APP):
         """`flwr run` the app, with `config` in place of its defaults."""
         config = {"program": self.folder / "model.pte", "run-dir": self.folder / "run", **config}
         path = self._home("flwr") / "run.toml"
         lines = [f"{key} = {_toml(value)}\n" for key, value in config.items()]
         path.write_text("".join(lines), encoding="utf-8")
-        self._start("flwr", self._bin / "flwr", "run", APP, "-c", path, "--stream", *options)
+        self.start("flwr", self._bin / "flwr", "run", app, "-c", path, "--stream", *options)
 
     def wait_for_run(self, seconds=900):
         self.wait_until(lambda: self.processes["flwr"].poll() is not None, seconds, needs="link")
 
-    def rounds(self):
+    def rounds(self, run="run"):
         """The record of each finished round, as a dict."""
-        path = self.folder / "run" / "rounds.jsonl"
+        path = self.folder / run / "rounds.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
 
@@ -130,7 +141,8 @@ class Fleet:
             _kill_family(psutil.Process(process.pid))
             process.wait(60)
 
-    def _start(self, name, program, *arguments):
+    def start(self, name, program, *arguments):
+        """Start any program as a part of the fleet."""
         if name in self.processes:
             self.kill(name)
         with (self._home(name) / "log.txt").open("ab") as log:
@@ -148,7 +160,7 @@ class Fleet:
         return os.environ | {
             # Flower finds its own commands on PATH.
             "PATH": f"{scripts}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-            # Each message gets a new process, which would spend seconds importing PyTorch.
+            # A SuperNode starts Python for each message, and PyTorch takes seconds to import.
             "FEDET_RUNTIME": os.environ.get("FEDET_RUNTIME", "lean"),
             "FLWR_HOME": str(self._home(name)),
             "FLWR_TELEMETRY_ENABLED": "0",
@@ -184,7 +196,7 @@ def _toml(value):
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def _free_port():
+def free_port():
     with socket.create_server((HOST, 0)) as server:
         return server.getsockname()[1]
 

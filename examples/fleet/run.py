@@ -17,23 +17,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--supernodes", action="store_true", help="use these, not `fedet node`")
     parser.add_argument("--device-env", type=Path, help="run the nodes from this environment")
     parser.add_argument("--folder", type=Path, help="keep the logs and state in this new folder")
     args = parser.parse_args()
     if min(args.nodes, args.rounds) < 1:
         parser.error("--nodes and --rounds must be at least 1")
-    if args.device_env and not (args.device_env / "bin" / "flower-supernode").exists():
-        parser.error(f"{args.device_env} has no SuperNode; build it with deploy/install.sh")
+    if args.device_env and not (args.device_env / "bin" / "fedet").exists():
+        parser.error(f"{args.device_env} has no fedet; build it with deploy/install.sh")
     if args.folder and (args.folder.is_file() or any(args.folder.glob("*"))):
         parser.error(f"{args.folder} is not an empty folder")
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         folder = args.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        train(folder, args.nodes, args.rounds, args.device_env)
+        train(folder, args.nodes, args.rounds, args.device_env, args.supernodes)
 
 
-def train(folder, count, rounds, device_env):
+def train(folder, count, rounds, device_env, supernodes):
     print("Exporting the model.", flush=True)
     from prepare import prepare  # Imports PyTorch, which --help can do without.
 
@@ -42,7 +43,7 @@ def train(folder, count, rounds, device_env):
         fleet.start_link()
         for node in (f"node{index}" for index in range(count)):
             print(f"Starting {node} with id {fleet.register(node)}.", flush=True)
-            fleet.start_node(node)
+            fleet.start_node(node, supernode=supernodes)
         fleet.start_run({"rounds": rounds, "min-nodes": count})
         for index in range(rounds):
             fleet.wait_until(lambda index=index: len(fleet.rounds()) > index)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from flwr.app import ArrayRecord, Context, Message, MessageType
+from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedet.client.context import answering
@@ -11,7 +11,7 @@ from fedet.client.handler import AppOptions, ClientFn, Handler
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
 from fedet.privacy.mods import Mod, read_mods
-from fedet.wire import messages
+from fedet.wire import messages, packing
 from fedet.wire.arrays import serialise
 from fedet.wire.delivery import ProgramWantedError
 from fedet.wire.flower import MessageTypeLegacy
@@ -78,7 +78,10 @@ class FedetClientApp(ClientApp):
         # would let that spelling pass unmasked.
         kind = message.metadata.message_type.removesuffix(".default")
         message.metadata.message_type = kind
+        packed = packing.is_packed(message.content)
         try:
+            if packed:  # Mods get Flower's own arrays, which they may keep or send on.
+                message.content = packing.unpack(message.content, copy=bool(self._options.mods))
             # Flower's decorators cannot register the two legacy queries.
             handle = self._serve if kind in _LEGACY_QUERIES else super().__call__
             reply = handle(message, context)
@@ -88,6 +91,12 @@ class FedetClientApp(ClientApp):
             return wanted.reply(message)
         except FedetError as error:
             return messages.error_reply(message, str(error))
+        if reply.has_content() and packed:
+            message.content = RecordDict()  # Frees the request before the reply is copied.
+            reply.content = packing.pack_reply(reply.content)
+        elif reply.has_content():
+            for record in messages.records(reply.content, ArrayRecord).values():
+                serialise(record)
         return reply
 
     def with_mod(self, mod: Mod) -> "FedetClientApp":
@@ -96,11 +105,7 @@ class FedetClientApp(ClientApp):
 
     def _serve(self, message: Message, context: Context) -> Message:
         with answering(message, context, has_mods=bool(self._options.mods)) as node:
-            reply = Handler(self._options, node, context).answer(message)
-        if reply.has_content():
-            for record in messages.records(reply.content, ArrayRecord).values():
-                serialise(record)
-        return reply
+            return Handler(self._options, node, context).answer(message)
 
     def _refuse_if_private(self, kind: str) -> None:
         options = self._options

@@ -28,7 +28,7 @@ from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
 from fedet.wire.arrays import checked_update, to_local_record, to_record
 from fedet.wire.compression import Compression
 from fedet.wire.config import COMPRESSION_KEY, PROGRAM_KEY, RoundConfig
-from fedet.wire.details import Details
+from fedet.wire.details import Details, announce
 from fedet.wire.flower import MessageTypeLegacy, differential_privacy, recorddict_compat
 
 ClientFn = Callable[[Context], ExecuTorchClient]
@@ -125,7 +125,11 @@ class Handler:
                 unsummed = {n for n in update if not n.startswith(UPLOAD_PREFIX)} - {*schema.floats}
             return content, {n: np.zeros_like(a) if n in unsummed else a for n, a in update.items()}
 
-        return answer_masked(message, self._context, train)
+        is_first = is_first_step(message)
+        reply = answer_masked(message, self._context, train)
+        if is_first:
+            announce(reply.content)  # So that even a first round's masked update is packed.
+        return reply
 
     def _protects(self) -> bool:
         clips = differential_privacy.KEY_CLIPPING_NORM in self._node.config

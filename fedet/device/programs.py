@@ -5,15 +5,17 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from fedet.errors import ProgramError
 from fedet.program import Program
 from fedet.program.headers import read_ptd, read_pte
+from fedet.runtime import cache
 
 _SUFFIXES = (".pte", ".ptd")
 _LONGEST_WRITE = 3600
+_last_read: dict[Path, tuple[list[object], str]] = {}
 
 
 def is_digest(value: object) -> bool:
@@ -51,6 +53,25 @@ def verified(digest: str, pte: bytes, ptd: bytes | None = None) -> Program:
     return Program(pte, ptd)
 
 
+def read_once(files: Sequence[Path], read: Callable[[], Program]) -> Program:
+    """What `read` makes of `files`. While they are unchanged and it is loaded, it is not read."""
+    stamp = _stamp(files)
+    seen, digest = _last_read.get(files[0], (None, ""))
+    program = (cache.find(digest) if seen == stamp else None) or read()
+    _last_read[files[0]] = stamp, program.digest
+    return program
+
+
+def _stamp(files: Sequence[Path]) -> list[object]:
+    """What changes when a file is written, replaced, added or removed."""
+    stamps: list[object] = []
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            stat = file.stat()
+            stamps.append((file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return stamps
+
+
 class ProgramFolder:
     """The programs in one folder."""
 
@@ -72,7 +93,10 @@ class ProgramFolder:
         """The program, or None if it is absent or damaged."""
         pte, ptd = self.paths(digest)
         try:
-            return verified(digest, read_pte(pte), read_ptd(ptd) if ptd.exists() else None)
+            return read_once(
+                [pte, ptd],
+                lambda: verified(digest, read_pte(pte), read_ptd(ptd) if ptd.exists() else None),
+            )
         except (OSError, ProgramError):
             return None
 
@@ -88,8 +112,12 @@ class ProgramFolder:
             path.unlink(missing_ok=True)
 
     def touch(self, digest: str) -> None:
+        files = self.paths(digest)
+        is_as_read = _last_read.get(files[0]) == (_stamp(files), digest)
         with contextlib.suppress(OSError):
-            os.utime(self.paths(digest)[0])
+            os.utime(files[0])
+        if is_as_read:
+            _last_read[files[0]] = _stamp(files), digest
 
     def trim(self, room: int, keep: Collection[str | None]) -> list[str]:
         """Remove the least recently used programs until the rest fit, and say which."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -51,6 +52,13 @@ def quiet() -> Iterator[None]:
             os.dup2(saved, 2)
             os.close(saved)
             os.close(null)
+
+
+def prefer_lean() -> None:
+    """Run without torch even where it is installed, unless ``FEDET_RUNTIME`` says otherwise."""
+    release = importlib.metadata.version("executorch").split(".")[:2]
+    if tuple(map(int, release)) >= (1, 6) and not os.environ.get("FEDET_RUNTIME"):
+        os.environ["FEDET_RUNTIME"] = "lean"
 
 
 @functools.cache

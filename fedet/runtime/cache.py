@@ -35,6 +35,12 @@ def as_program(program: ProgramLike) -> Program:
     return program
 
 
+def find(digest: str) -> Program | None:
+    """The program with this digest, if it is loaded."""
+    with _cache_lock:
+        return next((each.source for each in _cache.values() if each.digest == digest), None)
+
+
 def clear() -> None:
     """Drop every loaded program. One that is still in use is freed when its last user lets go."""
     with _cache_lock:

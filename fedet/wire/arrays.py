@@ -1,5 +1,6 @@
 """NumPy arrays as Flower `Array`s, and the checks on arrays that someone else sent."""
 
+import contextlib
 import functools
 import io
 import math
@@ -13,6 +14,7 @@ from fedet.aliases import Tensors
 from fedet.errors import NonFiniteError, StateError
 
 Shape = tuple[int, ...]
+Buffer = bytes | memoryview
 
 _NUMPY = "numpy.ndarray"
 _FLOAT = np.dtype(np.float32)
@@ -50,14 +52,30 @@ def make_array(dtype: str, shape: Shape, stype: str, data: bytes) -> Array:
     return array
 
 
-def from_npy(data: bytes) -> np.ndarray:
+def viewing(dtype: str, shape: Shape, stype: str, data: memoryview) -> Array:
+    """An array on part of a larger buffer, which is not copied if it holds numbers."""
+    if stype == _NUMPY:
+        with contextlib.suppress(StateError):  # Whoever reads the array is told what is wrong.
+            return _LocalArray(from_npy(data))
+    return make_array(dtype, shape, stype, bytes(data))
+
+
+def buffers(array: Array) -> list[Buffer]:
+    """The pieces of `array.data`. Those of a local array are not copied."""
+    if not isinstance(array, _LocalArray) or "data" in vars(array):
+        return [array.data]
+    values = array.view()
+    return [_header(values.dtype, values.shape)[1], values.ravel().view(np.uint8).data]
+
+
+def from_npy(data: Buffer) -> np.ndarray:
     """View .npy bytes as a read-only array.
 
     `np.load` would allocate whatever size the header claims. This allocates nothing.
     """
     start = 10 + int.from_bytes(data[8:10], "little")
     try:
-        shape, fortran, dtype = _parse_header(data[:start])
+        shape, fortran, dtype = _parse_header(bytes(data[:start]))
     except Exception as error:  # NumPy's header parser lets tokenizer errors through.
         raise StateError(f"An array is not in NumPy's .npy format ({error}).") from error
     if dtype.kind not in "fiub":

@@ -19,10 +19,11 @@ from fedet.program import Program
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import PROGRAM_KEY
+from fedet.wire.details import with_protocol
 
 _SIZE_KEY = "fedet-program-size"
 _MEMORY_KEY = "fedet-program-memory"
-_RECORD = "fedet-program.v1"
+RECORD = "fedet-program.v1"
 _PARTS = ("pte", "ptd")
 # Flower's own error codes are single digits.
 _WANTED = 404
@@ -32,7 +33,7 @@ class ProgramWantedError(ProgramError):
     """The client lacks the request's program, and would take it."""
 
     def reply(self, request: Message) -> Message:
-        return Message(Error(_WANTED, str(self)), reply_to=request)
+        return Message(Error(_WANTED, with_protocol(str(self))), reply_to=request)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ProgramSender:
 
     def attached_to(self, request: Message) -> Message:
         """`request` once more, with the program."""
-        content = RecordDict({**request.content, _RECORD: self._record})
+        content = RecordDict({**request.content, RECORD: self._record})
         return messages.readdressed(request, content)
 
     @functools.cached_property
@@ -89,10 +90,10 @@ def detach(content: RecordDict) -> Tensors | None:
     """Take the program out of a request, which is then as the strategy made it."""
     for key in [key for key in content if key.startswith("fedet-program.")]:
         record = content.pop(key)
-        if key != _RECORD or not isinstance(record, ArrayRecord):
+        if key != RECORD or not isinstance(record, ArrayRecord):
             raise ProgramError(
                 f"The program came as {key!r:.40}, and this fedet reads an ArrayRecord named "
-                f"{_RECORD!r}. Upgrade fedet on the device."
+                f"{RECORD!r}. Upgrade fedet on the device."
             )
         return from_record(record)
     return None

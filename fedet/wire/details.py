@@ -1,15 +1,18 @@
 """A reply's `fedet` record: what the client says of itself beside its metrics."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedet.wire.config import PROGRAM_KEY
 
 RECORD = "fedet"
 # Raised when clients come to understand more of a request. The first release sends none.
 PROTOCOL = 2
+# The first protocol in which a client reads packed requests.
+PACKING = 2
 
 _MAX_TEXT = 300
 
@@ -60,3 +63,23 @@ class Details:
         details.stop_reason = details.stop_reason[:_MAX_TEXT]
         details.undefined = [line[:_MAX_TEXT] for line in details.undefined]
         return details
+
+
+def announce(reply: RecordDict) -> None:
+    """Give the protocol in a reply that has no details, such as the first step of SecAgg+."""
+    if RECORD not in reply:
+        reply[RECORD] = ConfigRecord({"protocol": PROTOCOL})
+
+
+def with_protocol(reason: str) -> str:
+    """An error has no records, so it gives the protocol at the end of its reason."""
+    return f"{reason} (fedet protocol {PROTOCOL})"
+
+
+def protocol_of(reply: Message) -> int:
+    """The protocol that a reply's sender speaks, or 0 if it does not say."""
+    if reply.has_error():
+        found = re.search(r"\(fedet protocol (\d{1,9})\)$", reply.error.reason or "")
+        return int(found[1]) if found else 0
+    protocol = reply.content.get(RECORD, ConfigRecord()).get("protocol")
+    return protocol if isinstance(protocol, int) else 0

@@ -1,5 +1,8 @@
 """The one home of the names that fedet needs from Flower but Flower does not make public."""
 
+import importlib
+from typing import Any
+
 from flwr.common import serde
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 from flwr.common.secure_aggregation import secaggplus_constants
@@ -9,7 +12,7 @@ from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.workflow import constant as workflow_constants
 from flwr.supercore import differential_privacy
-from flwr.supercore.run import Run
+from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.task_identity import TaskIdentity
 
 __all__ = [
@@ -19,6 +22,7 @@ __all__ = [
     "MessageTypeLegacy",
     "RecordDictProto",
     "Run",
+    "RunNotRunningException",
     "TaskIdentity",
     "differential_privacy",
     "recorddict_compat",
@@ -26,3 +30,35 @@ __all__ = [
     "serde",
     "workflow_constants",
 ]
+
+# Only `fedet node` needs these modules, and they take 20 MB, so they load on first use.
+_NODE_MODULES = {
+    "address": "flwr.supercore.address",
+    "api_errors": "flwr.supercore.error",
+    "app_config": "flwr.common.config",
+    "asymmetric": "flwr.supercore.primitives.asymmetric",
+    "fab_pb2": "flwr.proto.fab_pb2",
+    "fleet_client": "flwr.supernode.fleet_http_client",
+    "fleet_pb2": "flwr.proto.fleet_pb2",
+    "heartbeat_pb2": "flwr.proto.heartbeat_pb2",
+    "inflatable": "flwr.supercore.inflatable.inflatable_object",
+    "inflation": "flwr.supercore.inflatable.inflatable_utils",
+    "message_module": "flwr.app.message",
+    "message_pb2": "flwr.proto.message_pb2",
+    "node_auth": "flwr.supernode.node_auth_http_interceptor",
+    "node_pb2": "flwr.proto.node_pb2",
+    "object_calls": "flwr.supercore.inflatable.inflatable_protobuf_utils",
+    "run_pb2": "flwr.proto.run_pb2",
+    "runtime_version": "flwr.supercore.interceptors.http.runtime_version",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NODE_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(_NODE_MODULES[name])
+
+
+def set_message_id(message: Any, message_id: str) -> None:
+    """A message's id is the hash of its content, which Flower's own nodes also set by hand."""
+    vars(message.metadata)["_message_id"] = message_id

@@ -13,14 +13,15 @@ from tests.device_env import device_env
 
 
 @pytest.mark.online
-def test_two_lean_nodes_train_over_tls_and_a_stranger_is_refused(new_fleet, tmp_path_factory):
+def test_a_lean_node_and_a_lean_supernode_train_over_tls_and_a_stranger_is_refused(new_fleet, tmp_path_factory):
     environment = device_env(tmp_path_factory)
     assert not list(environment.glob("lib/*/site-packages/torch*"))
     with new_fleet(environment) as fleet:
         fleet.start_link()
         ids = sorted(fleet.register(node) for node in ("node0", "node1"))
-        for node in ("node0", "node1", "stranger"):
-            fleet.start_node(node)
+        fleet.start_node("node0")
+        for node in ("node1", "stranger"):
+            fleet.start_node(node, supernode=True)
         fleet.start_run({"rounds": 2})
         fleet.wait_for_run()
         fleet.wait_until(lambda: fleet.processes["stranger"].poll() is not None, needs="link")

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib.metadata
 import os
 import socket
 import sys
@@ -21,9 +20,7 @@ ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 def load_app(shared: SharedData) -> App:
     """Set this process up, and build the app from the function in `shared`."""
-    release = importlib.metadata.version("executorch").split(".")[:2]
-    if tuple(map(int, release)) >= (1, 6) and not os.environ.get("FEDET_RUNTIME"):
-        os.environ["FEDET_RUNTIME"] = "lean"
+    bindings.prefer_lean()
     bindings.set_thread_count(1)
     claim_identity()
     return shared.unpack()()

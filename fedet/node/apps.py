@@ -1,0 +1,63 @@
+"""What a node runs: a `ClientApp` that is installed on the device, or one made from flags."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedet.client import ExecuTorchClient, client_app
+from fedet.client.context import DEVICE_KEY, NodeContext
+from fedet.errors import ConfigError
+from fedet.wire import flower
+
+
+def installed_app(reference: str) -> ClientApp:
+    """The app at `module:name`. The module may also be in the current folder."""
+    module, _, name = reference.rpartition(":")
+    if not module or not name:
+        raise ConfigError(f"--app is {reference!r}, but must be like my_app.client:app.")
+    sys.path.append(str(Path.cwd()))
+    try:
+        app = getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the app {reference}: {error!r}.") from error
+    if not isinstance(app, ClientApp):
+        raise ConfigError(
+            f"{reference} is a {type(app).__name__}, not a ClientApp. Make one with "
+            "fedet.client_app(client_fn)."
+        )
+    return app
+
+
+def app_on_files(
+    train: Path | None, test: Path | None, personal: Sequence[str], require_secagg: bool
+) -> ClientApp:
+    """An app for the server's program. It opens the files for each request, so they may grow."""
+    train, test = (path and path.expanduser() for path in (train, test))
+    for path in (train, test):
+        if path is not None and not path.exists():
+            raise ConfigError(f"There is no data at {path}.")
+    return client_app(
+        lambda _: ExecuTorchClient(train=train, test=test, personal=personal),
+        require_secagg=require_secagg,
+    )
+
+
+def read_node_config(text: str | None, device: Path | None) -> dict[str, Any]:
+    """`--node-config` as a SuperNode reads it, with `--device`. The device's limits are checked."""
+    try:
+        config: dict[str, Any] = flower.app_config.parse_config_args([text] if text else None)
+        if text and text.strip() and not config and not text.endswith(".toml"):
+            raise ValueError("It has no key=value.")
+    except Exception as error:  # Those of click, of the TOML parser and of the file.
+        raise ConfigError(f"Cannot read --node-config {text!r:.200}. {error}") from error
+    if device is not None:
+        if DEVICE_KEY in config:
+            raise ConfigError(f"Give --device or the node config's {DEVICE_KEY}, not both.")
+        config[DEVICE_KEY] = str(device)
+    NodeContext.of(Context(0, 0, config, RecordDict(), {}))
+    return config

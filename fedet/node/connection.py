@@ -1,0 +1,197 @@
+"""Calls to a SuperLink's Fleet API through Flower's own client, repeated until they arrive."""
+
+import logging
+import math
+import ssl
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+from fedet.errors import ConfigError, FedetError
+from fedet.node.pacing import Shutdown, retry_pause
+from fedet.wire import flower
+
+_log = logging.getLogger("flwr")
+# What a proxy says while the SuperLink is down or busy.
+_TRANSIENT = (408, 429, 502, 503, 504)
+# The SuperLink answers 500 when its database is locked, but also to what it can never do.
+_TRIES_AFTER_500 = 3
+_LARGEST_KEY = 64 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The flags of `fedet node` that say how to reach the SuperLink."""
+
+    address: str
+    insecure: bool = False
+    root_certificates: Path | None = None
+    private_key: Path | None = None
+    heartbeat: float = 30.0
+    max_retries: int | None = None
+    max_wait_time: float | None = None
+
+
+class CallError(FedetError):
+    """A call that is not worth repeating.
+
+    Attributes:
+        status: HTTP's, or 0 if the call's time ran out.
+        code: Flower's `ApiErrorCode`, if the answer has one.
+    """
+
+    def __init__(self, text: str, response: httpx.Response | None = None) -> None:
+        super().__init__(text)
+        self.status = 0 if response is None else response.status_code
+        error = flower.api_errors.FlowerError.from_json(response and response.text)
+        self.code: int | None = error and error.code
+
+
+class UnreachableError(FedetError):
+    """The node gives up on its SuperLink."""
+
+
+class Connection:
+    """Any thread may make calls.
+
+    Attributes:
+        proven: Whether the SuperLink has ever answered. Until then, a failure of TLS is taken
+            for a mistake in the flags. Later it may pass, as a network's login page does.
+    """
+
+    def __init__(self, settings: Settings, shutdown: Shutdown) -> None:
+        self.settings, self._shutdown = settings, shutdown
+        self.proven = self._is_down = False
+        if settings.insecure and (settings.root_certificates or settings.private_key):
+            raise ConfigError(
+                "--insecure turns TLS off, but --root-certificates and "
+                "--auth-supernode-private-key need it. Leave out one or the other."
+            )
+        key = _private_key(settings.private_key)
+        self.public_key: bytes = flower.asymmetric.public_key_to_bytes(key.public_key())
+        self._client = flower.fleet_client.FleetHttpClient(
+            _url(settings),
+            verify=not settings.insecure and _trusted(settings.root_certificates),
+            interceptors=[
+                flower.runtime_version.RuntimeVersionHttpInterceptor(component_name="SuperNode"),
+                flower.node_auth.NodeAuthHttpInterceptor(key, key.public_key()),
+            ],
+        )
+
+    def call(self, method: str, request: Any, deadline: float = math.inf) -> Any:
+        """The answer to a call, which is repeated while the SuperLink cannot be reached."""
+        started, failures = time.monotonic(), 0
+        while True:
+            try:
+                response = getattr(self._client, method)(request)
+            except (httpx.HTTPError, ValueError) as error:  # ValueError: it is not protobuf.
+                failures += 1
+                self._on_failure(error, failures, time.monotonic() - started)
+                if time.monotonic() > deadline:
+                    raise CallError("Its time ran out while the SuperLink was away.") from error
+                self._shutdown.sleep(retry_pause(failures))
+                continue
+            if self._is_down:
+                _log.info("Reached the SuperLink.")
+            self.proven, self._is_down = True, False
+            return response
+
+    def try_once(self, method: str, request: Any) -> bool:
+        """Whether a call arrived and was accepted."""
+        try:
+            getattr(self._client, method)(request)
+        except (httpx.HTTPError, ValueError):
+            return False
+        return True
+
+    def _on_failure(self, error: Exception, failures: int, seconds: float) -> None:
+        settings, reason = self.settings, str(error) or type(error).__name__
+        if isinstance(error, httpx.HTTPStatusError):
+            status = error.response.status_code
+            reason = f"{status} {_detail(error.response)}"
+            if status not in _TRANSIENT and (status != 500 or failures >= _TRIES_AFTER_500):
+                raise CallError(f"The SuperLink answered {reason}.", error.response) from error
+        elif not self.proven and (advice := _about_tls(error)):
+            raise UnreachableError(f"Cannot use the SuperLink at {settings.address}: {advice}")
+        text = f"Cannot reach the SuperLink at {settings.address} ({reason.rstrip('.')})."
+        if (settings.max_retries is not None and failures > settings.max_retries) or (
+            settings.max_wait_time is not None and seconds >= settings.max_wait_time
+        ):
+            raise UnreachableError(f"{text} Gave up after {seconds:.0f} s.") from error
+        if not self._is_down:
+            flags = "--superlink and --insecure" if settings.insecure else "--superlink"
+            hint = "" if self.proven else f" If it is running, check {flags}."
+            _log.warning("%s Trying until it answers.%s", text, hint)
+        self._is_down = True
+
+
+def _detail(response: httpx.Response) -> str:
+    try:
+        detail = str(response.json()["detail"])
+    except (KeyError, TypeError, ValueError):
+        detail = response.reason_phrase
+    return repr(detail[:200].rstrip("."))
+
+
+def _about_tls(error: BaseException | None) -> str | None:
+    while error is not None and not isinstance(error, ssl.SSLError):
+        error = error.__cause__ or error.__context__
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return (
+            f"its certificate is not trusted ({error.verify_message.rstrip('.')}). Check "
+            "--root-certificates, the name in --superlink, and this machine's clock."
+        )
+    if error is not None and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "it does not speak TLS. Check the port, or pass --insecure."
+    return None
+
+
+def _url(settings: Settings) -> str:
+    mistake = ConfigError(
+        f"--superlink is {settings.address!r:.80}, but must be HOST:PORT, with no https://."
+    )
+    host, port, is_v6 = flower.address.parse_address(settings.address.strip()) or ("", 0, False)
+    if not host or not port or any(mark in host for mark in "/@?# "):
+        raise mistake
+    url = f"{'http' if settings.insecure else 'https'}://{f'[{host}]' if is_v6 else host}:{port}"
+    try:
+        return str(httpx.URL(url))
+    except httpx.InvalidURL as error:
+        raise mistake from error
+
+
+def _trusted(path: Path | None) -> ssl.SSLContext | bool:
+    if path is None:
+        return True
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(path.expanduser())
+    except OSError as error:
+        why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise ConfigError(f"Cannot use {path} as --root-certificates: {why}.") from error
+    return context
+
+
+def _private_key(path: Path | None) -> ec.EllipticCurvePrivateKey:
+    """A node with no key of its own signs with a new one, as a SuperNode does."""
+    if path is None:
+        return ec.generate_private_key(ec.SECP384R1())
+    try:
+        with path.expanduser().open("rb") as file:
+            key = load_ssh_private_key(file.read(_LARGEST_KEY), None)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the private key {path}: {error.strerror}.") from error
+    except (TypeError, UnsupportedAlgorithm, ValueError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ConfigError(
+            f"{path} is not a private ECDSA key in OpenSSH's format with no passphrase. Make one "
+            "with: ssh-keygen -t ecdsa -b 384 -N ''"
+        )
+    return key

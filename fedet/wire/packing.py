@@ -1,0 +1,132 @@
+"""Many records as one, between fedet's server and fedet's clients. docs/formats.md has the bytes.
+
+Flower makes a call to the SuperLink for each record, and two for each array, on every leg of a
+message's way. It also sends only arrays in chunks, so a large record of another kind, such as a
+masked update, would be one request of any size.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from google.protobuf.message import DecodeError
+
+from fedet.errors import StateError
+from fedet.wire import delivery, messages
+from fedet.wire.arrays import Buffer, buffers, make_array, viewing
+from fedet.wire.flower import RecordDictProto, serde
+
+_PREFIX = "fedet-packed."
+_RECORD = _PREFIX + "v1"
+_KEY = "data"
+_ALIGNMENT = 64
+# A ConfigRecord takes two calls fewer than an array. That matters in a reply, because Flower
+# sleeps for a second whenever the server finds one half sent.
+_LARGEST_INLINE = 256 * 1024
+_MALFORMED = (
+    AttributeError, DecodeError, KeyError, OverflowError, RecursionError, TypeError, ValueError
+)  # fmt: skip
+
+
+def is_packed(content: RecordDict) -> bool:
+    return any(key.startswith(_PREFIX) for key in content)
+
+
+class RequestPacker:
+    """Packs the arrays of requests, and only once for all the requests that share them.
+
+    A config stays apart because it may differ between nodes, and a program because the SuperLink
+    keeps one copy of it for all the requests that hold it.
+    """
+
+    def __init__(self) -> None:
+        # The arrays are kept too, so that the ids in a key stay theirs.
+        self._done: dict[object, tuple[RecordDict, ArrayRecord]] = {}
+
+    def pack(self, content: RecordDict) -> RecordDict:
+        records = messages.records(content, ArrayRecord)
+        records.pop(delivery.RECORD, None)
+        if not records:
+            return content
+        identity = tuple(
+            (key, tuple((name, id(array.data)) for name, array in record.items()))
+            for key, record in records.items()
+        )
+        if identity not in self._done:
+            arrays = RecordDict({**records})
+            self._done[identity] = arrays, _as_array(to_bytes(arrays))
+        rest = {key: record for key, record in content.items() if key not in records}
+        return RecordDict({_RECORD: self._done[identity][1], **rest})
+
+
+def pack_reply(content: RecordDict) -> RecordDict:
+    """All of a reply as one record. The arrays of `to_local_record` are copied once."""
+    data = to_bytes(content)
+    small = len(data) <= _LARGEST_INLINE
+    return RecordDict({_RECORD: ConfigRecord({_KEY: data}) if small else _as_array(data)})
+
+
+def unpack(content: RecordDict, *, copy: bool) -> RecordDict:
+    """The records that were packed, and the others. Without `copy`, the arrays are local views."""
+    records: dict[str, Any] = {}
+    for key, record in content.items():
+        if not key.startswith(_PREFIX):
+            records[key] = record
+            continue
+        if key != _RECORD:
+            raise StateError(
+                f"The message is packed as {key!r:.40}, and this fedet reads {_RECORD!r}. "
+                "Upgrade fedet."
+            )
+        data = record.get(_KEY)
+        records.update(from_bytes(data.data if isinstance(data, Array) else data, copy=copy))
+    return RecordDict(records)
+
+
+def to_bytes(content: RecordDict) -> bytes:
+    records = messages.records(content, ArrayRecord)
+    index = {
+        key: [(name, array.dtype, array.shape, array.stype) for name, array in record.items()]
+        for key, record in records.items()
+    }
+    fields: list[list[Buffer]] = [
+        [json.dumps(index, default=int).encode()],
+        [messages.without_arrays(content).SerializeToString()],
+        *(buffers(array) for record in records.values() for array in record.values()),
+    ]
+    pieces: list[Buffer] = []
+    for field in fields:
+        size = sum(map(len, field))
+        pieces += [size.to_bytes(_ALIGNMENT, "little"), *field, bytes(-size % _ALIGNMENT)]
+    return b"".join(pieces)
+
+
+def from_bytes(data: Any, *, copy: bool) -> RecordDict:
+    try:
+        index, outline, *values = _fields(memoryview(data))
+        content = serde.recorddict_from_proto(RecordDictProto.FromString(outline))
+        entries = [(k, entry) for k, group in json.loads(bytes(index)).items() for entry in group]
+        records = messages.records(content, ArrayRecord)
+        for (key, (name, dtype, shape, stype)), value in zip(entries, values, strict=True):
+            header = str(dtype), tuple(map(int, shape)), str(stype)
+            records[key][name] = (
+                make_array(*header, bytes(value)) if copy else viewing(*header, value)
+            )
+    except _MALFORMED as error:
+        raise StateError(f"The packed message is malformed ({error!r:.120}).") from error
+    return content
+
+
+def _fields(data: memoryview) -> Iterator[memoryview]:
+    end = 0
+    while end < len(data):
+        start = end + _ALIGNMENT
+        size = int.from_bytes(data[end:start], "little")
+        if (end := start + size + -size % _ALIGNMENT) > len(data):
+            raise ValueError("it ends inside a field")
+        yield data[start : start + size]
+
+
+def _as_array(data: bytes) -> ArrayRecord:
+    return ArrayRecord({_KEY: make_array("uint8", (len(data),), "fedet.packed", data)})
