@@ -126,7 +126,8 @@ API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 def test_the_reference_has_every_public_name():
     rows = set(re.findall(r"^\| `([\w. ]+)", API, re.MULTILINE))
     wanted = {*fedet.__all__, *(f"fedet {c.callback.__name__}" for c in app.registered_commands)}
-    for package in ("fedet.data", "fedet.program", "fedet.testing"):
+    for part in ("algorithms", "data", "optim", "program", "testing"):
+        package = f"fedet.{part}"
         names = set(importlib.import_module(package).__all__) - set(fedet.__all__)
         wanted |= {f"{package}.{name}" for name in names}
     assert wanted - rows == {"__version__"}

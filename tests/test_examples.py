@@ -8,6 +8,7 @@ EXAMPLES = ROOT / "examples"
 RUN_BY = {
     "fleet": "tests/deployment/test_fleet.py",
     "minilm_lora.py": "tests/compiler/test_pretrained.py",
+    "moon.py": "tests/simulation/test_scripts.py",
     "private_rounds.py": "tests/simulation/test_scripts.py",
     "resnet18.py": "tests/compiler/test_pretrained.py",
     "test_rounds.py": "tests/simulation/test_scripts.py",

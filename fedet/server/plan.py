@@ -130,6 +130,5 @@ class Plan:
         config = self.config(number) if callable(self.config) else self.config
         plain = sendable({} if config is None else config)
         settings = RoundConfig.parse(plain)
-        settings.warn_of_unread(read_elsewhere=True)
         settings.check(self.program.manifest)
         return plain

@@ -57,6 +57,7 @@ def test_two_nodes_agree_with_the_embedded_engine(cluster, monkeypatch, tmp_path
             normed,
             rounds=3,
             strategy=FedAdam(),
+            algorithm=fedet.algorithms.Scaffold(),
             config={"lr": 0.05, "momentum": 0.9},
             client_tests=[*PARTS, None],
             personal="head.*",

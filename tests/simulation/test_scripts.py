@@ -1,5 +1,6 @@
 """The federation's examples and simulations, run as a user would run them."""
 
+import copy
 import re
 import runpy
 import subprocess
@@ -7,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fedet
+from fedet.data import digits
 from tests import fleet
 
 ROOT = Path(__file__).parents[2]
@@ -27,6 +30,48 @@ def test_the_private_example(capsys):
     accuracy, epsilon = re.search(r"Accuracy (\S+)%.*= (\S+)", capsys.readouterr().out).groups()
     assert float(accuracy) > 50
     assert float(epsilon) <= 8
+
+
+def test_the_moon_example_trains_as_its_definition_does_in_pytorch():
+    example = runpy.run_path(str(ROOT / "examples" / "moon.py"))
+    net, loss = example["Net"], example["loss"]
+    x, y = (torch.as_tensor(part[:48]) for part in digits()[0])
+    torch.manual_seed(0)
+    model, z = net(), torch.randn(24, 32)
+    program = fedet.export(model, loss, (x[:24], {"label": y[:24], "global": z, "last": -z}))
+    parts = list(zip(x.split(24), y.split(24), strict=True))
+    options = {"rounds": 3, "config": {"lr": 0.5, "local-epochs": 2}, "workers": 0}
+    result = fedet.simulate(program, parts, algorithm=example["Moon"](), **options)
+
+    last = [model, model]
+    for _ in range(3):
+        for i, (x, y) in enumerate(parts):
+            targets = {"global": model(x)["z"].detach(), "last": last[i](x)["z"].detach()}
+            last[i] = copy.deepcopy(model)
+            sgd = torch.optim.SGD(last[i].parameters(), lr=0.5)
+            for _ in range(2):
+                sgd.zero_grad()
+                loss(last[i](x), {"label": y, **targets}).backward()
+                sgd.step()
+        first, second = (each.state_dict() for each in last)
+        model.load_state_dict({name: (first[name] + second[name]) / 2 for name in first})
+    fleet.assert_close(result.state_dict, fleet.state_of(model))
+    weights = sum(array.nbytes for array in result.state_dict.values())
+    assert result.history[-1].bytes_up < 1.1 * len(parts) * weights
+
+
+@pytest.mark.slow
+def test_the_moon_example(tmp_path):
+    output = python(ROOT / "examples" / "moon.py", cwd=tmp_path)
+    assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.85
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="needs dataset-fashion-mnist")
+def test_fedbuff_needs_under_half_of_fedavgs_simulated_time(tmp_path):
+    script = ROOT / "simulations" / "fedbuff.py"
+    table = python(script, "--seeds=1", "--rounds=8", "--examples=12000", cwd=tmp_path)
+    assert float(table.split("|")[-2]) <= 0.5
 
 
 @pytest.mark.slow
