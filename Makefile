@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
-.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation benchmark-streaming
+.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation benchmark-inference benchmark-streaming
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -59,6 +59,9 @@ benchmark-device: .venv/ready
 
 benchmark: .venv/pretrained
 	$(BIN)/python -m benchmarks.step $(ARGS)
+
+benchmark-inference: .venv/pretrained
+	$(BIN)/python -m benchmarks.inference $(ARGS)
 
 benchmark-scaling: .venv/pretrained
 	$(BIN)/python -m benchmarks.scaling

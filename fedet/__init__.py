@@ -22,7 +22,7 @@ from fedet.errors import (
 if TYPE_CHECKING:
     from fedet.algorithms import Algorithm
     from fedet.client import ExecuTorchClient, client_app
-    from fedet.compiler import apply_state, export
+    from fedet.compiler import InferenceProgram, apply_state, export, export_inference
     from fedet.device import Device, Limits
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
@@ -34,6 +34,8 @@ _HOMES = {
     "Algorithm": "algorithms",
     "apply_state": "compiler",
     "export": "compiler",
+    "export_inference": "compiler",
+    "InferenceProgram": "compiler",
     "Program": "program",
     "load": "program",
     "EvalResult": "runtime",
@@ -70,6 +72,7 @@ __all__ = [
     "FedetError",
     "FedetWarning",
     "FitResult",
+    "InferenceProgram",
     "Limits",
     "LocalDP",
     "NonFiniteError",
@@ -86,6 +89,7 @@ __all__ = [
     "central_dp",
     "client_app",
     "export",
+    "export_inference",
     "initial_arrays",
     "load",
     "load_run",

@@ -24,9 +24,20 @@ def export(
     accuracy_of: Annotated[
         str | None, typer.Option(help="The output to report accuracy of, by key or position.")
     ] = None,
+    inference: Annotated[
+        bool, typer.Option("--inference", help="Write only the eval-mode forward, for an app.")
+    ] = False,
 ) -> None:
-    """Compile a PyTorch model and its loss into a training program."""
-    program = fedet.export(*_call(factory), optimize=optimize, accuracy_of=accuracy_of)
+    """Compile a PyTorch model and its loss into a training program, or the model alone."""
+    if inference and accuracy_of is not None:
+        raise ConfigError("--accuracy-of is for a training program. Leave it out with --inference.")
+    model, loss, example = _call(factory)
+    program: fedet.Program | fedet.InferenceProgram
+    if inference:
+        x = example[0] if isinstance(example, tuple | list) else example
+        program = fedet.export_inference(model, x, optimize=optimize)
+    else:
+        program = fedet.export(model, loss, example, optimize=optimize, accuracy_of=accuracy_of)
     program.save(output)
     print(f"Saved {output} ({len(program.to_bytes()):,} bytes), checked against eager PyTorch.")
 

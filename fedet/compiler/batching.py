@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fedet.compiler.capture.trace import Problems
 from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
 from fedet.errors import FedetWarning
 
@@ -21,7 +21,7 @@ class Batching:
 
 
 def find_batching(task: Task) -> Batching:
-    """Also corrects ``task.inputs`` where a shared mask is by chance as long as the batch."""
+    """The batches that the task takes in training and in eval mode."""
     targets = [spec for spec in task.inputs if spec.name.startswith("y") and spec.shape]
     if targets and not any(spec.batched for spec in targets):
         raise Problems(
@@ -31,15 +31,9 @@ def find_batching(task: Task) -> Batching:
                 "time-major input inside forward, and flatten targets inside the loss."
             ]
         )
-    size, fewest = task.batch_size, _fewest_rows(task, training=True)
-    given = task.inputs
-    if fewest == size and any(spec.shape == (size, size) for spec in given[1:]):
-        rest = [replace(s, batched=False) if s.shape == (size, size) else s for s in given[1:]]
-        task.inputs = [given[0], *rest]
-        if (fewest := _fewest_rows(task, training=True)) == size:
-            task.inputs = given
+    size, fewest = task.batch_size, fewest_rows(task, training=True)
     # A trace of two or more rows serves one row too, even where PyTorch has no answer for it.
-    fewest_in_eval = 1 if fewest <= 2 else _fewest_rows(task, training=False)
+    fewest_in_eval = 1 if fewest <= 2 else _first_that_runs(task, training=False)
     is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in task.inputs)
     matters = _order_matters(task)
     if matters and not is_suspect:
@@ -52,7 +46,22 @@ def find_batching(task: Task) -> Batching:
     return Batching(fewest, fewest_in_eval, matters and is_suspect)
 
 
-def _fewest_rows(task: Task, *, training: bool) -> int:
+def fewest_rows(task: Task, *, training: bool) -> int:
+    """The smallest batch that PyTorch itself takes.
+
+    Also corrects ``task.inputs`` where a shared mask is by chance as long as the batch.
+    """
+    size, given = task.batch_size, task.inputs
+    fewest = _first_that_runs(task, training=training)
+    if fewest == size and any(spec.shape == (size, size) for spec in given[1:]):
+        rest = [replace(s, batched=False) if s.shape == (size, size) else s for s in given[1:]]
+        task.inputs = [given[0], *rest]
+        if (fewest := _first_that_runs(task, training=training)) == size:
+            task.inputs = given
+    return fewest
+
+
+def _first_that_runs(task: Task, *, training: bool) -> int:
     for rows in range(1, task.batch_size):
         try:
             with with_state(task, {}, training=training):

@@ -47,6 +47,21 @@ def dry_run(task: Task) -> DryRun:
     return DryRun(buffers, find_batching(task), (*problems, *found))
 
 
+def dry_run_inference(task: Task) -> None:
+    """Raises `Problems` unless the model's eval mode is a function of its inputs alone."""
+    if unreadable := unreadable_tensors(task):
+        raise Problems(unreadable)
+    run_plainly(task, training=False)
+    with with_state(task, {}, training=False):
+        calls = []
+        for _ in range(2):
+            torch.default_generator.manual_seed(0)
+            calls.append(task.call(task.batch(task.batch_size))[1].values())
+    if not all(map(_same, *calls)):
+        reason = "A second call in eval mode gives other outputs, and a program keeps no state."
+        raise Problems([f"{reason} Pass the state or the noise in as an input."])
+
+
 def unreadable_tensors(task: Task) -> list[str]:
     """Problems with tensors whose values a program cannot hold."""
     tensors = task.tensors()

@@ -25,6 +25,7 @@ with quiet():  # These log deprecation notices, and configure the root logger.
         serialize_xnnpack_binary,
     )
     from executorch.exir import schema as pte_schema
+    from executorch.exir._serialize._named_data_store import NamedDataStore
     from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
     from executorch.exir.tensor import scalar_type_enum
 logging.root.handlers[:] = _handlers
@@ -33,6 +34,7 @@ __all__ = [
     "ConstantSource",
     "FakeTensor",
     "FakeTensorMode",
+    "NamedDataStore",
     "OpOverload",
     "PTEFile",
     "ShapeEnv",

@@ -23,7 +23,7 @@ def stand_in(tensor: Tensor) -> Tensor | None:
     Raises:
         ValueError: No plain tensor would do the same work. The text says why.
     """
-    if tensor.requires_grad or nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
+    if nn.parameter.is_lazy(tensor) or not tensor.is_cpu:
         return None
     with torch.inference_mode(False), torch.no_grad():
         if is_encoded(tensor):

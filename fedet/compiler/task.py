@@ -18,7 +18,7 @@ from fedet.compiler.internals import tree_flatten_with_path
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.snapshot import reachable, restoring
 from fedet.data.batch import InputSpec
-from fedet.data.source import leaves, map_leaves
+from fedet.data.source import is_table, leaves, map_leaves
 from fedet.errors import ExportError
 
 
@@ -28,6 +28,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 class Task:
     """A model, its loss and an example batch. ``accuracy_of`` names the model's prediction."""
+
+    has_loss = True
 
     def __init__(
         self,
@@ -41,20 +43,21 @@ class Task:
                 "The model is an ExportedProgram. Export the module that it was made from, or "
                 "else its .module()."
             )
-        if not isinstance(model, nn.Module) or not callable(loss):
-            raise ExportError(
-                "export takes a torch.nn.Module and a function of (output, y), not a "
-                f"{type(model).__name__} and a {type(loss).__name__}."
-            )
+        if not isinstance(model, nn.Module):
+            raise ExportError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
+        if not callable(loss):
+            kind = type(loss).__name__
+            raise ExportError(f"The loss must be a function of (output, y), not a {kind}.")
         if isinstance(loss, type):
             raise ExportError(f"The loss is a class. Pass an instance: {loss.__name__}().")
         if problems := list(wrappers.conversion_problems(model)):
             raise Problems(abridged(problems))
         x, y, self._columns = read_example(example)
+        y = y if self.has_loss else None
         self.model, self.loss = model, loss
         self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
         self._training = True
-        self._stand_ins = _stand_ins(model, loss)
+        self._stand_ins = _stand_ins(model, loss, trains=self.has_loss)
         self._widens = any(old.dtype in precision.HALF for old, _ in self._stand_ins.values())
         self._order = list(self.state_dict())
         convert = functools.partial(as_tensor, widen=self._widens)
@@ -66,7 +69,9 @@ class Task:
         if not self.batch_size:
             raise ExportError("The example's x has no rows. Its length sets the batch size.")
         self.inputs = [self._spec(name, tensor) for name, tensor in self.example.items()]
-        trainable = {name for name, p in model.named_parameters() if p.requires_grad}
+        trainable = {
+            name for name, p in model.named_parameters() if p.requires_grad and self.has_loss
+        }
         self.parameters = {name: t for name, t in self.tensors().items() if name in trainable}
 
     def _spec(self, name: str, tensor: torch.Tensor) -> InputSpec:
@@ -175,16 +180,27 @@ class Task:
                 self._training = was_training
 
 
+class InferenceTask(Task):
+    """A model and an example input. Nothing trains, and the loss is a constant."""
+
+    has_loss = False
+
+    def __init__(self, model: nn.Module, x: Any) -> None:
+        super().__init__(model, lambda output, y: torch.zeros(()), x if is_table(x) else (x, None))
+
+
 def _own_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, torch.Tensor]]:
     options: dict[str, Any] = {"recurse": recurse, "remove_duplicate": recurse}
     return [*module.named_parameters(**options), *module.named_buffers(**options)]
 
 
-def _stand_ins(*roots: Any) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
+def _stand_ins(*roots: Any, trains: bool) -> dict[int, tuple[torch.Tensor, torch.Tensor]]:
     """Each frozen tensor that needs a plain float32 one in its place, and that one, by its id."""
     found, problems = {}, []
     for root in (root for root in roots if isinstance(root, nn.Module)):
         for name, tensor in _own_tensors(root, recurse=True):
+            if trains and tensor.requires_grad:
+                continue
             try:
                 if (plain := precision.stand_in(tensor)) is not None:
                     found[id(tensor)] = tensor, plain

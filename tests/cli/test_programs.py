@@ -3,6 +3,8 @@
 import sys
 
 import pytest
+import torch
+from executorch.runtime import Runtime
 
 import fedet
 from fedet.cli import main
@@ -63,3 +65,10 @@ def test_export_inspect_and_profile(run, tmp_path):
 def test_failures_are_one_line_and_no_traceback(run, args, message):
     code, _ = run(*args)
     assert code.startswith("error: ") and message in code
+
+
+def test_export_for_inference(run, tmp_path):
+    (tmp_path / "app_model.py").write_text(FACTORY)
+    assert run("export", "app_model.py:build", "--inference", "-o", "app.pte")[0] == 0
+    forward = Runtime.get().load_program(tmp_path / "app.pte").load_method("forward")
+    assert forward.execute([torch.zeros(3, 30)])[0].shape == (3, 3)

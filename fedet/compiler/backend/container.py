@@ -1,11 +1,12 @@
 """The parts of a .pte file that its methods share: constants, first weights and delegate blobs."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from fedet.compiler.internals import PTEFile, scalar_type_enum, serialize_pte_binary
+from fedet.compiler.internals import NamedDataStore, PTEFile, scalar_type_enum, serialize_pte_binary
 from fedet.compiler.internals import pte_schema as pte
 from fedet.compiler.ir.sizes import Shape, is_static, largest
 
@@ -40,6 +41,7 @@ class Container:
         self._constants: dict[bytes | None, int] = {None: 0}  # Index 0 means "no data".
         self._weights = [b""]
         self._blobs: dict[bytes, int] = {}
+        self._named = NamedDataStore()
 
     def constant(self, tensor: torch.Tensor) -> int:
         return self._constants.setdefault(_raw(tensor) or b"\0", len(self._constants))
@@ -47,6 +49,13 @@ class Container:
     def weight(self, tensor: torch.Tensor) -> int:
         self._weights.append(_raw(tensor))
         return len(self._weights) - 1
+
+    def named(self, tensor: torch.Tensor) -> str:
+        """The key under which delegates find ``tensor``. The file holds it once for them all."""
+        data = _raw(tensor)
+        key = hashlib.sha256(repr(tensor.shape).encode() + data).hexdigest()[:24]
+        self._named.add_named_data(key, data, alignment=64)
+        return key
 
     def blob(self, data: bytes) -> int:
         return self._blobs.setdefault(data, len(self._blobs))
@@ -95,5 +104,6 @@ class Container:
             segments=[],
             constant_segment=pte.SubsegmentOffsets(0, []),
         )
-        file = PTEFile(program, mutable_data=[pte.Buffer(data) for data in self._weights])
+        named = self._named.get_named_data_store_output() if self._named.buffers else None
+        file = PTEFile(program, [pte.Buffer(data) for data in self._weights], named)
         return bytes(serialize_pte_binary(file, constant_tensor_alignment=64))

@@ -11,7 +11,7 @@ from fedet.compiler.backend.container import Container, tensor_value
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.backend.schedule import Step, own_outputs, schedule
 from fedet.compiler.internals import pte_schema as pte
-from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node
+from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node, evaluate
 from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
 
 
@@ -131,11 +131,11 @@ class _Writer:
     def _step(self, step: Step) -> None:
         node = step.nodes[0]
         if step.delegated:
-            blob = self._container.blob(xnnpack.serialize(step.nodes, step.reads, step.writes))
+            packed = {x: self._container.named(evaluate(x)) for x in step.reads if x.packed}
+            reads = [x for x in step.reads if not x.packed]
+            blob = self._container.blob(xnnpack.serialize(step.nodes, reads, step.writes, packed))
             index = self._delegates.setdefault(blob, len(self._delegates))
-            self._code.append(
-                pte.DelegateCall(index, [*map(self._tensor, step.reads + step.writes)])
-            )
+            self._code.append(pte.DelegateCall(index, [*map(self._tensor, reads + step.writes)]))
         elif node.op is VIEW:
             self._view(node)
         elif node.op is ITEM:
@@ -268,7 +268,7 @@ def _account(summary: Summary, step: Step, instruction: int) -> None:
         return
     summary.flops += sum(work.values())
     heaviest = max(work, key=work.__getitem__)
-    operator = heaviest.op.overloadpacket.__name__
+    operator = _name(heaviest)
     summary.labels[instruction] = (
         heaviest.origin,
         f"XNNPACK {operator}" if step.delegated else operator,
@@ -279,6 +279,10 @@ def _account(summary: Summary, step: Step, instruction: int) -> None:
         summary.delegate_bytes = max(summary.delegate_bytes, scratch)
 
 
+def _name(node: Node) -> str:
+    return node.op if isinstance(node.op, str) else node.op.overloadpacket.__name__
+
+
 def _computes(node: Node) -> bool:
-    name = node.op.overloadpacket.__name__
+    name = _name(node)
     return not (name.endswith("_copy") or name in ("cat", "index_select", "full"))

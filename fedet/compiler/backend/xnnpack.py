@@ -1,20 +1,21 @@
-"""Runs of nodes as XNNPACK graphs. Weights are ordinary inputs, so they stay live."""
+"""Runs of nodes as XNNPACK graphs. Weights are ordinary inputs, unless they are packed."""
 
 import functools
 import math
 import pickle
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fedet.compiler.internals import serialize_xnnpack_binary
 from fedet.compiler.internals import xnn_schema as xnn
-from fedet.compiler.ir.graph import PRODUCTS, Node, aten
+from fedet.compiler.ir.graph import CONVOLUTION, MAX_POOL, PRODUCTS, Node, aten
 from fedet.compiler.ir.sizes import is_static, largest
 
 _INPUT, _OUTPUT, _INTERNAL = 1, 2, 0xFFFFFFFF
 _TRANSPOSE_B, _KEEP_DIMS = 1, 0x40
+_ABSENT, _BY_NAME = 2**32 - 1, 2**64 - 1
 _MAX_RANK, _MAX_NODES = 6, 64
 
 _PLAIN = {
@@ -42,6 +43,8 @@ _DROPS_NAN = aten.exp.default, aten.maximum.default, aten.minimum.default
 
 
 def supports(node: Node) -> bool:
+    if node.op in (CONVOLUTION, MAX_POOL):
+        return True
     if node.op not in _PLAIN and node.op not in _OTHERS:
         return False
     if node.op is aten.clamp.default and not is_static(node.args):
@@ -61,6 +64,16 @@ def operands(node: Node) -> list[Node]:
     if node.op in PRODUCTS and _is_transpose(node.args[-1]):
         return [*node.args[:-1], node.args[-1].args[0]]
     return node.operands
+
+
+def packable(node: Node) -> list[Node]:
+    """The operands that XNNPACK can pack at load, if they are constants: a weight and a bias."""
+    if node.op is CONVOLUTION:
+        return node.operands[1:]
+    if node.op in (aten.mm.default, aten.addmm.default) and supports(node):
+        *bias, _, weight = operands(node)
+        return [*bias, weight] if weight.known and all(b.known for b in bias) else []
+    return []
 
 
 def _is_transpose(node: Node) -> bool:
@@ -89,8 +102,11 @@ def scratch_bytes(nodes: Sequence[Node], writes: Collection[Node]) -> int:
     return peak
 
 
-def serialize(nodes: Sequence[Node], reads: Sequence[Node], writes: Sequence[Node]) -> bytes:
-    ids = {node: i for i, node in enumerate(dict.fromkeys([*reads, *writes, *nodes]))}
+def serialize(
+    nodes: Sequence[Node], reads: Sequence[Node], writes: Sequence[Node], packed: Mapping[Node, str]
+) -> bytes:
+    """The graph of one call. ``packed`` gives the key of each weight in the file's named data."""
+    ids = {node: i for i, node in enumerate(dict.fromkeys([*reads, *writes, *packed, *nodes]))}
     external = len(reads) + len(writes)
     values = [
         xnn.XValue(
@@ -98,7 +114,7 @@ def serialize(nodes: Sequence[Node], reads: Sequence[Node], writes: Sequence[Nod
                 datatype=xnn.XNNDatatype.xnn_datatype_fp32,
                 num_dims=len(node.shape),
                 dims=[largest(size) for size in node.shape],
-                constant_buffer_idx=0,
+                constant_buffer_idx=i - external + 1 if node in packed else 0,
                 external_id=i if i < external else _INTERNAL,
                 flags=_INPUT if i < len(reads) else _OUTPUT if i < external else 0,
                 id_out=i,
@@ -113,7 +129,10 @@ def serialize(nodes: Sequence[Node], reads: Sequence[Node], writes: Sequence[Nod
         num_externs=external,
         input_ids=list(range(len(reads))),
         output_ids=list(range(len(reads), external)),
-        constant_data=[xnn.ConstantDataOffset(0, 0)],
+        constant_data=[
+            xnn.ConstantDataOffset(0, 0),
+            *(xnn.ConstantDataOffset(_BY_NAME, node.nbytes, key) for node, key in packed.items()),
+        ],
     )
     return _compile(pickle.dumps(graph))
 
@@ -126,10 +145,20 @@ def _compile(pickled: bytes) -> bytes:
 
 def _define(node: Node, ids: list[int]) -> Any:
     limits = None
-    if node.op is aten.addmm.default:
-        bias, rows, weight, result = ids
-        flags = _TRANSPOSE_B * (not _is_transpose(node.args[2]))  # It expects (outputs, inputs).
+    if node.op is aten.addmm.default or (node.op is aten.mm.default and operands(node)[1].packed):
+        bias, rows, weight, result = [_ABSENT, *ids][-4:]
+        flags = _TRANSPOSE_B * (not _is_transpose(node.args[-1]))  # It expects (outputs, inputs).
         body = xnn.XNNFullyConnected(rows, weight, bias, result, flags)
+    elif node.op is CONVOLUTION:
+        _, kernel, bias, stride, padding, dilation, groups, extra = node.args
+        outputs, *size, inputs = kernel.shape
+        window = *padding, *padding, *size, *stride, *dilation
+        tensors = *ids[:2], ids[2] if bias else _ABSENT, ids[-1]
+        kind = xnn.XNNConv2d if extra is None else xnn.XNNConvTranspose2d
+        body = kind(*window, inputs, outputs // groups, groups, *extra or (0, 0), *tensors, 0)
+    elif node.op is MAX_POOL:
+        _, size, stride, padding = node.args
+        body = xnn.XNNMaxPooling2d(*padding, *padding, *size, *stride, 1, 1, *ids, 0)
     elif node.op in PRODUCTS:
         body = xnn.XNNBatchMatrixMultiply(*ids, _TRANSPOSE_B * _is_transpose(node.args[1]))
     elif node.op is aten.permute_copy.default:

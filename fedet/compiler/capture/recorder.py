@@ -273,4 +273,4 @@ def _viewing(copy: Any) -> Any:
 
 def _by_rule(outs: list[Result], operands: list[Any], options: dict[str, Any]) -> Any:
     first = next(filter(None, outs))
-    return RULES[first.op](first, *operands, **options)
+    return first.graph.rules.get(first.op, RULES[first.op])(first, *operands, **options)

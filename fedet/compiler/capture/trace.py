@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -40,20 +41,34 @@ class Trace:
     def results(self) -> list[Node]:
         return [self.loss, *self.outputs.values(), *self.buffers.values(), *self.gradients.values()]
 
+    @property
+    def draws_noise(self) -> bool:
+        """Whether an output depends on random numbers."""
+        inputs = (node.args[0] for node in needed(self.outputs.values()) if node.op is INPUT)
+        return any(key.startswith("noise ") for key in inputs)
+
 
 class MoreBuffers(BaseException):
     """The model writes to these buffers too, although the example left their values alone."""
 
 
 def trace_all(
-    task: Task, sizes: Iterable[int], buffers: Collection[str], *, training: bool
+    task: Task,
+    sizes: Iterable[int],
+    buffers: Collection[str],
+    *,
+    training: bool,
+    rules: dict[Any, Any] | None = None,
 ) -> list[Trace]:
-    """Traces that cover ``sizes`` between them, largest batch first. Mostly one does."""
+    """Traces that cover ``sizes`` between them, largest batch first. Mostly one does.
+
+    ``rules`` take the place of the usual ones for their operators.
+    """
     traces, left = [], tuple(sizes)
     attempt, patched = left, False
     while left:
         try:
-            traces.append(_trace(task, attempt, buffers, training, patched))
+            traces.append(_trace(task, attempt, buffers, training, patched, rules or {}))
             attempt = left = tuple(size for size in left if size not in attempt)
         except Narrowed as narrowed:
             _log.debug("A trace holds only for batch sizes %s", narrowed.sizes, exc_info=True)
@@ -64,10 +79,16 @@ def trace_all(
 
 
 def _trace(
-    task: Task, sizes: tuple[int, ...], buffers: Collection[str], training: bool, patch: bool
+    task: Task,
+    sizes: tuple[int, ...],
+    buffers: Collection[str],
+    training: bool,
+    patch: bool,
+    rules: dict[Any, Any],
 ) -> Trace:
     batch, layers = BatchSize(sizes), Layers(task.model)
     recorder = Recorder(batch, layers)
+    recorder.graph.rules = rules
     with contextlib.ExitStack() as stack:
         stack.enter_context(task.running(training=training))
         stack.enter_context(layers.watching())
@@ -125,16 +146,16 @@ def _run(
     found: dict[str, torch.Tensor | None] = {}
     finder, accuracy = AccuracyFinder(task, recorder.read), Accuracy()
     with recorder:
-        with Replacing(None), contextlib.nullcontext() if training else finder.lineage:
+        with Replacing(graph.rules), contextlib.nullcontext() if training else finder.lineage:
             loss, outputs = task.call(inputs)
         if training:
             layers.follow_backward(loss)
-            with Replacing(None):  # A checkpointed layer runs its forward pass again.
+            with Replacing(graph.rules):  # A checkpointed layer runs its forward pass again.
                 parameters = [*task.parameters.values()]
                 results = torch.autograd.grad(loss, parameters, allow_unused=True)
             found = dict(zip(task.parameters, results, strict=True))
-        else:
-            with Replacing(None):
+        elif task.has_loss:
+            with Replacing(graph.rules):
                 accuracy = finder.find(loss, outputs, task.pair(inputs)[1])
 
     if training:

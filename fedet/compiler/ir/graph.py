@@ -17,6 +17,9 @@ aten = torch.ops.aten
 # Nodes that are not ATen operators, with their arguments.
 INPUT = "input"  # (key,): something that the method is given or owns
 CONSTANT = "constant"  # (): holds its tensor in `value`
+# XNNPACK's own layers, channels last. A convolution with an output_padding is a transposed one.
+CONVOLUTION = "convolution"  # (x, weight, bias, stride, padding, dilation, groups, output_padding)
+MAX_POOL = "max_pool"  # (x, kernel, stride, padding)
 LOOKUP = "lookup"  # (Varying,): a one-element tensor that depends on the batch size
 ITEM = "item"  # (node, position): one result of an operator that has several
 UNSUPPORTED = "unsupported"  # (reason, operands): a reason to refuse, if the result is needed
@@ -41,6 +44,8 @@ class Node:
     origin: str = ""
     """The user's layer, for errors and profiles."""
     value: torch.Tensor | None = None
+    packed: bool = False
+    """Whether XNNPACK holds this constant itself, in the layout that it makes at load."""
     known: bool = False
     """Whether the value follows from constants alone."""
     wild: bool = False
@@ -91,6 +96,8 @@ class Graph:
         self.sizes = sizes
         self.nodes: list[Node] = []
         self.origin = ""
+        self.rules: dict[Any, Any] = {}
+        """For some operators, a rule that takes the place of the usual one."""
         self.limits: dict[Any, tuple[int, int | None]] = {}
         """For inputs that serve as indices: their exclusive limit, and a value that is exempt."""
         self.extents: dict[Any, int] = {}
@@ -126,7 +133,9 @@ class Graph:
             and is_static(leaves + node.shape)
         )
         node.wild = dtype.is_floating_point and _is_wild(node, leaves)
-        node.mixed = dtype.is_floating_point and (op in PRODUCTS or any(x.mixed for x in operands))
+        node.mixed = dtype.is_floating_point and (
+            op in (*PRODUCTS, CONVOLUTION) or any(x.mixed for x in operands)
+        )
         if shared:
             self._seen[key] = node
         self.nodes.append(node)
@@ -162,7 +171,7 @@ def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
     family = getattr(node.op, "overloadpacket", None)
     if family is aten.mm and node.shape[1] == 1:  # A sum, which a mask may still remove.
         return node.args[0].wild
-    if family in _BOUNDED:
+    if family in _BOUNDED or node.op is CONVOLUTION:
         return False
     if family in _SINGULAR or (family is aten.div and not _is_positive(node.args[1])):
         return True

@@ -85,7 +85,16 @@ def _packed(*_: Any) -> None:
 
 
 @replaces(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
-def _recurrent(kind: Any, x: Tensor, first: Any, weights: Any, biased: Any, *options: Any) -> Any:
+def recurrent(
+    kind: Any,
+    x: Tensor,
+    first: Any,
+    weights: Any,
+    biased: Any,
+    *options: Any,
+    direction: Any = _direction,
+) -> Any:
+    """All layers and directions, each of which ``direction`` runs."""
     if not isinstance(biased, bool):  # The overload for a PackedSequence.
         return kind(x, first, weights, biased, *options)
     layers, dropout, training, bidirectional, batch_first = options
@@ -98,7 +107,7 @@ def _recurrent(kind: Any, x: Tensor, first: Any, weights: Any, biased: Any, *opt
         passes = []
         for at in range(layer * directions, (layer + 1) * directions):
             own, start = weights[at * count : (at + 1) * count], [s[at].T for s in first]
-            output, state = _direction(kind, x, start, own, biased, back=at % directions == 1)
+            output, state = direction(kind, x, start, own, biased, back=at % directions == 1)
             passes.append(output)
             last.append([part.T for part in state])
         x = torch.cat(passes, 1)
