@@ -27,8 +27,17 @@ if TYPE_CHECKING:
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, Trainer, metric_on
-    from fedet.server import Failure, RoundRecord, RunResult, initial_arrays, server_app
-    from fedet.simulation import SavedRun, load_run, simulate
+    from fedet.server import (
+        BestModel,
+        Failure,
+        RoundRecord,
+        RunResult,
+        SavedRun,
+        initial_arrays,
+        load_run,
+        server_app,
+    )
+    from fedet.simulation import simulate
 
 _HOMES = {
     "Algorithm": "algorithms",
@@ -49,18 +58,20 @@ _HOMES = {
     "LocalDP": "privacy",
     "SecAgg": "privacy",
     "central_dp": "privacy",
+    "BestModel": "server",
     "Failure": "server",
     "RoundRecord": "server",
     "RunResult": "server",
     "initial_arrays": "server",
     "server_app": "server",
-    "SavedRun": "simulation",
-    "load_run": "simulation",
+    "SavedRun": "server",
+    "load_run": "server",
     "simulate": "simulation",
 }
 
 __all__ = [
     "Algorithm",
+    "BestModel",
     "ConfigError",
     "DataError",
     "DeclinedError",

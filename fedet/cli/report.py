@@ -18,7 +18,7 @@ def report(
     ),
 ) -> None:
     """Compare simulated runs on one self-contained HTML page."""
-    from fedet.simulation import load_run
+    from fedet.server.run_dir.saved import load_history
     from fedet.storage import write_atomic
 
     try:
@@ -27,14 +27,14 @@ def report(
         raise FedetError(f"A report needs {error.name}: pip install 'fedet[report]'.") from error
     if output.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"--output is {output}, but must end in .html.")
-    page = render({name: load_run(path) for name, path in _named(runs).items()})
+    page = render({name: load_history(path) for name, path in _named(runs).items()})
     write_atomic(output, page.encode(errors="replace"))
     typer.echo(f"Wrote {output}")
 
 
 def _named(paths: list[Path]) -> dict[str, Path]:
     """Each run under the part of its path that tells it from the others."""
-    from fedet.simulation.history import FILE_NAME
+    from fedet.server.run_dir.history import FILE_NAME
 
     whole = [Path(os.path.normpath(path.absolute())) for path in paths]
     places = [path.parent if path.name == FILE_NAME else path for path in whole]

@@ -103,8 +103,22 @@ def by_label(
     return _split(source, owners, clients)
 
 
-def by_user(data: Any, users: Any) -> list[Subset]:
+class UserSubset(Subset):
+    """The examples of one user.
+
+    Attributes:
+        name: The user's id, as text.
+    """
+
+    def __init__(self, source: Source, indices: np.ndarray, user: object) -> None:
+        super().__init__(source, indices)
+        self.name = user.decode(errors="replace") if isinstance(user, bytes) else str(user)
+
+
+def by_user(data: Any, users: Any) -> list[UserSubset]:
     """One partition for each user, in the sorted order of their ids.
+
+    Each has its user's id as its `name`, which a simulation's results and its report show.
 
     Args:
         data: A pair of arrays, a map-style data set, a table, or what `table` returns.
@@ -120,7 +134,20 @@ def by_user(data: Any, users: Any) -> list[Subset]:
             f"by_user needs one id for each of the {len(source)} examples, but the ids have shape "
             f"{ids.shape}."
         )
-    return _split(source, *_numbered(ids, "user ids"))
+    parts = _split(source, *_numbered(ids, "user ids"))
+    return [UserSubset(source, part.indices, ids[part.indices[0]]) for part in parts]
+
+
+def user_names(partitions: Any) -> dict[int, str]:
+    """The name of each partition in a list that is, or was taken from, one of `by_user`'s."""
+    names = {}
+    for index, part in enumerate(partitions if isinstance(partitions, list) else ()):
+        inner = part
+        while isinstance(inner, Subset) and not isinstance(inner, UserSubset):
+            inner = inner.source
+        if isinstance(inner, UserSubset):
+            names[index] = inner.name
+    return names
 
 
 def classes_of(source: Source, labels: Any = None) -> np.ndarray:

@@ -1,7 +1,17 @@
 """What wraps a stock Flower strategy: screening, privacy, checkpoints and a history."""
 
 from fedet.server.app import server_app
-from fedet.server.history import Failure, RoundRecord, RunResult
+from fedet.server.history import BestModel, Failure, RoundRecord, RunResult
 from fedet.server.model import initial_arrays
+from fedet.server.run_dir import SavedRun, load_run
 
-__all__ = ["Failure", "RoundRecord", "RunResult", "initial_arrays", "server_app"]
+__all__ = [
+    "BestModel",
+    "Failure",
+    "RoundRecord",
+    "RunResult",
+    "SavedRun",
+    "initial_arrays",
+    "load_run",
+    "server_app",
+]

@@ -1,5 +1,6 @@
 """One call from a stock strategy to a ServerApp."""
 
+import functools
 import logging
 import os
 import warnings
@@ -20,7 +21,7 @@ from fedet.server import failing
 from fedet.server.coordinator import Coordinator
 from fedet.server.fleet import Fleet
 from fedet.server.flower.strategies import Strategy, default_strategy
-from fedet.server.history import RoundRecord, RunResult
+from fedet.server.history import RoundRecord, RunResult, showing_model
 from fedet.server.plan import ConfigLike, OnRound, Plan
 from fedet.server.run import OnUpdate, Run
 from fedet.server.superlink import SuperLinkFleet
@@ -47,6 +48,7 @@ def server_app(
     seed: int = 0,
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    keep_best: str | None = None,
     min_clients: int = 1,
     timeout: float = 3600,
     on_round: OnRound | None = None,
@@ -75,11 +77,14 @@ def server_app(
         compression: `"int8"`, `"topk"` or `"topk:FRACTION"`, for smaller uploads.
         secagg: Aggregate through SecAgg+.
         seed: Decides the sampling and each client's shuffling, but never DP noise.
-        run_dir: A folder for the checkpoint that is written after each round.
+        run_dir: A folder for the checkpoint and the history, both written after each round.
         resume: Carry on from the checkpoint in `run_dir`, if there is one.
+        keep_best: The score by which to keep the best round's model, as `result.best`: `"loss"`,
+            `"accuracy"`, or any other as `"max:NAME"` or `"min:NAME"`.
         min_clients: How many nodes to wait for before the first round.
         timeout: The seconds to wait for those nodes, and for the replies to each request.
-        on_round: Called with each round's `RoundRecord`. If it returns True, the run ends there.
+        on_round: Called with each round's `RoundRecord`, whose `state_dict` is that round's model.
+            If it returns True, the run ends there.
         method: The program's joint method, if it has several.
 
     Example:
@@ -93,7 +98,8 @@ def server_app(
         strategy=default_strategy() if isinstance(strategy, FedBuff | None) else strategy,
         fedbuff=strategy if isinstance(strategy, FedBuff) else None,
         algorithm=algorithm,
-        config=config,
+        # Asked once a round, so that the history holds what the clients were sent.
+        config=functools.cache(config) if callable(config) else config,
         initial=initial,
         test=test,
         metrics=check_metrics(metrics, has_accuracy=loaded.manifest.accuracy),
@@ -103,6 +109,7 @@ def server_app(
         seed=seed,
         run_dir=run_dir,
         resume=resume,
+        keep_best=keep_best,
         min_clients=min_clients,
         timeout=timeout,
         on_round=on_round,
@@ -139,20 +146,27 @@ class FedetServerApp(ServerApp):
 
     def finish(self, coordinator: Coordinator) -> None:
         """Take a run from `start` through its remaining rounds."""
+        try:
+            self._run_rounds(coordinator)
+        finally:
+            coordinator.release()
+        self._result = coordinator.result()
+
+    def _run_rounds(self, coordinator: Coordinator) -> None:
         history = coordinator.history
         while len(history) < self.plan.rounds:
             if (record := coordinator.step()) is None:
                 _log.warning("The privacy budget is spent after round %d.", len(history))
                 break
             _log.info("%s", record)
-            if self.report(record) or failing.is_hopeless(history):
+            if self.report(record, coordinator) or failing.is_hopeless(history):
                 break
             if len(history) < self.plan.rounds or any(each.updated for each in history):
                 coordinator.run.warnings.about_round(record)  # Otherwise `result` raises.
-        self._result = coordinator.result()
 
-    def report(self, record: RoundRecord) -> bool:
+    def report(self, record: RoundRecord, coordinator: Coordinator) -> bool:
         """Show `record` to `on_round`. Returns whether that ends the run."""
-        answer = None if self.plan.on_round is None else self.plan.on_round(record)
+        with showing_model(record, coordinator.run.model.state_dict):
+            answer = None if self.plan.on_round is None else self.plan.on_round(record)
         # Only True does, since a tracker's `log` may return anything.
         return answer is True or answer is np.True_

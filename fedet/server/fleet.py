@@ -1,8 +1,8 @@
 """What a run needs of a grid, beyond what Flower's `Grid` declares."""
 
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -37,6 +37,17 @@ class Timeline(Channel, Protocol):
     now: float
 
 
+class NodeStates(Protocol):
+    """The serialised state of each simulated node, which the checkpoint must keep."""
+
+    def __setitem__(self, node: int, state: bytes, /) -> None: ...
+
+    def unsaved(self) -> Iterator[tuple[int, bytes]]:
+        """Those that have changed since `mark_saved`, one at a time."""
+
+    def mark_saved(self) -> None: ...
+
+
 @runtime_checkable
 class Fleet(Protocol):
     """The nodes of a run: real ones behind a SuperLink, or simulated ones.
@@ -60,10 +71,9 @@ class Fleet(Protocol):
     def lap(self) -> float | None:
         """The simulated seconds since the last lap, if the fleet keeps such time."""
 
-    def state_dict(self) -> dict[int, bytes] | None:
-        """What the checkpoint must keep for the nodes. Real ones keep their own."""
-
-    def load_state_dict(self, states: Mapping[int, bytes] | Any) -> None: ...
+    @property
+    def states(self) -> NodeStates | None:
+        """None for real nodes, which keep their own."""
 
 
 def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:

@@ -1,17 +1,19 @@
 """What a run leaves behind: a record of each round, and the model."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from fedet.aliases import Stage
+from fedet.aliases import Stage, Tensors
 from fedet.errors import FedetError
+from fedet.server.frames import Frames
 from fedet.wire.messages import COUNT
 
-if TYPE_CHECKING:
-    import pandas
+_shown: ContextVar[tuple["RoundRecord", Callable[[], Tensors]]] = ContextVar("shown")
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,24 @@ class RoundRecord:
     seconds: float = field(default=0.0, compare=False)
     simulated_seconds: float | None = None
 
+    @property
+    def state_dict(self) -> Tensors:
+        """Inside `on_round`, a copy of the round's model, by the model's own names."""
+        record, read = _shown.get((None, dict))
+        if record is not self:
+            raise FedetError(
+                "A record has its state_dict only inside on_round, since a history does not hold "
+                "the models. Read it there, or use keep_best."
+            )
+        return read()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields by name, with each failure as a dict. The values are not copied."""
+        return vars(self) | {"failures": [vars(failure) for failure in self.failures]}
+
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "RoundRecord":
-        """The record that `dataclasses.asdict` and JSON turned into `fields`."""
+        """The record that `to_dict` and JSON turned into `fields`."""
         restored = {
             "participants": tuple(fields["participants"]),
             "failures": tuple(Failure(**failure) for failure in fields["failures"]),
@@ -93,8 +110,35 @@ class RoundRecord:
         return "\n  ".join(lines)
 
 
+@contextlib.contextmanager
+def showing_model(record: RoundRecord, read: Callable[[], Tensors]) -> Iterator[None]:
+    """Give `record` its `state_dict` inside the block."""
+    token = _shown.set((record, read))
+    try:
+        yield
+    finally:
+        _shown.reset(token)
+
+
 @dataclass(frozen=True, kw_only=True)
-class RunResult:
+class BestModel:
+    """The model that `keep_best` chose.
+
+    Attributes:
+        round: The round that gave it.
+        name: The score by which it was chosen.
+        score: Its value.
+        state_dict: The model, by its own names, as in `RunResult`.
+    """
+
+    round: int
+    name: str
+    score: float
+    state_dict: Tensors = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult(Frames):
     """The end of a run.
 
     Attributes:
@@ -102,35 +146,20 @@ class RunResult:
             have their initial values.
         history: One record for each round, those before a resume included.
         personal: In a simulation, the personal tensors of each client that has trained.
+        best: The model of the best round, if the run has `keep_best` and a round had that score.
+        names: The user that each client stands for, if the partitions came from `by_user`.
     """
 
     state_dict: dict[str, np.ndarray] = field(repr=False)
     history: tuple[RoundRecord, ...]
-    personal: dict[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
+    personal: Mapping[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
+    best: BestModel | None = None
+    names: dict[int, str] = field(default_factory=dict, repr=False)
 
     @property
     def epsilon(self) -> float | None:
         """The privacy that the run spent, or None if it had no accountant."""
         return self.history[-1].epsilon if self.history else None
-
-    def to_frame(self) -> "pandas.DataFrame":
-        """The history as a pandas frame, with a row for each round."""
-        return as_frame(self.history)
-
-
-def as_frame(history: Iterable[RoundRecord]) -> "pandas.DataFrame":
-    """Records by round, with clients as counts and a column for each metric."""
-    try:
-        import pandas
-    except ImportError as error:
-        raise FedetError("A data frame needs pandas: pip install 'fedet[report]'.") from error
-    rows = []
-    for record in history:
-        row = {k: v for k, v in vars(record).items() if isinstance(v, int | float)}
-        row |= {"participants": len(record.participants), "failures": len(record.failures)}
-        scores = record.metrics | {f"client_{k}": v for k, v in record.client_metrics.items()}
-        rows.append(row | {f"metric_{k}" if k in row else k: v for k, v in scores.items()})
-    return pandas.DataFrame(rows, columns=None if rows else ["round"]).set_index("round")
 
 
 def summarize(failures: Iterable[Failure], *, limit: int = 3) -> list[str]:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedet.algorithms import BUILT_IN, FedBuff
@@ -16,6 +16,7 @@ from fedet.runtime.cache import LoadedProgram
 from fedet.runtime.metrics import Metric
 from fedet.server.flower import strategies, strategy_state
 from fedet.server.flower.parts import Parts, parts_of
+from fedet.server.goal import Goal
 from fedet.server.history import RoundRecord
 from fedet.wire import RoundConfig, Schema
 from fedet.wire.compression import Compression
@@ -23,6 +24,21 @@ from fedet.wire.config import sendable
 
 ConfigLike = Config | Callable[[int], Config] | None
 OnRound = Callable[[RoundRecord], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simulated:
+    """What a simulation knows of its clients for the history, and a real fleet's server cannot.
+
+    Attributes:
+        settings: The arguments that only `simulate` has.
+        names: The user that each client stands for.
+        count_labels: A client's number of examples in each class, or None if it has no classes.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    names: Mapping[int, str] = field(default_factory=dict)
+    count_labels: Callable[[int], Mapping[int, int] | None] = lambda _: None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +63,8 @@ class Plan:
     min_clients: int
     timeout: float
     on_round: OnRound | None
+    keep_best: str | None
+    simulated: Simulated = field(default_factory=Simulated)
     fedbuff: FedBuff | None = None
     """Trains in place of `strategy`, which then only chooses the clients that evaluate."""
     columns: tuple[str, ...] | None = None
@@ -74,6 +92,7 @@ class Plan:
         )
         self.parts.check()
         self._check_algorithm()
+        self._check_goal()
         if self.fedbuff and self.secagg:
             raise ConfigError(
                 "SecAgg+ needs all the clients of a sum to work at once, and under FedBuff they do "
@@ -92,6 +111,10 @@ class Plan:
     @functools.cached_property
     def parts(self) -> Parts:
         return parts_of(self.strategy)
+
+    @property
+    def goal(self) -> Goal | None:
+        return None if self.keep_best is None else Goal.parse("keep_best", self.keep_best)
 
     @property
     def has_own_code(self) -> bool:
@@ -124,6 +147,24 @@ class Plan:
             raise ConfigError(
                 f"{type(algorithm).__name__} needs the exact mean of the clients' updates, which "
                 f"{type(layer).__name__ if layer else 'local DP'} does not give. Leave one out."
+            )
+
+    def _check_goal(self) -> None:
+        """Refuse a score that no round can have. What clients report is known only later."""
+        if (goal := self.goal) is None or self.evaluate_clients:
+            return
+        if not strategies.all_stock(self.strategy) or strategies.setting(
+            self.strategy, "evaluate_fn"
+        ):
+            return
+        names = ["train_loss"]
+        if self.test is not None:
+            names += ["loss", *(["accuracy"] if self.program.manifest.accuracy else ())]
+            names += self.metrics or ()
+        if goal.name not in names:
+            raise ConfigError(
+                f"keep_best names {goal.name!r:.80}, but this run has only the scores {names}. "
+                "Name one of those, or give it test data or a metric."
             )
 
     def round_config(self, number: int) -> dict[str, Any]:

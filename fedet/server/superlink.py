@@ -53,11 +53,9 @@ class SuperLinkFleet:
     def lap(self) -> None:
         return None
 
-    def state_dict(self) -> None:
+    @property
+    def states(self) -> None:
         return None
-
-    def load_state_dict(self, states: Any) -> None:
-        pass
 
 
 @dataclass(eq=False)

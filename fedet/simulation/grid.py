@@ -20,6 +20,7 @@ from fedet.server.fleet import Channel, Timeline
 from fedet.simulation.channels import AsComputed, Finished, InSimulatedTime
 from fedet.simulation.clock import Clock, unstamp
 from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
+from fedet.simulation.states import StateFile
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
 
@@ -73,6 +74,10 @@ def run_job(app: App, job: Job) -> Outcome:
     return Outcome(job.node, reply, state)
 
 
+def context_of(node: int, state: bytes) -> Context:
+    return Context(_RUN_ID, node, {}, _decode_state(state), {})
+
+
 def reason_for(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
@@ -100,6 +105,7 @@ class LocalGrid(Grid):
     Attributes:
         clock: Keeps simulated time, if the nodes report theirs.
         identity: Settings of the nodes that a resumed run must share.
+        states: The serialised state of each node that has any.
     """
 
     def __init__(
@@ -111,7 +117,7 @@ class LocalGrid(Grid):
         self.identity: dict[str, object] = {}
         self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
-        self._states: dict[int, bytes] = {}
+        self.states = StateFile()
         self._waiting: dict[str, Message] = {}
         self._ids = itertools.count(1)
         claim_identity()
@@ -169,14 +175,7 @@ class LocalGrid(Grid):
 
     def context(self, node: int) -> Context:
         """A copy of a node's context."""
-        return Context(_RUN_ID, node, {}, _decode_state(self._states.get(node, b"")), {})
-
-    def state_dict(self) -> dict[int, bytes]:
-        """The serialised state of each node that has any."""
-        return dict(sorted(self._states.items()))
-
-    def load_state_dict(self, states: Mapping[int, bytes]) -> None:
-        self._states = dict(states)
+        return context_of(node, self.states.get(node, b""))
 
     def _work(self, requests: Sequence[Message]) -> Iterator[Finished]:
         return self._work_on(self._with_ids(requests))
@@ -186,12 +185,12 @@ class LocalGrid(Grid):
         costs = {key: self._cost(request.metadata.dst_node_id) for key, request in asked.items()}
         order = dict.fromkeys([*heapq.nlargest(_ASKED_FIRST, costs, key=costs.__getitem__), *asked])
         jobs = (
-            Job(node, self.population, packet, self._states.get(node, b""))
+            Job(node, self.population, packet, self.states.get(node, b""))
             for node, packet in encode_requests((key, asked[key]) for key in order)
         )
         unanswered = dict(asked)
         for outcome in self._execute(jobs) if asked else ():
-            commit = functools.partial(self._keep_state, outcome.node, outcome.state)
+            commit = functools.partial(self.states.__setitem__, outcome.node, outcome.state)
             if outcome.reply is None:
                 commit()
                 continue
@@ -199,10 +198,6 @@ class LocalGrid(Grid):
             request = unanswered.pop(reply.metadata.reply_to_message_id)
             yield Finished(request, reply, unstamp(reply), commit)
         yield from (Finished(request, None, 0, lambda: None) for request in unanswered.values())
-
-    def _keep_state(self, node: int, state: bytes) -> None:
-        if state or node in self._states:
-            self._states[node] = state
 
     def _with_ids(self, messages: Iterable[Message]) -> dict[str, Message]:
         return {str(next(self._ids)): message for message in messages}

@@ -1,17 +1,16 @@
 """`simulate`: a `client_app` and a `server_app`, joined by a grid of simulated nodes."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fedet.algorithms import Algorithm, FedBuff
+from fedet.aliases import Tensors
 from fedet.checks import flag, whole
 from fedet.client.handler import ClientFn
 from fedet.client.store import ClientState, ContextStore
+from fedet.data.partitions import user_names
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
 from fedet.privacy.mods import Mod, Protections, read_mods
@@ -19,14 +18,14 @@ from fedet.runtime.cache import LoadedProgram, ProgramLike, as_program
 from fedet.runtime.metrics import Metric, check_metrics
 from fedet.server import RoundRecord, RunResult, server_app
 from fedet.server.flower import strategies
-from fedet.server.plan import ConfigLike, OnRound, Plan
+from fedet.server.plan import ConfigLike, OnRound, Plan, Simulated
 from fedet.simulation.clients import Clients, per_client
 from fedet.simulation.clock import Clock
 from fedet.simulation.engines import Engine
-from fedet.simulation.grid import App, LocalGrid, quiet_flower
-from fedet.simulation.history import HistoryWriter
+from fedet.simulation.grid import App, LocalGrid, context_of, quiet_flower
 from fedet.simulation.partitions import Partitioned, central_test, datasets_of
 from fedet.simulation.progress import show_progress
+from fedet.simulation.states import IN_MEMORY, ReadOnDemand
 from fedet.wire.schema import patterns_of
 
 _TIMEOUT = 3600
@@ -58,6 +57,7 @@ def simulate(
     seed: int = 0,
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
+    keep_best: str | None = None,
     on_round: OnRound | None = None,
     progress: bool = True,
     engine: str = "local",
@@ -84,7 +84,6 @@ def simulate(
         speeds: The examples that a client trains on in a second: one for all, or one each.
             `deadline-seconds` and `timeout` then go by this simulated time.
         timeout: A client that takes more seconds than this has failed.
-        run_dir: A folder for the checkpoint and the history, both written after each round.
         progress: Show a progress bar and a line for each round.
         engine: `"local"` for worker processes on this machine, or `"ray"` for Flower's Ray
             actors, on the cluster that `RAY_ADDRESS` names or else on this machine.
@@ -132,71 +131,57 @@ def simulate(
         dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),
         speeds=per_client("speeds", speeds, population, rates=False),
     )
-    # Asked once a round, so that the history holds what the clients were sent.
-    config_of: Any = functools.cache(config) if callable(config) else lambda _: config
 
     def report(record: RoundRecord) -> object:
-        if writer is not None:
-            writer.add(record)
         show(record)
         return None if on_round is None else on_round(record)
 
-    options: dict[str, Any] = {
-        "rounds": rounds,
-        "algorithm": algorithm,
-        "personal": personal,
-        "compression": compression,
-        "secagg": secagg,
-        "timeout": timeout,
-        "seed": seed,
-        "method": method,
-    }
     server = server_app(
         program,
         strategy=strategy,
-        config=config_of if callable(config) else config,
+        rounds=rounds,
+        algorithm=algorithm,
+        config=config,
         initial=initial,
         test=central_test(test, seed),
         metrics=metrics,
         evaluate_clients=client_tests is not None if evaluate_clients is None else evaluate_clients,
         run_dir=run_dir,
         resume=resume,
+        keep_best=keep_best,
         on_round=report,
-        **options,
+        personal=personal,
+        compression=compression,
+        secagg=secagg,
+        timeout=timeout,
+        seed=seed,
+        method=method,
     )
+    settings = {
+        "clients": population,
+        "personal": personal,
+        "method": method,
+        "local_dp": protections.local_dp,
+        "dropout_rates": dropout_rates,
+        "speeds": speeds,
+        "engine": engine,
+        "workers": workers,
+    }
+    simulated = Simulated(settings=settings)
+    if data is not None:
+        simulated = replace(simulated, names=user_names(partitions), count_labels=data.count_labels)
     server.plan = replace(
         server.plan,
+        simulated=simulated,
         columns=(data and data.columns()) or server.plan.columns,
         uses_local_dp=protections.local_dp is not None,
     )
     # Simulated seconds say nothing of how long a healthy worker may take.
     runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
-    writer = None
-    if run_dir is not None:
-        plan = server.plan
-        layers = [plan.fedbuff] if plan.fedbuff else strategies.layers(plan.strategy)
-        settings = {
-            "program": program.digest,
-            "clients": population,
-            "strategy": list(map(_describe, layers)),
-            "config": "a function of the round" if callable(config) else config,
-            **options,
-            "local_dp": protections.local_dp,
-            "dropout_rates": dropout_rates,
-            "speeds": speeds,
-            "engine": engine,
-            "workers": workers,
-        }
-        writer = HistoryWriter(
-            run_dir, settings, config_of, data.count_labels if data else lambda _: None
-        )
-
     with quiet_flower(), runner.grid(clients.build_app, population) as grid:
         grid.clock = None if speeds is None else Clock()
         grid.identity = {"local_dp": protections.local_dp and repr(protections.local_dp)}
         run = server.start(grid)
-        if writer is not None:
-            writer.begin(run.history)
         with show_progress(rounds, done=len(run.history), visible=progress) as show:
             server.finish(run)
     return replace(server.result, personal=_personal(grid, server.plan))
@@ -228,21 +213,16 @@ def _check_own_clients(client_fn: Any, app: Any, client_tests: Any, given: Prote
         raise ConfigError("mods and local_dp cannot be added to a client_app. Build it with them.")
 
 
-def _describe(layer: object) -> dict[str, Any]:
-    settings = {
-        name: value
-        for name, value in vars(layer).items()
-        if isinstance(value, int | float | str) and not name.startswith("_")
-    }
-    return {"class": type(layer).__name__, **settings}
-
-
-def _personal(grid: LocalGrid, plan: Plan) -> dict[int, dict[str, np.ndarray]]:
+def _personal(grid: LocalGrid, plan: Plan) -> Mapping[int, Tensors]:
     """What each client has in place of the global tensors: by its patterns, or its algorithm."""
-    found = {}
-    for node in grid.state_dict() if plan.schema.personal or plan.algorithm else ():
-        state = ClientState(ContextStore(grid.context(node)), plan.program.digest)
-        own = state.of_algorithm(type(plan.algorithm).__name__, "").get("personal", {})
-        if tensors := state.personal() | own:
-            found[node] = {name: array.copy() for name, array in tensors.items()}
-    return found
+    states, digest, algorithm = grid.states, plan.program.digest, type(plan.algorithm).__name__
+
+    def read(node: int) -> Tensors:
+        state = ClientState(ContextStore(context_of(node, states[node])), digest)
+        own = state.of_algorithm(algorithm, "").get("personal", {})
+        return {name: array.copy() for name, array in (state.personal() | own).items()}
+
+    found = ReadOnDemand(
+        filter(read, states if plan.schema.personal or plan.algorithm else ()), read
+    )
+    return dict(found) if states.size <= IN_MEMORY else found

@@ -62,6 +62,7 @@ class Federation:
         with quiet_flower():
             self._server = server_app(program, **options)
             self._coordinator = self._server.start(self._grid, self._keep_update)
+        self._coordinator.release()  # A federation has no end, at which it could do that.
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:
@@ -110,7 +111,7 @@ class Federation:
             for client, changes in self._updates.items()
         }
         result = Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
-        if self._server.report(result):
+        if self._server.report(result, self._coordinator):
             self._last = self._number
         return result
 

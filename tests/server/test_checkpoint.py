@@ -9,7 +9,7 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 
 import fedet
-from fedet.server.checkpoint import Checkpoint
+from fedet.server.run_dir.packing import pack
 from tests import fleet
 from tests.fleet import assert_same
 
@@ -177,6 +177,6 @@ def test_a_finished_run_resumes_to_itself(tmp_path):
     assert_same(again.state_dict, first.state_dict)
 
 
-def test_state_is_never_pickled(tmp_path):
+def test_state_is_never_pickled():
     with pytest.raises(fedet.ConfigError, match="cannot hold a set"):
-        Checkpoint(tmp_path, {}).save({}, {"seen": {1}})
+        pack({"seen": {1}}, {})

@@ -18,6 +18,7 @@ def test_a_released_run_resumes_to_the_released_result(tmp_path, name):
     result = RUNS[name](rounds=4, run_dir=folder, resume=True, on_round=seen.append)
     assert [record.round for record in seen] == [3, 4]
     assert [record.round for record in result.history] == [1, 2, 3, 4]
+    assert fedet.load_run(folder).history == result.history
     assert_close(result.state_dict, dict(np.load(HERE / f"{name}.npz")), 1e-6)
 
 
@@ -30,8 +31,14 @@ def test_a_released_run_keeps_the_privacy_that_it_spent(tmp_path):
     assert resumed.epsilon == pytest.approx(whole.epsilon)
 
 
+def test_a_released_fleet_has_its_history_in_the_checkpoint():
+    assert [record.round for record in fedet.load_run(HERE / "adam").history] == [1, 2]
+
+
 def test_a_released_history_loads():
     saved = fedet.load_run(HERE / "personal")
     assert [len(record.client_scores) for record in saved.history] == [4, 4]
     assert saved.settings["compression"] == "topk:0.2"
+    assert saved.round == 2
+    assert list(saved.state_dict) == ["body.weight", "body.bias"]
     assert sum(saved.labels[2].values()) == 36

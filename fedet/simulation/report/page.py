@@ -13,8 +13,7 @@ import jinja2
 from markupsafe import Markup
 from rich.filesize import decimal
 
-from fedet.server import RoundRecord
-from fedet.simulation.history import SavedRun
+from fedet.server import RoundRecord, SavedRun
 from fedet.simulation.report import charts
 
 _REASONS = 10

@@ -1,0 +1,62 @@
+"""A history as tables: by round, and by client."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from fedet.errors import FedetError
+
+if TYPE_CHECKING:
+    import pandas
+
+    from fedet.server.history import RoundRecord
+
+
+class Frames:
+    """The tables of a run that has ended, or of one that was saved."""
+
+    history: "tuple[RoundRecord, ...]"
+    names: dict[int, str]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """The history as a pandas frame, with a row for each round and a column for each metric."""
+        rows = []
+        for record in self.history:
+            row = {k: v for k, v in vars(record).items() if isinstance(v, int | float)}
+            row |= {"participants": len(record.participants), "failures": len(record.failures)}
+            scores = record.metrics | {f"client_{k}": v for k, v in record.client_metrics.items()}
+            rows.append(_with_scores(row, scores))
+        return _frame(rows, "round")
+
+    def client_frame(self) -> "pandas.DataFrame":
+        """A pandas frame with a row for each client: its name, its counts and its last scores."""
+        return _frame(client_rows(self.history, self.names), "client")
+
+
+def client_rows(history: "Iterable[RoundRecord]", names: Mapping[int, str]) -> list[dict[str, Any]]:
+    """A row for each client that has a name or was asked, in order."""
+    counts = {client: [0, 0] for client in names}
+    scores: dict[int, dict[str, float]] = {}
+    for record in history:
+        for client in record.participants:
+            counts.setdefault(client, [0, 0])[0] += 1
+        for failure in record.failures:
+            counts.setdefault(failure.client, [0, 0])[1] += 1
+        scores |= record.client_scores
+    rows = []
+    for client in sorted(counts.keys() | scores.keys()):
+        row: dict[str, Any] = {"client": client} | ({"name": names.get(client)} if names else {})
+        row["updates"], row["failures"] = counts.get(client, (0, 0))
+        rows.append(_with_scores(row, scores.get(client, {})))
+    return rows
+
+
+def _with_scores(row: dict[str, Any], scores: Mapping[str, float]) -> dict[str, Any]:
+    return row | {f"metric_{name}" if name in row else name: v for name, v in scores.items()}
+
+
+def _frame(rows: list[dict[str, Any]], index: str) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError as error:
+        raise FedetError("A data frame needs pandas: pip install 'fedet[report]'.") from error
+    return pandas.DataFrame(rows, columns=None if rows else [index]).set_index(index)

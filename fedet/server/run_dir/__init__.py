@@ -1,0 +1,6 @@
+"""A run's folder: its checkpoint, its history and its models. docs/formats.md gives the layout."""
+
+from fedet.server.run_dir.folder import RunDir
+from fedet.server.run_dir.saved import SavedRun, load_run
+
+__all__ = ["RunDir", "SavedRun", "load_run"]

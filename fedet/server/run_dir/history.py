@@ -1,0 +1,188 @@
+"""A run's history as JSON Lines: what was run, who took part, and each round."""
+
+import codecs
+import importlib.metadata
+import json
+import math
+import os
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedet._version import __version__
+from fedet.errors import FedetError
+from fedet.server.flower import strategies
+from fedet.server.history import RoundRecord
+from fedet.server.plan import Plan
+from fedet.storage import fits_in_memory, write_atomic
+
+FILE_NAME = "history.jsonl"
+REBUILD = "Remove it and resume the run, which writes it anew from the checkpoint."
+_KIND = "fedet-history"
+_VERSION = 1
+_PACKAGES = ("executorch", "flwr", "numpy", "torch")
+_FIRST_BYTES = 4096
+_LONGEST_LINE = 2**28
+_MEMORY_PER_BYTE = 5
+
+Line = dict[str, Any]
+
+
+class HistoryWriter:
+    """Keeps the file in step with a run, whose checkpoint is the authority."""
+
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self._path, self._plan = folder / FILE_NAME, plan
+        self._known: set[int] = set()
+
+    def begin(self, done: Sequence[RoundRecord]) -> None:
+        """Start the file, or carry it on after the rounds that are `done`."""
+        kept, written = [], 0
+        for line in read_lines(self._path) if done and self._path.exists() else ():
+            if line["type"] == "round":
+                # After a gap the rounds are written again, so that they stay in order.
+                if written == len(done) or line.get("round") != written + 1:
+                    continue
+                written += 1
+            elif line["type"] == "client":
+                self._known.add(line.get("client", -1))
+            elif line["type"] == "names" and self._plan.simulated.names:
+                continue
+            kept.append(_encode(line))
+        run = {"settings": _settings(self._plan), "versions": _versions()}
+        kept.append(_encode({"type": "run", "kind": _KIND, "version": _VERSION, **run}))
+        if names := self._plan.simulated.names:
+            kept.append(_encode({"type": "names", "names": names}))
+        write_atomic(self._path, *kept, *map(self._lines, done[written:]))
+
+    def add(self, record: RoundRecord) -> None:
+        data = self._lines(record)
+        try:
+            with self._path.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            raise FedetError(
+                f"Cannot write {self._path}: {error.strerror}. The checkpoint has the round, so "
+                "make room and resume."
+            ) from error
+
+    def _lines(self, record: RoundRecord) -> bytes:
+        config, count = self._plan.config, self._plan.simulated.count_labels
+        new = [client for client in dict.fromkeys(record.participants) if client not in self._known]
+        self._known.update(new)
+        config = config(record.round) if callable(config) else config
+        lines: list[Line] = [{"type": "client", "client": c, "labels": count(c)} for c in new]
+        lines.append({"type": "round", **record.to_dict(), "config": config})
+        return b"".join(map(_encode, lines))
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """The file's lines. One that is no history, or too large, is refused from its first bytes."""
+    try:
+        if path.exists() and not path.is_file():
+            raise OSError(0, "it is not an ordinary file")
+        with path.open("rb") as file:
+            _check_start(file, path)
+            yield from _parse(file, path)
+    except OSError as error:
+        raise FedetError(
+            f"Cannot read a history from {path}: {error.strerror}. Name a folder that a run was "
+            "given as run_dir."
+        ) from error
+
+
+def _check_start(file: BufferedReader, path: Path) -> None:
+    start = file.read(_FIRST_BYTES)
+    file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise FedetError(f"Cannot read a history from {path}: it is not UTF-8. Save it as that.")
+    if f'"{_KIND}"'.encode() not in start.lstrip().partition(b"\n")[0]:
+        raise FedetError(
+            f"Line 1 of {path} does not describe a run, so it is not a fedet history. Name a "
+            f"run_dir, or the {FILE_NAME} in it. If it is one, it is damaged. {REBUILD}"
+        )
+    size = os.fstat(file.fileno()).st_size
+    if not fits_in_memory(size * _MEMORY_PER_BYTE):
+        raise FedetError(
+            f"{path} has {size:,} bytes, and reading it takes {_MEMORY_PER_BYTE} times that, which "
+            "is more memory than is free. Free some, or read it a line at a time as JSON Lines."
+        )
+
+
+def _parse(file: BufferedReader, path: Path) -> Iterator[Line]:
+    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), b""), start=1):
+        if len(text) > _LONGEST_LINE:
+            raise FedetError(f"Line {number} of {path} has more than {_LONGEST_LINE:,} bytes.")
+        if text.isspace():
+            continue
+        try:
+            line = json.loads(text.decode())
+            kind = line["type"]
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and not text.endswith(b"\n"):
+                return  # A line with no end is one that is still being written.
+            raise FedetError(
+                f"Line {number} of {path} is not a line of a fedet history. {REBUILD}"
+            ) from error
+        if kind == "run" and line.get("version") not in range(1, _VERSION + 1):
+            raise FedetError(
+                f"{path} is a history of version {line.get('version')!s:.20}, and this fedet reads "
+                f"up to version {_VERSION}. Upgrade fedet."
+            )
+        yield line
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    layers = [plan.fedbuff] if plan.fedbuff else strategies.layers(plan.strategy)
+    return {
+        "program": plan.program.digest,
+        "strategy": list(map(_describe, layers)),
+        "algorithm": plan.algorithm and _describe(plan.algorithm),
+        "config": "a function of the round" if callable(plan.config) else plan.config,
+        "personal": sorted(plan.schema.personal),
+        **{
+            name: getattr(plan, name)
+            for name in ("rounds", "compression", "secagg", "timeout", "seed", "keep_best")
+        },
+        **plan.simulated.settings,
+    }
+
+
+def _describe(thing: object) -> dict[str, Any]:
+    settings = {
+        name: value
+        for name, value in vars(thing).items()
+        if isinstance(value, int | float | str) and not name.startswith("_")
+    }
+    return {"class": type(thing).__name__, **settings}
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "fedet": __version__}
+    for name in _PACKAGES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return found
+
+
+def _encode(line: Line) -> bytes:
+    return json.dumps(_plain(line)).encode() + b"\n"
+
+
+def _plain(value: Any) -> Any:
+    """`value` as strict JSON, which has no NaN. What JSON cannot hold becomes text."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, int | str) else repr(value)

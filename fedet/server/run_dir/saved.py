@@ -1,0 +1,106 @@
+"""`load_run`: what a run's folder holds, for a reader that takes no part in the run."""
+
+import math
+import os
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from fedet.aliases import Tensors
+from fedet.errors import ConfigError, FedetError
+from fedet.server.frames import Frames
+from fedet.server.history import BestModel, RoundRecord
+from fedet.server.run_dir import checkpoint as files
+from fedet.server.run_dir.history import FILE_NAME, REBUILD, Line, read_lines
+
+_RECORD_FIELDS = {each.name for each in fields(RoundRecord)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedRun(Frames):
+    """What a `run_dir` holds.
+
+    Attributes:
+        history: One record for each round.
+        settings: The run's arguments, as of the last time that it was resumed.
+        versions: The versions of Python, fedet and the packages that it ran on.
+        labels: How many examples of each class a simulated client has, for each that has trained.
+        names: The user that each client stands for, if the partitions came from `by_user`.
+        state_dict: The last model, by the model's own names. None until a round has given one.
+        round: The round of `state_dict`. While the run goes on, `history` may end at another.
+        best: The best model, if the run has `keep_best`.
+    """
+
+    history: tuple[RoundRecord, ...] = field(repr=False)
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    labels: dict[int, dict[int, int]] = field(repr=False)
+    names: dict[int, str] = field(default_factory=dict, repr=False)
+    state_dict: Tensors | None = field(default=None, repr=False, compare=False)
+    round: int | None = None
+    best: BestModel | None = None
+
+
+def load_run(path: str | os.PathLike[str]) -> SavedRun:
+    """Read the history and the models in a `run_dir`, even while the run goes on.
+
+    If `path` is the `history.jsonl` in that folder, only the history is read.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"load_run takes the path of a run_dir, not a {type(path).__name__}.")
+    folder = Path(path)
+    if not (folder / files.CHECKPOINT).exists():
+        return load_history(folder)
+    checkpoint = files.Checkpoint.read(folder)
+    best, state = files.read_best(folder, checkpoint), checkpoint.state
+    fixed = files.read_fixed(folder) if len(checkpoint.moving) < len(checkpoint.names) else {}
+
+    def whole(moving: Tensors) -> Tensors:
+        if (tensors := fixed | moving).keys() != set(checkpoint.names):
+            raise FedetError(f"The files in {folder} are of different models. Restore the folder.")
+        return {name: tensors[name].copy() for name in checkpoint.names}
+
+    if "history" in state and not (folder / FILE_NAME).exists():  # A fleet's, of version 1.
+        history = tuple(map(RoundRecord.from_dict, state["history"]))
+        saved = SavedRun(history=history, settings={}, versions={}, labels={})
+    else:
+        saved = load_history(folder)
+    return replace(
+        saved,
+        state_dict=whole(checkpoint.moving),
+        round=state.get("round") or len(state["history"]),
+        best=best and replace(best, state_dict=whole(best.state_dict)),
+    )
+
+
+def load_history(path: Path) -> SavedRun:
+    """A run without its models, from its folder or its history's file."""
+    file = path / FILE_NAME if path.is_dir() else path
+    history: list[RoundRecord] = []
+    run: Line = {}
+    labels, names = {}, {}
+    try:
+        for line in read_lines(file):
+            if line["type"] == "round":
+                history.append(_record(line))
+            elif line["type"] == "run":
+                run = line
+            elif line["type"] == "names":
+                names = {int(client): str(name) for client, name in line["names"].items()}
+            elif line["type"] == "client" and line["labels"]:
+                labels[int(line["client"])] = {int(k): int(n) for k, n in line["labels"].items()}
+        settings, versions = dict(run["settings"]), dict(run["versions"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise FedetError(f"{file} is damaged ({error!r:.200}). {REBUILD}") from error
+    except MemoryError:
+        raise FedetError(f"{file} needs more memory than this process can get.") from None
+    return SavedRun(
+        history=tuple(history), settings=settings, versions=versions, labels=labels, names=names
+    )
+
+
+def _record(line: Line) -> RoundRecord:
+    record = RoundRecord.from_dict({k: v for k, v in line.items() if k in _RECORD_FIELDS})
+    for scores in (record.metrics, record.client_metrics, *record.client_scores.values()):
+        scores.update({name: math.nan if v is None else float(v) for name, v in scores.items()})
+    return record
