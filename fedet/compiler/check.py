@@ -19,6 +19,10 @@ TOLERANCE = 1e-4
 ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
 _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
+_NO_OPERATOR = (
+    "No single operator was found to differ. Look for Python state that changes between calls of "
+    "forward, or for a result that rounding alone decides."
+)
 
 
 class Checker:
@@ -107,7 +111,7 @@ class Checker:
         trace = next(trace for trace in traces if rows in trace.graph.sizes)
         delegate = manifest.delegated_flops > 0
         found = first_difference(trace, inputs, rows, _exceeds, delegate=delegate)
-        return [found] if found else []
+        return [found or _NO_OPERATOR]
 
     def _run(
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
@@ -171,7 +175,7 @@ def differences(
             others = again()
             suspects = [name for name in suspects if not is_rounding(name, others[name])]
     if suspects and exact:
-        with contextlib.suppress(RuntimeError):  # Not every operator takes float64.
+        with contextlib.suppress(Exception):  # Not every operator or model takes float64.
             finer = exact()
             suspects = [
                 name

@@ -16,7 +16,7 @@ Arrays = dict[str, np.ndarray]
 
 
 class SharedNoise(TorchDispatchMode):
-    """Feeds PyTorch's random operators the noise that a program is given, in order."""
+    """Settles what PyTorch leaves open as a program does: the noise, and the order of ties."""
 
     def __init__(self, noise: Sequence[np.ndarray] | None, seed: int = 0) -> None:
         super().__init__()
@@ -26,6 +26,9 @@ class SharedNoise(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in FORMULAS:
             return FORMULAS[func](self._draw, *args, **kwargs or {})
+        if func in (aten.sort.default, aten.sort.stable):
+            options = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {})
+            return aten.sort.stable(args[0], **options | {"stable": True})
         return func(*args, **kwargs or {})
 
     def _draw(self, distribution: str, shape: Sequence[int]) -> torch.Tensor:

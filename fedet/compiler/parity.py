@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedet.compiler.check import ROUNDING, TOLERANCE, differences, nudged
-from fedet.compiler.eager import Arrays, SharedNoise, with_state
+from fedet.compiler.eager import Arrays, InFloat64, SharedNoise, with_state
 from fedet.compiler.pipeline import export
 from fedet.compiler.task import Task
 from fedet.program import Program
@@ -48,10 +48,14 @@ def check_parity(
     def oracle(state: Arrays) -> Arrays:
         return _train_eagerly(task, state, [size, short] * _EPOCHS, program.manifest.noise, lr)
 
+    def exact() -> Arrays:
+        with InFloat64():
+            return oracle(start)
+
     rng = np.random.default_rng(0)
     actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
     found = differences(
-        actual, oracle(start), lambda: oracle(nudged(start, ROUNDING, rng)), tolerance
+        actual, oracle(start), lambda: oracle(nudged(start, ROUNDING, rng)), tolerance, exact
     )
     if found:
         raise AssertionError("After training:\n- " + "\n- ".join(found))

@@ -14,7 +14,7 @@ from fedet.compiler.ops.scans import doublings
 def _stable_sort(
     x: Tensor, *, stable: bool | None = None, dim: int = -1, descending: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Equal elements keep their order, as they always do in PyTorch on the CPU.
+    """Equal elements keep their order, whether or not ``stable`` asks for it.
 
     ``topk`` leaves them in any order. A second pass sorts by run of equal values, then by position.
     """
