@@ -30,6 +30,7 @@ _SINGULAR = {aten.log, aten.log1p, aten.log2, aten.log10, aten.exp, aten.expm1, 
 _SINGULAR |= {aten.sqrt, aten.reciprocal, aten.tan, aten.atanh, aten.logit, aten.sinh, aten.cosh}
 _SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
 _SINGULAR |= {aten.fmod, aten.remainder, aten.floor_divide}
+_ROUNDING = {aten.ceil, aten.floor, aten.round, aten.trunc, aten.sign}
 _BOUNDED = {aten.mm, aten.addmm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
 
 
@@ -51,7 +52,7 @@ class Node:
     wild: bool = False
     """Whether sound data can make this infinite or NaN, as a division or a mask of -inf does."""
     mixed: bool = False
-    """Whether it comes from a matrix product. Until one, data often holds exact whole numbers."""
+    """Whether it comes, unrounded, from a matrix product. Other data may hold whole numbers."""
     results: tuple[tuple[Shape, torch.dtype], ...] = ()
     """For an operator with several results, the shape and dtype of each."""
 
@@ -133,9 +134,9 @@ class Graph:
             and is_static(leaves + node.shape)
         )
         node.wild = dtype.is_floating_point and _is_wild(node, leaves)
-        node.mixed = dtype.is_floating_point and (
-            op in (*PRODUCTS, CONVOLUTION) or any(x.mixed for x in operands)
-        )
+        is_whole = not dtype.is_floating_point or getattr(op, "overloadpacket", None) in _ROUNDING
+        is_product = op in (*PRODUCTS, CONVOLUTION)
+        node.mixed = not is_whole and (is_product or any(x.mixed for x in operands))
         if shared:
             self._seen[key] = node
         self.nodes.append(node)

@@ -101,8 +101,11 @@ def _softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
     node = x.dense(order)
     op = aten._log_softmax.default if out.op is aten._log_softmax.default else aten._softmax.default
     result = Value.of(x.graph.add(op, (node, x.ndim - 1, False), node.shape, x.dtype), order)
-    if op is aten._log_softmax.default and largest(x.shape[axis]) > LONG:
-        # The kernel's one long sum leaves the probabilities adding up to not quite 1.
+    # The kernel's one long sum leaves the probabilities adding up to not quite 1.
+    if largest(x.shape[axis]) > LONG and op is aten._softmax.default:
+        result /= total(result, [axis])
+        result.node.wild = False  # The divisor is about 1.
+    elif largest(x.shape[axis]) > LONG:
         chances = pointwise(aten.exp.default, _bounded(result) if is_tame(x) else result)
         result -= pointwise(aten.log.default, total(chances, [axis]))
     return _bounded(result) if is_tame(x) else result

@@ -174,8 +174,9 @@ def _fill_diagonal(original: Any, x: torch.Tensor, fill_value: Any, wrap: bool =
 @replaces(functional.one_hot)
 def _checked_one_hot(original: Any, input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """A trace of the original has no range check. A look-up has one."""
-    if num_classes >= 0:
-        input = torch.arange(num_classes).index_select(0, input.flatten()).view(input.shape)
+    if num_classes < 0:
+        raise NotImplementedError("one_hot takes its width from the data, so give num_classes")
+    input = torch.arange(num_classes).index_select(0, input.flatten()).view(input.shape)
     return original(input, num_classes)
 
 

@@ -89,6 +89,8 @@ def _apply(x: torch.Tensor, axis: int, index: np.ndarray, weights: np.ndarray) -
         x = x.index_select(axis, positions)
     if len(index) == 1 and (weights == 1).all():
         return x
+    if not x.is_floating_point():
+        raise NotImplementedError("averaging or interpolating integers. Call .float() first")
     x = x.unflatten(axis, index.shape)
     if np.allclose(weights * len(index), 1, rtol=1e-12, atol=0):
         return x.mean(axis)

@@ -21,21 +21,32 @@ SUMS = {
     "running": lambda x, w: x.cumsum(1),
     "spread": lambda x, w: [x.var(1), x.norm(dim=1)],
     "softmax": lambda x, w: [(3 * x).log_softmax(1).exp(), (3 * x).softmax(1)],
+    "cross-entropy": lambda x, w: F.cross_entropy(
+        x[:, :8] @ w.T, torch.arange(4), reduction="none"
+    ),
+    "smoothed": lambda x, w: F.cross_entropy(3 * x, torch.arange(4), label_smoothing=0.1),
+    "logsumexp": lambda x, w: (3 * x).logsumexp(1),
+    "normalised": lambda x, w: [
+        F.layer_norm(x, x.shape[1:]),
+        F.batch_norm(w, None, None, training=True),
+    ],
+    "pooled": lambda x, w: F.adaptive_avg_pool2d(x[:, :50_000].view(4, 200, 250), 1),
+    "convolved": lambda x, w: F.conv1d(x[None], w[:6].view(4, 4, 3)),
 }
 
 
-@pytest.mark.parametrize("length", [50_000, 50_021], ids=["round", "prime"])
+@pytest.mark.parametrize(("length", "optimize"), [(50_000, True), (50_021, True), (50_000, False)])
 @pytest.mark.parametrize("name", SUMS)
-def test_a_long_sum(name, length):
+def test_a_long_sum(name, length, optimize):
     torch.manual_seed(0)
     operands = [torch.randn(4, length) + 1, 0.1 * torch.randn(length, 8) + 1]
-    case = Case(SUMS[name], operands)
+    case = Case(SUMS[name], [operand.clone().requires_grad_() for operand in operands])
     with quiet():
-        results = case.compile()(operands)
+        results = case.compile(optimize=optimize)(operands)
     exact = case.eager([operand.double() for operand in operands])
     for ours, theirs, right in zip(results, case.eager(operands), exact, strict=True):
-        ours, theirs = ((x - right).abs().max() / right.abs().max() for x in (ours, theirs))
-        assert ours < max(4 * theirs, 1e-6)
+        ours, theirs = ((x.view_as(right) - right).abs().max().item() for x in (ours, theirs))
+        assert ours <= max(4 * theirs, 1e-6 * right.abs().max().item())
 
 
 def test_a_fresh_adapter_under_a_vocabulary_exports():

@@ -24,6 +24,9 @@ def refusal(function):
         (lambda x: x * x.kthvalue(2, 1, True).values, ["kthvalue.default(float32, k=2", "of sort"]),
         (lambda x: x * (x[0] > 0).long().bincount()[0], ["bincount.default(int64)", "minlength"]),
         (lambda x: x * torch.linalg.svdvals(x).sum(), ["svd.default(float32", "power iterations"]),
+        (lambda x: x @ (x.T @ x).inverse(), ["inv_ex.default(float32", "beforehand"]),
+        (lambda x: x * nn.functional.one_hot(x.argmax(1))[:, :1], ["give num_classes"]),
+        (lambda x: x * nn.functional.avg_pool1d(x.long(), 3), ["integers", ".float()"]),
         (lambda x: x + torch.fft.fft(x).abs(), ["fft", "cosine and sine"]),
     ],
 )

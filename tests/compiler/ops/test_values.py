@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+import fedet
 from fedet.compiler.ops.registry import DECOMPOSITIONS
 from tests.compiler.ops.sweep.case import Case
 from tests.compiler.ops.sweep.database import OPERATORS, cases
@@ -56,6 +57,12 @@ EXPRESSIONS = {
     "long sort": (torch.float32, lambda x: x.repeat(1, 9).sort(dim=1, stable=True)),
     "count": (torch.float32, lambda x: [(x.repeat(n, 9) > 0).float().sum().long() for n in (7, 9)]),
     "counts": (torch.float32, lambda x: (x.repeat(41, 1) > 0).float().sum(0).long()),
+    "count of predictions": (
+        torch.float32,
+        lambda x: (
+            (x.detach().clamp(-1, 1).round() @ torch.ones(6, 2)).sign().repeat(41, 1).sum(0).long()
+        ),
+    ),
     "square in a branch": (torch.float32, lambda x: torch.where(x.abs() < 1, x**2 / 2, x.abs())),
     "tanh gelu": (torch.float32, lambda x: F.gelu(x.detach(), approximate="tanh")),
     "undefined": (
@@ -85,3 +92,13 @@ def test_the_sweep_finds_a_kernel_that_is_wrong_only_on_other_values(monkeypatch
     monkeypatch.setitem(DECOMPOSITIONS, torch.ops.aten.remainder.Scalar, torch.fmod)
     verdict, why = judge(Case(lambda x: x % 24, [torch.arange(5)]), torch.int64)
     assert verdict == Verdict.SILENT and why.startswith("negative")
+
+
+def test_ties_in_a_long_sort_keep_their_order():
+    def loss(risk, days, **options):
+        return risk[days.argsort(descending=True, **options)].logcumsumexp(0).mean()
+
+    torch.manual_seed(0)
+    model, batch = torch.nn.Linear(3, 1), (torch.randn(40, 3), torch.randint(0, 4, (40,)).float())
+    result = fedet.Trainer(fedet.export(model, loss, batch)).evaluate(batch)
+    assert result.loss == pytest.approx(loss(model(batch[0]), batch[1], stable=True).item(), 1e-5)

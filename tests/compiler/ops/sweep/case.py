@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import Argument, emit_method
 from fedet.compiler.capture.trace import trace_all
+from fedet.compiler.ops.precision import widened
 from fedet.compiler.task import Task
 from fedet.runtime import bindings
 
@@ -30,7 +31,10 @@ def _seed(output):
 
 
 class Case(nn.Module):
-    """``function(*args, **kwargs)``, whose tensors are the state of a model."""
+    """``function(*args, **kwargs)``, whose tensors are the state of a model.
+
+    The state is never in half precision, since export would then run the whole model in float32.
+    """
 
     def __init__(self, function, args, kwargs=None):
         super().__init__()
@@ -42,7 +46,7 @@ class Case(nn.Module):
         self.trains = [leaves[i].requires_grad for i in self.places]
         self.anchor = nn.Parameter(torch.zeros(()))  # So that there is always a gradient.
         for i, (tensor, trains) in enumerate(zip(self.operands, self.trains, strict=True)):
-            setattr(self, f"t{i}", (nn.Parameter if trains else nn.Buffer)(tensor.clone()))
+            setattr(self, f"t{i}", (nn.Parameter if trains else nn.Buffer)(widened(tensor).clone()))
 
     def call(self, operands):
         leaves = list(self.leaves)
@@ -52,7 +56,7 @@ class Case(nn.Module):
         return tree_leaves(self.function(*args, **kwargs))
 
     def forward(self, _):
-        return self.call([getattr(self, f"t{i}") for i in range(len(self.operands))])
+        return self.call([getattr(self, f"t{i}").to(t.dtype) for i, t in enumerate(self.operands)])
 
     def loss(self, outputs, _=None):
         seeds = [getattr(self, f"seed{i}") for i in range(len(outputs))]
@@ -72,7 +76,7 @@ class Case(nn.Module):
         """A function like `eager`. It is the training method alone, which is quick to build."""
         names = [f"t{i}" for i in range(len(self.operands))]
         trained = [name for name, trains in zip(names, self.trains, strict=True) if trains]
-        seeds = [_seed(output) for output in self.call([t.clone() for t in self.operands])]
+        seeds = [widened(_seed(output)) for output in self.call([t.clone() for t in self.operands])]
         for i, seed in enumerate(seeds):  # As constants, they would be folded by PyTorch itself.
             self.register_buffer(f"seed{i}", seed)
             names.append(f"seed{i}")
@@ -81,7 +85,7 @@ class Case(nn.Module):
         (trace,) = trace_all(task, [1], buffers, training=True)
         results = [*trace.outputs.values(), *(trace.gradients[name] for name in trained)]
         arguments = [
-            Argument(f"state {name}", tuple(tensor.shape), tensor.dtype)
+            Argument(f"state {name}", tuple(tensor.shape), widened(tensor).dtype)
             for name, tensor in zip(names, (*self.operands, *seeds), strict=True)
         ]
         container = Container()
@@ -90,9 +94,11 @@ class Case(nn.Module):
 
         def run(operands):
             module = loaded.pop() if loaded else bindings.load(file, None)
-            inputs = [tensor.reshape(-1).view(tensor.shape) for tensor in (*operands, *seeds)]
+            inputs = [widened(t).reshape(-1).view(t.shape) for t in (*operands, *seeds)]
             results = module.run_method("run", inputs)
             loaded.append(module)  # One that failed cannot run again.
-            return results
+            dtypes = [t.dtype for t, trains in zip(operands, self.trains, strict=True) if trains]
+            outputs = len(results) - len(dtypes)
+            return [*results[:outputs], *map(torch.Tensor.to, results[outputs:], dtypes)]
 
         return run

@@ -8,6 +8,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fedet.compiler.eager import SharedNoise
 from tests.compiler.ops.sweep.case import Case
 from tests.compiler.ops.sweep.values import draw
 
@@ -41,9 +42,21 @@ def cases(name, dtype, count, seed=0):
             args = (sample.input, *sample.args)
             tensors = [t for t in tree_leaves((args, sample.kwargs)) if torch.is_tensor(t)]
             if len(found) < count and all(map(_is_plain, tensors)):
-                case = Case(info.op, args, sample.kwargs)
+                case = Case(
+                    _stably(info.op) if name.endswith("sort") else info.op, args, sample.kwargs
+                )
                 found += [case] if _is_in_scope(case) else []
     return found
+
+
+def _stably(sort):
+    """PyTorch leaves the order of ties open. This is the order that export checks against."""
+
+    def call(*args, **kwargs):
+        with SharedNoise(None):
+            return sort(*args, **kwargs)
+
+    return call
 
 
 def _is_plain(tensor):
