@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 from torchao import quantization as torchao
+from torchao.quantization import qat
 
 import fedet
 from tests.compiler.support import Lambda
@@ -22,6 +23,7 @@ from tests.compiler.support import Lambda
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 torch.manual_seed(0)
 X, Y = torch.randn(4, 8), torch.randint(0, 3, (4,))
+QAT = qat.QATConfig(weight_config=qat.IntxFakeQuantizeConfig(torch.int8, "per_channel"))
 ANY_ROWS = ({0: torch.export.Dim("rows")},)
 
 
@@ -91,6 +93,8 @@ TRAINED = {
     "exported": lambda: torch.export.export(mlp(), (X,), dynamic_shapes=ANY_ROWS).module(),
     "exported for one size": lambda: torch.export.export(mlp(nn.Dropout()).eval(), (X,)).module(),
     "int8 weights": lambda: quantised(torchao.Int8WeightOnlyConfig()),
+    "torchao's QAT": lambda: changed(lambda m: torchao.quantize_(m, QAT)),
+    "torch.ao's QAT": lambda: observed().apply(ao.disable_observer),
     "made for inference": lambda: nn.Sequential(
         under_inference_mode().requires_grad_(False), nn.Linear(3, 3)
     ),
@@ -229,6 +233,8 @@ REFUSED = {
         lambda m: m[0].bias.register_post_accumulate_grad_hook(print)
     ),
     "made under torch.inference_mode": under_inference_mode,
+    "lazy parameters": lambda: nn.LazyLinear(3),
+    "trainable float16 weight": lambda: mlp().half(),
     "meta device": lambda: mlp().to("meta"),
     "edges is sparse": lambda: Lambda(
         lambda m, x: m.net(x @ m.edges), edges=torch.eye(8).to_sparse(), net=mlp()

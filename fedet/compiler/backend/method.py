@@ -11,7 +11,7 @@ from fedet.compiler.backend.container import Container, tensor_value
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.backend.schedule import Step, own_outputs, schedule
 from fedet.compiler.internals import pte_schema as pte
-from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node, evaluate
+from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node, aten, evaluate
 from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
 
 
@@ -159,7 +159,9 @@ class _Writer:
             self._call("executorch_prim::et_view.default", args)
 
     def _kernel(self, node: Node) -> None:
-        kernel = kernel_for(node.op)
+        # By one number, the plain kernel multiplies by the reciprocal, which rounds twice.
+        by_number = node.op is aten.div.Tensor and numel(node.args[1].shape) == 1
+        kernel = kernel_for(aten.div.Tensor_mode if by_number else node.op)
         given = dict(zip((a.name for a in node.op._schema.arguments), node.args, strict=False))
         given |= node.kwargs
         args = [
