@@ -4,10 +4,13 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import fedet
 from fedet.cli.report import report
+from fedet.simulation.report import page as report_page
+from fedet.simulation.report.groups import by_seed
 from tests import fleet
 
 PARTS = fleet.partitions()
@@ -39,7 +42,9 @@ def runs(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("runs")
     fleet.simulate(run_dir=folder / "bare", rounds=1)
+    users = np.repeat([f"user {MARKUP}", "ward 2", "ward 3"], 10)
     result = fleet.simulate(
+        fedet.data.by_user(fleet.examples(30), users),
         run_dir=folder / MARKUP,
         rounds=3,
         config={"lr": 0.25, f"key {MARKUP}": f"value {MARKUP}"},
@@ -64,6 +69,7 @@ def test_the_page_compares_the_runs(runs):
         "accuracy of each client in the last round",
         "config lr",
         "0.25",
+        "ward 2",
     ):
         assert text in page.texts
     assert page.tags.count("svg") == page.tags.count("figure") == 12
@@ -72,7 +78,7 @@ def test_the_page_compares_the_runs(runs):
 
 def assert_text_stayed_text(page):
     assert not {"script", "img"} & set(page.tags)
-    for prefix in ("", "key ", "value ", "metric ", "reason </td><script>"):
+    for prefix in ("", "key ", "value ", "metric ", "user ", "reason </td><script>"):
         assert any(text.removeprefix("config ") == prefix + MARKUP for text in page.texts), prefix
 
 
@@ -101,8 +107,67 @@ def test_runs_of_one_name_and_a_run_with_no_round(runs, tmp_path):
     assert {"a/run", "b/run"} <= set(Page((tmp_path / "report.html").read_text()).texts)
 
 
+def saved(seed, accuracies=(), **settings):
+    history = tuple(
+        fedet.RoundRecord(
+            round=number,
+            updated=True,
+            metrics={"accuracy": accuracy},
+            bytes_up=1000,
+            bytes_down=2_000_000,
+            simulated_seconds=10.0,
+        )
+        for number, accuracy in enumerate(accuracies, start=1)
+    )
+    settings = {"seed": seed, "program": "a", "config": {"lr": 0.1}} | settings
+    return fedet.SavedRun(history=history, settings=settings, versions={}, labels={})
+
+
+@pytest.mark.parametrize(
+    ("named", "groups"),
+    [
+        ({"a": saved(0), "b": saved(1, workers=2)}, {"a, b": 2}),
+        ({"a": saved(0), "b": saved(0)}, {"a": 1, "b": 1}),
+        ({"a": saved(0), "b": saved(1, program="b")}, {"a": 1, "b": 1}),
+        ({"x-0": saved(0), "x-1": saved(1, config={"lr": 1})}, {"x-0": 1, "x-1": 1}),
+        ({f"x/seed={s}": saved(s, program=s, speeds=[s]) for s in (1, 2)}, {"x": 2}),
+        ({f"{s}": saved(s) for s in (1, 2)}, {"1, 2": 2}),
+        ({f"s0{s}_lr0.1": saved(s) for s in (0, 1)}, {"lr0.1": 2}),
+        (
+            {f"{d}{s}": saved(s) for s in (0, 1) for d in ("iid", "labels-")},
+            {"iid": 2, "labels": 2},
+        ),
+    ],
+)
+def test_only_repeats_of_one_experiment_are_grouped(named, groups):
+    assert {group.name: len(group.runs) for group in by_seed(named)} == groups
+
+
+def test_the_figures_of_a_group():
+    scores = [(0.5, 0.8, 0.7), (0.4, 0.6, 0.9), (0.3, 0.4, 0.5)]
+    named = {f"x-{seed}": saved(seed, each) for seed, each in enumerate(scores)}
+    texts = [text for text in Page(report_page.render(named, target=0.8)).texts if text]
+    assert "(3 seeds)" in texts
+    at = texts.index("0.7000 ± 0.2000")
+    assert texts[at + 1] == "0.7333 ± 0.2082"
+    at = texts.index("2 of 3")
+    assert texts[at + 1 : at + 5] == ["2.5 ± 0.7", "2.5 ± 0.7 kB", "5.0 ± 1.4 MB", "25.0 ± 7.1 s"]
+    assert "Reached accuracy ≥ 0.5" in Page(report_page.render(named)).texts
+    assert "(3 seeds)" not in Page(report_page.render(named, separate=True)).texts
+
+
+def test_a_band_covers_the_rounds_that_all_seeds_have():
+    named = {"a": saved(0, (0.5, 0.8, 0.7)), "b": saved(1, (0.3, 0.4)), "c": saved(2)}
+    curve = report_page._curve(by_seed(named)[0], lambda record: record.metrics["accuracy"])
+    one, two = np.std([0.5, 0.3], ddof=1), np.std([0.8, 0.4], ddof=1)
+    expected = [(1, 0.4, 0.4 - one, 0.4 + one), (2, 0.6, 0.6 - two, 0.6 + two)]
+    np.testing.assert_allclose(curve, expected)
+
+
 def test_mistakes_are_refused(runs, tmp_path):
     with pytest.raises(fedet.FedetError, match=re.escape(f"{tmp_path}/history.jsonl")):
         report([tmp_path], tmp_path / "report.html")
+    with pytest.raises(fedet.FedetError, match=r"the runs have only \['train_loss'\]"):
+        report([runs[0] / "bare"], tmp_path / "report.html", score="auc")
     with pytest.raises(fedet.FedetError, match=r"must end in \.html"):
         report([runs[0] / "bare"], runs[0] / "bare" / "history.jsonl")

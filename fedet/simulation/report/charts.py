@@ -16,7 +16,8 @@ _DASHES = ("solid", "dashed", "dotted")
 _MARKED_POINTS = 30
 _HEATMAP_COLUMNS = 400
 
-Points = Sequence[tuple[float, float]]
+Curve = Sequence[Sequence[float]]
+"""Each point is x, y, and the bottom and the top of the band around y."""
 
 
 def style(run: int) -> tuple[str, str]:
@@ -24,44 +25,27 @@ def style(run: int) -> tuple[str, str]:
     return _COLOURS[run % len(_COLOURS)], _DASHES[run // len(_COLOURS) % len(_DASHES)]
 
 
-def curves(runs: Sequence[Points], x_label: str, *, unit: str | None = None) -> str:
-    """A line for each run that has points."""
+def curves(runs: Sequence[Curve], x_label: str, *, unit: str | None = None) -> str:
+    """A line in its band, for each run that has points."""
     axes = _axes(x_label)
     for run, points in enumerate(runs):
         if points:
             colour, dashes = style(run)
             marker = "." if len(points) <= _MARKED_POINTS else None
-            axes.plot(*zip(*points, strict=True), color=colour, linestyle=dashes, marker=marker)
+            x, y, low, high = np.transpose(points)
+            axes.plot(x, y, color=colour, linestyle=dashes, marker=marker)
+            if (low != high).any():
+                axes.fill_between(x, low, high, color=colour, alpha=0.18, linewidth=0)
     if unit is not None:
         axes.xaxis.set_major_locator(MaxNLocator(6))
         axes.xaxis.set_major_formatter(EngFormatter(unit))
     return _svg(axes)
 
 
-def spread(runs: Sequence[Mapping[int, Sequence[float]]]) -> str:
-    """By round, the median of the clients' scores, inside their 10th to 90th percentile."""
-    axes = _axes("Round")
-    for run, scores in enumerate(runs):
-        if scores:
-            colour, dashes = style(run)
-            low, middle, high = np.transpose(
-                [np.percentile(s, (10, 50, 90)) for s in scores.values()]
-            )
-            axes.fill_between(list(scores), low, high, color=colour, alpha=0.15, linewidth=0)
-            axes.plot(list(scores), middle, color=colour, linestyle=dashes, marker=".")
-    return _svg(axes)
-
-
 def ranking(runs: Sequence[Sequence[float]]) -> str:
     """Each run's clients, from the lowest score to the highest."""
     points = [
-        list(
-            zip(
-                100 * (np.arange(len(scores)) + 0.5) / max(len(scores), 1),
-                sorted(scores),
-                strict=True,
-            )
-        )
+        [(100 * (rank + 0.5) / len(scores), y, y, y) for rank, y in enumerate(sorted(scores))]
         for scores in runs
     ]
     return curves(points, "Percentile of clients")

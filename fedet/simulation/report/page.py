@@ -2,158 +2,173 @@
 
 import importlib.resources
 import itertools
-import json
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jinja2
+import numpy as np
 from markupsafe import Markup
-from rich.filesize import decimal
 
+from fedet.errors import ConfigError
 from fedet.server import RoundRecord, SavedRun
-from fedet.simulation.report import charts
-
-_REASONS = 10
+from fedet.server.goal import Goal, scores_of
+from fedet.simulation.report import charts, tables
+from fedet.simulation.report.groups import Group, by_seed, separately
 
 Value = Callable[[RoundRecord], float | None]
 
 
-@dataclass(frozen=True)
-class _Chart:
+class _Chart(NamedTuple):
     caption: str
     svg: str
 
 
-def render(named: Mapping[str, SavedRun]) -> str:
-    """The page for runs by name. It has no script and loads nothing."""
-    runs = list(named.values())
-    metrics = _score_names(record.metrics for run in runs for record in run.history)
-    headline = metrics[0] if metrics else "loss"
-    if not any(_points(run, _score(headline)) for run in runs):
-        headline = "training loss"
-    settings = [_flatten(run.settings | {"version of": run.versions}) for run in runs]
-    rows = {key: [each.get(key, "") for each in settings] for each in settings for key in each}
+def render(
+    named: Mapping[str, SavedRun],
+    *,
+    score: str | None = None,
+    target: float | None = None,
+    separate: bool = False,
+) -> str:
+    """The page for runs by name. It has no script and loads nothing.
+
+    Args:
+        named: The runs.
+        score: What to compare them by, written as for `keep_best`.
+        target: The value of that score up to which to count the rounds, bytes and time.
+        separate: Do not group the runs that differ only in seed.
+    """
+    if target is not None and not math.isfinite(target):
+        raise ConfigError(f"--target is {target}, but must be a finite number.")
+    groups = separately(named) if separate else by_seed(named)
+    metrics = _score_names(record.metrics for run in named.values() for record in run.history)
+    goal = _goal(list(named.values()), metrics, score)
+    differing, shared = tables.settings(groups)
     text = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return template.from_string(text).render(
         trusted=Markup,
-        runs=[
-            {"name": name, "style": charts.style(index), **_summary(run, headline)}
-            for index, (name, run) in enumerate(named.items())
-        ],
-        headline=headline,
+        groups=groups,
+        style=charts.style,
+        summary=tables.summary(groups, goal),
+        to_target=tables.to_target(groups, goal, target),
         sections=[
-            ("Learning curves", list(_learning(runs, metrics)), "No round has been scored."),
-            ("Cost", list(_cost(runs, headline)), "No round has been scored."),
-            ("Spread across clients", list(_spread(runs)), "No run was given client_tests."),
-            (
-                "Labels per client",
-                [_Chart(n, charts.labels(run.labels)) for n, run in named.items() if run.labels],
-                "No client with class labels has trained.",
-            ),
+            ("Learning curves", list(_learning(groups, metrics)), "No round has been scored."),
+            ("Cost", list(_cost(groups, goal)), "No round has been scored."),
+            ("Spread across clients", list(_spread(groups)), "No client has scored a model."),
+            ("Labels per client", list(_labels(groups)), "No simulated client has class labels."),
         ],
-        failures=[(name, *row) for name, run in named.items() for row in _failures(run)],
-        differing={key: row for key, row in rows.items() if len(set(row)) > 1},
-        shared={key: row[0] for key, row in rows.items() if len(set(row)) == 1 and row[0]},
+        clients={name: tables.clients(run) for name, run in named.items() if run.history},
+        failures=tables.failures(groups),
+        differing=differing,
+        shared=shared,
     )
 
 
-def _summary(run: SavedRun, headline: str) -> dict[str, Any]:
-    history, points = run.history, _points(run, _score(headline))
-    # Only of a loss and an accuracy is it known which way is better.
-    pick = {"accuracy": max, "loss": min, "training loss": min}.get(headline)
-    best = pick(points, key=lambda point: point[1]) if pick and points else None
-    return {
-        "rounds": len(history),
-        "last": f"{points[-1][1]:.4f}" if points else "",
-        "best": f"{best[1]:.4f} (round {best[0]})" if best else "",
-        "failures": sum(len(record.failures) for record in history),
-        "up": decimal(sum(record.bytes_up for record in history)),
-        "down": decimal(sum(record.bytes_down for record in history)),
-        "time": f"{sum(record.seconds for record in history):,.1f} s",
-    }
+def _goal(runs: Sequence[SavedRun], metrics: Sequence[str], score: str | None) -> Goal:
+    """The score that was asked for, or the runs' `keep_best`, or the first of known direction."""
+    present = {name for run in runs for record in run.history for name in scores_of(record)}
+    if score is not None:
+        if (goal := Goal.parse("--score", score)).name not in present and present:
+            raise ConfigError(
+                f"--score is {score!r:.80}, but the runs have only {sorted(present)}."
+            )
+        return goal
+    kept = [Goal.parse("keep_best", k) for run in runs if (k := run.settings.get("keep_best"))]
+    usual = filter(None, map(Goal.usual, [*metrics, "loss"]))
+    goals = (goal for goal in (*kept, *usual) if goal.name in present)
+    return next(goals, Goal("train_loss", higher=False))
 
 
-def _learning(runs: Sequence[SavedRun], metrics: list[str]) -> Iterator[_Chart]:
-    values = [(name, _score(name)) for name in (*metrics, "loss", "training loss")]
+def _learning(groups: Sequence[Group], metrics: list[str]) -> Iterator[_Chart]:
+    values: list[tuple[str, Value]] = [(name, Goal(name, True).of) for name in (*metrics, "loss")]
+    values.append(("training loss", lambda record: record.train_loss))
     values.append(("ε spent", lambda record: record.epsilon))
-    if any(record.failures for run in runs for record in run.history):
+    if any(record.failures for group in groups for record in _records(group)):
         values.append(("participants", lambda record: len(record.participants)))
     for name, value in values:
-        if any(points := [_points(run, value) for run in runs]):
-            yield _Chart(name, charts.curves(points, "Round"))
+        if any(curves := [_curve(group, value) for group in groups]):
+            yield _Chart(name, charts.curves(curves, "Round"))
 
 
-def _cost(runs: Sequence[SavedRun], headline: str) -> Iterator[_Chart]:
+def _cost(groups: Sequence[Group], goal: Goal) -> Iterator[_Chart]:
     costs: list[tuple[str, str, Value]] = [
         ("bytes uploaded", "B", lambda record: record.bytes_up),
         ("bytes in both directions", "B", lambda record: record.bytes_up + record.bytes_down),
         ("simulated time", "s", lambda record: record.simulated_seconds),
     ]
     for name, unit, cost in costs:
-        points = [_against(run, _score(headline), cost) for run in runs]
-        if any(points):
-            svg = charts.curves(points, f"{name.capitalize()}, in total", unit=unit)
-            yield _Chart(f"{headline} against {name}", svg)
+        if any(curves := [_curve(group, goal.of, cost) for group in groups]):
+            svg = charts.curves(curves, f"{name.capitalize()}, in total", unit=unit)
+            yield _Chart(f"{goal.name} against {name}", svg)
 
 
-def _spread(runs: Sequence[SavedRun]) -> Iterator[_Chart]:
-    records = [record for run in runs for record in run.history if record.client_scores]
+def _spread(groups: Sequence[Group]) -> Iterator[_Chart]:
+    """The clients of a group's seeds are taken together."""
+    records = [record for group in groups for record in _records(group) if record.client_scores]
     if not records:
         return
     name = next(iter(_score_names(record.client_metrics for record in records)), "loss")
-    by_round = [
-        {r.round: scores for r in run.history if (scores := _client_scores(r, name))}
-        for run in runs
-    ]
-    yield _Chart(f"{name}: median, and 80% of clients", charts.spread(by_round))
-    last = [scores[max(scores)] if scores else [] for scores in by_round]
+    curves, last = [], []
+    for group in groups:
+        runs = [
+            {r.round: scores for r in run.history if (scores := _client_scores(r, name))}
+            for run in group.runs.values()
+        ]
+        pooled = {n: list(itertools.chain(*each)) for n, each in _shared_rounds(runs).items()}
+        curves.append([(n, *np.percentile(scores, (50, 10, 90))) for n, scores in pooled.items()])
+        last.append([score for run in runs if run for score in run[max(run)]])
+    yield _Chart(f"{name}: median, and 80% of clients", charts.curves(curves, "Round"))
     yield _Chart(f"{name} of each client in the last round", charts.ranking(last))
 
 
-def _failures(run: SavedRun) -> list[tuple[str, str, int]]:
-    counts = Counter((f.stage, f.reason) for record in run.history for f in record.failures)
-    rows: list[tuple[str, str, int]] = [(*key, n) for key, n in counts.most_common(_REASONS)]
-    if others := counts.total() - sum(count for *_, count in rows):
-        rows.append(("", "Other reasons", others))
-    return rows
+def _labels(groups: Sequence[Group]) -> Iterator[_Chart]:
+    for group in groups:
+        name, run = next(iter(group.runs.items()))
+        if run.labels:
+            yield _Chart(name, charts.labels(run.labels))
+
+
+def _curve(group: Group, value: Value, cost: Value | None = None) -> charts.Curve:
+    """The seeds' mean and its band in each round, against the round or the mean cost so far."""
+    runs = []
+    for run in group.runs.values():
+        values = _by_round(run, value)
+        places: Mapping[int, float] = {number: number for number in values}
+        if cost is not None:
+            costs = _by_round(run, cost)
+            places = dict(zip(costs, itertools.accumulate(costs.values()), strict=True))
+        runs.append({n: (places[n], y) for n, y in values.items() if n in places})
+    if not (points := np.array(list(_shared_rounds(runs).values()))).size:
+        return []
+    x, y = points.mean(axis=1).T
+    deviation = points[..., 1].std(axis=1, ddof=1) if points.shape[1] > 1 else 0
+    return list(zip(x, y, y - deviation, y + deviation, strict=True))
+
+
+def _shared_rounds(
+    runs: Sequence[Mapping[int, Sequence[float]]],
+) -> dict[int, list[Sequence[float]]]:
+    """The rounds that all the runs have. With others, a mean would jump where a run ends."""
+    begun = [run for run in runs if run]
+    rounds = (n for n in (begun[0] if begun else ()) if all(n in run for run in begun))
+    return {number: [run[number] for run in begun] for number in rounds}
+
+
+def _by_round(run: SavedRun, value: Value) -> dict[int, float]:
+    pairs = ((record.round, value(record)) for record in run.history)
+    return {number: y for number, y in pairs if y is not None and math.isfinite(y)}
+
+
+def _records(group: Group) -> Iterator[RoundRecord]:
+    return (record for run in group.runs.values() for record in run.history)
 
 
 def _score_names(scores: Iterable[Mapping[str, float]]) -> list[str]:
     return sorted({name for each in scores for name in each}, key=lambda n: (n != "accuracy", n))
 
 
-def _score(name: str) -> Value:
-    return lambda r: ({"loss": r.loss, "training loss": r.train_loss} | r.metrics).get(name)
-
-
 def _client_scores(record: RoundRecord, name: str) -> list[float]:
     scores = (each.get(name, math.nan) for each in record.client_scores.values())
     return list(filter(math.isfinite, scores))
-
-
-def _points(run: SavedRun, value: Value) -> list[tuple[float, float]]:
-    pairs = ((record.round, value(record)) for record in run.history)
-    return [(number, y) for number, y in pairs if y is not None and math.isfinite(y)]
-
-
-def _against(run: SavedRun, value: Value, cost: Value) -> list[tuple[float, float]]:
-    costs = dict(_points(run, cost))
-    totals = dict(zip(costs, itertools.accumulate(costs.values()), strict=True))
-    return [(totals[number], y) for number, y in _points(run, value) if number in totals]
-
-
-def _flatten(value: Any, name: str = "") -> dict[str, str]:
-    """Nested settings as short texts, under names such as `config lr`."""
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        value = value[0] if len(value) == 1 else dict(enumerate(value, start=1))
-    if isinstance(value, dict):
-        parts = (_flatten(item, f"{name} {key}".strip()) for key, item in value.items())
-        return {key: text for part in parts for key, text in part.items()}
-    if value is None or value == []:
-        return {name: ""}
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return {name: text if len(text) <= 200 else f"{text[:200]}…"}
