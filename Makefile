@@ -24,9 +24,9 @@ lint: .venv/ready
 test-slow: .venv/ready
 	$(BIN)/python -m pytest -m "slow and not online"
 
-# The part of test-slow that kills nodes and a SuperLink.
+# The part of test-slow that runs real nodes, and kills them and their SuperLink.
 test-faults: .venv/ready
-	$(BIN)/python -m pytest -m slow tests/deployment/test_faults.py
+	$(BIN)/python -m pytest -m slow tests/deployment/test_faults.py tests/deployment/test_node.py
 
 # Tests that build environments of their own.
 test-online: .venv/ready

@@ -1,145 +1,194 @@
-"""What a device pays: for a fresh process, as each message is, and for the environment on disk.
+"""What a whole device pays on the fleet example: `fedet node` beside Flower's SuperNode.
 
-python -m benchmarks.device [--env FOLDER]
+python -m benchmarks.device [--env FOLDER] [PART...]
 """
 
 import argparse
-import importlib.metadata
+import contextlib
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections import OrderedDict
 from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+import fedet
 
 ROOT = Path(__file__).parents[1]
-# Each process runs as it would for someone who has set nothing.
-TUNING = ("FEDET_RUNTIME", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONPATH")
+sys.path.append(str(ROOT / "examples" / "fleet"))
 
-STEP = """
-import fedet
-from fedet.data import load_arrays
+from loopback import Fleet  # noqa: E402
+from prepare import prepare  # noqa: E402
 
-fedet.Trainer(fedet.load("lenet.pte"), threads=1).fit(load_arrays("data"), momentum=0.9)
-"""
-MESSAGE = """
-from importlib.metadata import entry_points
-from pathlib import Path
-
-# All that the process which a SuperNode starts for a message imports.
-entry_points(group="console_scripts")["flwr-clientapp"].load()
-
-from flwr.app import Context, RecordDict
-
-import fedet
-from fedet.wire.flower import MessageProto, TaskIdentity, serde
-
-TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-app = fedet.client_app(lambda _: fedet.ExecuTorchClient(train="data", threads=1))
-request = serde.message_from_proto(MessageProto.FromString(Path("request").read_bytes()))
-reply = app(request, Context(1, 1, {"fedet-device": "device"}, RecordDict(), {}))
-assert reply.has_content(), reply.error
-serde.message_to_proto(reply).SerializeToString()
-"""
-EAGER = """
-import numpy as np
-import torch
-
-from benchmarks.models import lenet
-
-torch.set_num_threads(1)
-model, loss, _ = lenet()
-x, y = (torch.from_numpy(np.load(f"data/{name}.npy")) for name in "xy")
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
-loss(model(x), y).backward()
-optimizer.step()
-"""
-PREPARE = """
-from pathlib import Path
-
-import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
-
-import fedet
-from benchmarks.models import lenet
-from fedet.wire.delivery import ProgramSender
-from fedet.wire.flower import TaskIdentity, serde
-
-model, loss, make_batch = lenet()
-batch = make_batch(32)
-program = fedet.export(model, loss, batch)
-program.save("lenet.pte")
-fedet.Device("device").install(program)
-Path("data").mkdir()
-for name, tensor in zip("xy", batch):
-    np.save(f"data/{name}.npy", tensor.numpy())
-
-TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
-config = ConfigRecord({"momentum": 0.9, **ProgramSender(program).config})
-content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
-request = serde.message_to_proto(Message(content, 1, "train"))
-Path("request").write_bytes(request.SerializeToString())
-"""
+MIB = 2**20
+WARM_UP = 2  # Rounds. The first delivers the program.
+IDLE_SECONDS = 30
 
 
-def run(python, script, folder):
-    """The peak resident megabytes and the CPU seconds of one process.
+class Usage:
+    """The memory and CPU time of a process and all below it."""
 
-    Linux starts a child's peak at its parent's, so this process must import nothing large.
-    """
-    environment = {name: value for name, value in os.environ.items() if name not in TUNING}
-    environment["FLWR_TELEMETRY_ENABLED"] = "0"
-    if python == sys.executable:
-        environment["PYTHONPATH"] = str(ROOT)
-    process = subprocess.Popen([python, "-c", script], cwd=folder, env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"A process ended with status {process.returncode}.")
-    return usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime
+    def __init__(self, pid):
+        self.root, self._peak = psutil.Process(pid), 0
+
+    def _total(self, measure):
+        total = 0
+        for process in [self.root, *self.root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += measure(process)
+        return total
+
+    def resident(self):
+        size = self._total(lambda process: process.memory_info().rss) / MIB
+        self._peak = max(self._peak, size)
+        return size
+
+    def peak(self):
+        """The kernel's own mark for one process, or the highest sample of several together."""
+        status = Path(f"/proc/{self.root.pid}/status").read_text()
+        return max(self._peak, int(status.split("VmHWM:")[1].split()[0]) / 1024)
+
+    def cpu(self):
+        """Children that have ended count too."""
+        return self._total(lambda process: sum(process.cpu_times()[:4]))
 
 
-def megabytes(folder):
-    paths = (path for path in Path(folder).rglob("*") if not path.is_symlink())
-    return sum(path.stat().st_size for path in paths if path.is_file()) / 1e6
+@contextlib.contextmanager
+def running(env, nodes=2):
+    """A SuperLink with its state in memory, and the example's data for `nodes` nodes."""
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(Path(folder), nodes)
+        with Fleet(folder, env) as fleet:
+            fleet.start_link(database=False)
+            yield fleet
+
+
+def train(fleet, rounds, node="node0", *options, supernode=False):
+    """One node's `Usage`, and its CPU time and resident size at the end of each round."""
+    fleet.register(node)
+    fleet.start_node(node, *options, supernode=supernode)
+    usage, marks, run = Usage(fleet.processes[node].pid), [], f"run-{node}"
+    fleet.start_run({"rounds": rounds, "min-nodes": 1, "run-dir": fleet.folder / run})
+
+    def is_done():
+        size = usage.resident()
+        marks.extend([(usage.cpu(), size)] * (len(fleet.rounds(run)) - len(marks)))
+        return len(marks) == rounds
+
+    fleet.wait_until(is_done, 600 + 60 * rounds)
+    fleet.wait_for_run()
+    if failures := [failure for record in fleet.rounds(run) for failure in record["failures"]]:
+        sys.exit(f"A round failed: {failures[0]}")
+    return usage, marks
+
+
+def beside_a_supernode(env, args):
+    results = []
+    with running(env) as fleet:
+        for node, supernode in (("node0", False), ("node1", True)):
+            usage, marks = train(fleet, WARM_UP + args.rounds, node, supernode=supernode)
+            cpu = (marks[-1][0] - marks[WARM_UP - 1][0]) / args.rounds
+            wall = statistics.mean(r["seconds"] for r in fleet.rounds(f"run-{node}")[WARM_UP:])
+            time.sleep(15)  # By then a node looks for requests at its slowest.
+            before = usage.cpu()
+            time.sleep(IDLE_SECONDS)
+            results.append((usage.peak(), cpu, wall, (usage.cpu() - before) / IDLE_SECONDS))
+            fleet.processes[node].terminate()
+            fleet.processes[node].wait(60)
+    peak, cpu, wall, idle = zip(*results, strict=True)
+    yield "Peak RSS", *(f"{size:.0f} MiB" for size in peak), "120 MiB"
+    for name, (own, stock), target in (("CPU for", cpu, 15), ("Wall time of", wall, 3)):
+        yield (
+            f"{name} a round",
+            f"{own:.2f} s, 1/{stock / own:.1f}",
+            f"{stock:.2f} s",
+            f"1/{target}",
+        )
+    yield "Idle, of a core", *(f"{share:.2%}" for share in idle), "1%"
+
+
+def larger_model(env, args):
+    width = 3400
+    layers = OrderedDict(
+        flatten=nn.Flatten(), first=nn.Linear(64, width), norm=nn.LayerNorm(width),
+        second=nn.Linear(width, width), act=nn.Tanh(), head=nn.Linear(width, 10),
+    )  # fmt: skip
+    model, batch = nn.Sequential(layers), (torch.randn(32, 1, 8, 8), torch.arange(32) % 10)
+    program = fedet.export(model, nn.CrossEntropyLoss(), batch)
+    weights = sum(weight.nbytes for weight in model.parameters()) / MIB
+    limit = 120 + 6 * weights + program.working_memory / MIB
+    with running(env, 20) as fleet:
+        program.save(fleet.folder / "model.pte")
+        usage, _ = train(fleet, 3)
+        peak = usage.peak()
+        time.sleep(66)
+        idle = usage.resident()
+    yield f"Peak RSS with {weights:.0f} MiB of weights", f"{peak:.0f} MiB", "", f"{limit:.0f} MiB"
+    yield "The same node after an idle minute", f"{idle:.0f} MiB", "", ""
+
+
+def long_run(env, args):
+    with running(env) as fleet:
+        _, marks = train(fleet, args.long_rounds)
+    sizes = [size for _, size in marks[WARM_UP:]]
+    spread = f"{min(sizes):.1f} to {max(sizes):.1f} MiB"
+    yield f"RSS over {args.long_rounds} rounds", spread, "", "within 5 MiB"
+
+
+def many_nodes(env, args):
+    with running(env, args.nodes) as fleet:
+        for node in (f"node{index}" for index in range(args.nodes)):
+            fleet.register(node)
+            fleet.start_node(node)
+        fleet.start_run({"rounds": 10, "min-nodes": args.nodes})
+        fleet.wait_for_run(3600)
+        rounds = fleet.rounds()
+    whole = sum(len(r["participants"]) == args.nodes and not r["failures"] for r in rounds)
+    outcome = f"{whole} with all, in {sum(record['seconds'] for record in rounds):.0f} s"
+    yield f"10 rounds of {args.nodes} nodes", outcome, "", "10 with all"
+
+
+def install(env, args):
+    files = (path for path in env.rglob("*") if path.is_file() and not path.is_symlink())
+    yield "Install", f"{sum(path.stat().st_size for path in files) / MIB:.0f} MiB", "", "300 MiB"
+
+
+PARTS = {
+    "round": beside_a_supernode,
+    "large": larger_model,
+    "long": long_run,
+    "many": many_nodes,
+    "install": install,
+}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--env", type=Path, help="one from deploy/install.sh; else one is built")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--long-rounds", type=int, default=500)
+    parser.add_argument("--nodes", type=int, default=20)
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in the systemd unit.
     with tempfile.TemporaryDirectory() as folder:
         env = args.env.resolve() if args.env else Path(folder) / "env"
         if not args.env:
-            install = [ROOT / "deploy" / "install.sh", env]
-            subprocess.run(
-                install, env=os.environ | {"PYTHON": sys.executable}, stdout=sys.stderr, check=True
-            )
-        run(sys.executable, PREPARE, folder)
-        cases = {
-            "Lean fedet: import, load `lenet`, one step": (env / "bin" / "python", STEP),
-            "Lean fedet with Flower: a whole message": (env / "bin" / "python", MESSAGE),
-            "fedet on torch: import, load `lenet`, one step": (sys.executable, STEP),
-            "Eager PyTorch: import, build `lenet`, one step": (sys.executable, EAGER),
-        }
-        # In turns, so that a change in the machine's load meets all cases alike.
-        turns = [[run(*case, folder) for case in cases.values()] for _ in range(args.repeats)]
-        results = [
-            (max(peak for peak, _ in runs), statistics.median(seconds for _, seconds in runs))
-            for runs in zip(*turns, strict=True)
-        ]
-        print("| Fresh process | Peak memory | CPU time | Of eager's time |\n|---|---|---|---|")
-        for name, (peak, seconds) in zip(cases, results, strict=True):
-            print(f"| {name} | {peak:.0f} MB | {seconds:.2f} s | {seconds / results[-1][1]:.2f} |")
-        torch = importlib.metadata.distribution("torch")
-        build = "CUDA" if any("nvidia" in name for name in torch.requires) else "CPU"
-        print(
-            f"\nThe highest peak and the median time of {args.repeats} runs, at batch 32 on one "
-            f"thread, with torch {torch.version} ({build} build). The device's environment takes "
-            f"{megabytes(env):,.0f} MB on disk, with Flower and compiled bytecode. The development "
-            f"one, with PyTorch, takes {megabytes(sys.prefix):,.0f} MB."
-        )
+            command = [ROOT / "deploy" / "install.sh", env]
+            variables = os.environ | {"PYTHON": sys.executable}
+            subprocess.run(command, env=variables, stdout=sys.stderr, check=True)
+        print("| | `fedet node` | SuperNode | Target |\n|---|---|---|---|", flush=True)
+        for row in itertools.chain(*(PARTS[part](env, args) for part in args.parts or PARTS)):
+            print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

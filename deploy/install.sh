@@ -3,7 +3,7 @@
 #
 #   deploy/install.sh FOLDER [PACKAGE...]
 #
-# Run it again to upgrade. PYTHON names the interpreter, which must be 3.11 or newer.
+# Run it again to upgrade or to add a package. PYTHON names the interpreter: 3.11 or newer.
 set -eu
 
 folder=${1:?"usage: $0 FOLDER [PACKAGE...]"}
@@ -16,20 +16,31 @@ if [ ! -x "$python" ]; then
         echo "error: $PYTHON is not a 64-bit Python 3.11 or newer. Name one with PYTHON=." >&2
         exit 1
     }
-    "$PYTHON" -m venv "$folder"
-fi
-# pip cannot leave out a declared requirement. uv can, and Flower depends on it anyway.
-if [ ! -x "$folder/bin/uv" ]; then
-    # A run that failed for want of Debian's python3-venv leaves an environment with no pip.
-    [ -x "$folder/bin/pip" ] || "$python" -m ensurepip --default-pip >/dev/null
-    "$python" -m pip install --quiet --disable-pip-version-check uv
+    "$PYTHON" -m venv --without-pip "$folder"
 fi
 
-# A SuperNode starts Python for every message, so the bytecode is compiled once, now.
+# pip cannot leave out a declared requirement, but uv can. Neither stays on the device.
+tools=$(mktemp -d "$folder/tools.XXXXXX")
+trap 'rm -rf "$tools"' EXIT
+"$python" -m venv "$tools"
+"$tools/bin/python" -m pip install --quiet --disable-pip-version-check uv
+
+# A node may not write to its own code, so the bytecode is compiled now.
 add() {
-    "$folder/bin/uv" pip install --quiet --python "$python" --compile-bytecode --link-mode copy "$@"
+    "$tools/bin/uv" pip install --quiet --python "$python" --compile-bytecode --link-mode copy "$@"
 }
-add --excludes - --reinstall-package fedet "$here/.." "executorch>=1.6" <"$here/excludes.txt"
+add --excludes - --reinstall-package fedet --reinstall-package executorch \
+    "$here/.." "executorch>=1.6" <"$here/excludes.txt"
 # Apart, so that a package of yours gets all that it needs, even from the excluded ones.
 [ $# -eq 0 ] || add "$@"
+
+# These parts of ExecuTorch only export, which takes PyTorch. Its runtime links to the libraries.
+packages=$("$python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+if [ ! -d "$packages/torch" ]; then
+    (
+        cd "$packages/executorch"
+        rm -rf data devtools examples exir extension/llm include
+        find backends \( -type f ! -name '*.so*' -o -type d -empty \) -delete
+    )
+fi
 echo "Installed $("$folder/bin/fedet" --version) in $folder."

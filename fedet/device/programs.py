@@ -106,6 +106,7 @@ class ProgramFolder:
         if program.ptd is None:
             with contextlib.suppress(OSError):  # A stray one would spoil the digest for good.
                 ptd.unlink()
+        _last_read[pte] = _stamp([pte, ptd]), program.digest
 
     def remove(self, digest: str) -> None:
         for path in self.paths(digest):

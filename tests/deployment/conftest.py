@@ -1,13 +1,16 @@
-"""Real SuperLinks and SuperNodes on loopback, started by the example's own harness."""
+"""Real SuperLinks and nodes on loopback, started by the example's own harness."""
 
 import functools
 import importlib
+import sysconfig
 from pathlib import Path
 
 import psutil
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fleet"
+APP = Path(__file__).parent / "app"
+FEDET = Path(sysconfig.get_path("scripts")) / "fedet"
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import fedet
-from benchmarks import device as benchmark
 from benchmarks import models
 from tests import fleet
 from tests.device_env import device_env
@@ -84,11 +84,12 @@ def test_the_commands(python, tmp_path):
     assert done.stderr.startswith("error: fedet.export needs PyTorch"), done.stderr
 
 
-def test_a_fresh_process_stays_small(tmp_path_factory):
-    """The benchmark, for its peaks. Its times depend on the machine."""
-    environment = device_env(tmp_path_factory)
-    command = [sys.executable, "-m", "benchmarks.device", "--env", environment, "--repeats", "1"]
-    done = subprocess.run(command, cwd=benchmark.ROOT, capture_output=True, text=True, timeout=1200)
+def test_a_whole_device_stays_small(tmp_path_factory):
+    """The benchmark, for its sizes. Its times depend on the machine."""
+    command = [sys.executable, "-m", "benchmarks.device", "long", "install", "--long-rounds", "5"]
+    command += ["--env", device_env(tmp_path_factory)]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
-    step, message, *_ = map(int, re.findall(r"^\| [^|]+ \| (\d+) MB", done.stdout, re.MULTILINE))
-    assert step < 80 and message < 200, done.stdout
+    resident, install = map(float, re.findall(r"([\d.]+) MiB \|  \|", done.stdout))
+    assert resident < 120 and install < 300, done.stdout

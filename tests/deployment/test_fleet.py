@@ -13,9 +13,7 @@ from tests.device_env import device_env
 
 
 @pytest.mark.online
-def test_a_lean_node_and_a_lean_supernode_train_over_tls_and_a_stranger_is_refused(
-    new_fleet, tmp_path_factory
-):
+def test_both_kinds_of_node_train_with_no_pytorch(new_fleet, tmp_path_factory):
     environment = device_env(tmp_path_factory)
     assert not list(environment.glob("lib/*/site-packages/torch*"))
     with new_fleet(environment) as fleet:

@@ -1,0 +1,45 @@
+"""A client that a test steers through files in its node's folder."""
+
+import sys
+import time
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Message, RecordDict
+
+import fedet
+
+
+def data(context):
+    return Path(context.node_config["data"])
+
+
+def steered(message, context, call_next):
+    """Notes the names that a mod sees, and does what a file called `hold` or `fail` says."""
+    home = data(context).parent
+    names = [name for record in message.content.array_records.values() for name in record]
+    (home / "seen").write_text(" ".join(names))
+    if (hold := home / "hold").exists():
+        seconds = float(hold.read_text())
+        hold.unlink()
+        time.sleep(seconds)
+    if (fail := home / "fail").exists():
+        how = fail.read_text()
+        fail.unlink()
+        sys.exit(3) if how == "exit" else 1 / 0
+    return call_next(message, context)
+
+
+app = fedet.client_app(
+    lambda context: fedet.ExecuTorchClient(
+        train=data(context) / "train", test=data(context) / "test"
+    ),
+    mods=[steered],
+)
+
+
+@app.query()
+def describe(message, context):
+    visits = context.state.setdefault("visits", ConfigRecord({"count": 0}))
+    visits["count"] += 1
+    record = ConfigRecord({**context.run_config, **visits})
+    return Message(RecordDict({"context": record}), reply_to=message)

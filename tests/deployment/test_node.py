@@ -1,0 +1,226 @@
+"""`fedet node` on a real SuperLink, through the supplied nginx. All share one fleet."""
+
+import importlib
+import re
+import time
+
+import psutil
+import pytest
+import torch
+from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.server import strategy as legacy
+
+import fedet
+from fedet.algorithms import FedBuff, Scaffold
+from tests import fleet
+from tests.deployment.conftest import APP, EXAMPLE, FEDET
+from tests.fleet import assert_close
+
+pytestmark = pytest.mark.slow
+
+PARTS = fleet.partitions()
+NAMES = list(fleet.mlp().state_dict())
+
+
+@pytest.fixture(scope="module")
+def link(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(EXAMPLE)
+        shared = importlib.import_module("tests.deployment.shared")
+        if shared.NGINX is None:
+            pytest.skip("needs nginx")
+        with shared.SharedFleet(tmp_path_factory.mktemp("fleet")) as link:
+            link.open()
+            yield link
+
+
+def lines(text):
+    return re.sub(r"\x1b\[\d+m", "", text).strip().splitlines()
+
+
+def calls(link, name):
+    return (link.folder / "nginx" / "access.log").read_text().count(f"/{name} ")
+
+
+def test_plain_rounds_give_pytorchs_numbers_and_mods_see_names(link):
+    result = link.train(rounds=2, evaluate_clients=True)
+    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, PARTS, 2)[0])
+    assert set(result.history[-1].client_scores) == set(link.ids.values())
+    assert (link.folder / "app1" / "seen").read_text().split() == NAMES
+    assert not (link.folder / "app1" / "apps").exists()  # Where Flower installs a server's code.
+
+
+def test_a_packed_reply_is_three_objects(link):
+    link.train(["files"])
+    before = calls(link, "push-object")
+    link.train(["files"], rounds=3)
+    # A new server knows nothing of the node, so the first reply has two objects for each tensor.
+    assert calls(link, "push-object") - before <= (2 * len(NAMES) + 5) + 3 + 3
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"strategy": legacy.FedAvg(fraction_evaluate=0), "algorithm": Scaffold()}, 1e-5),
+        ({"compression": "topk:0.5"}, 1e-5),
+        ({"secagg": fedet.SecAgg(), "algorithm": Scaffold()}, 1e-4),
+    ],
+    ids=["legacy-scaffold", "compression", "secagg-scaffold"],
+)
+def test_a_fleet_gives_the_simulations_numbers(link, options, tolerance):
+    result = link.train(rounds=2, **options)
+    assert not any(record.failures for record in result.history)
+    assert_close(result.state_dict, fleet.simulate(**options).state_dict, tolerance)
+
+
+def test_central_dp_with_clipping_on_the_nodes(link):
+    private = {"clients": 3, "noise_multiplier": 1e-3, "clipping_norm": 0.01}
+    result = link.train(strategy=fedet.central_dp(**private, clip_on_clients=True))
+    expected = fleet.simulate(rounds=1, strategy=fedet.central_dp(**private))
+    assert_close(result.state_dict, expected.state_dict, 5e-5)
+    assert result.history[0].epsilon == expected.history[0].epsilon
+
+
+def test_fedbuff_steps_without_a_slow_node(link):
+    link.hold("app2", 8)
+    result = link.train(rounds=3, strategy=FedBuff(buffer=2, concurrency=3))
+    assert all(record.updated and not record.failures for record in result.history)
+    assert link.ids["app2"] not in result.history[0].participants
+
+
+def test_a_stock_supernode_in_the_same_run(link):
+    link.add("stock", extra := fleet.examples(13, seed=9))
+    link.start_node("stock", supernode=True, port=link.proxy)
+    result = link.train(["files", "stock"], rounds=2)
+    link.kill("stock")
+    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, [PARTS[0], extra], 2)[0])
+
+
+def test_a_stock_server(link):
+    node, arrays = link.ids["files"], fedet.initial_arrays(fleet.program())
+    config = fleet.IN_ORDER | {"fedet-program": fleet.program().digest}
+    link.train(["files"])
+
+    def job(grid, context):
+        content = RecordDict({"arrays": arrays, "config": ConfigRecord(config)})
+        (reply,) = grid.send_and_receive([Message(content, node, "train")], timeout=100)
+        return {name: array.numpy() for name, array in reply.content["arrays"].items()}
+
+    link.submit(job)
+    assert_close(link.outcome(), fleet.train(fleet.mlp(), PARTS[0]))
+
+
+def test_a_failed_request_costs_that_request_alone(link):
+    (link.folder / "app1" / "fail").write_text("raise")
+    (link.folder / "app2" / "fail").write_text("exit")
+    first, second = link.train(rounds=2).history
+    reasons = {"app1": "ZeroDivisionError: division by zero", "app2": "SystemExit: 3"}
+    assert (link.failures(first), link.failures(second)) == (reasons, {})
+
+
+def test_the_timeout_bounds_the_round_and_a_late_reply_is_dropped(link):
+    link.hold("app1", 9)
+    (record,) = link.train(["files", "app1"], timeout=7).history
+    assert link.failures(record) == {"app1": "No reply came in time."}
+    link.wait_until(lambda: "no longer waits" in link.log("app1"), 60)
+
+
+def test_a_network_that_is_lost_mid_round(link):
+    begun = link.hold("app1", 2)
+    link.begin()
+    link.wait_until(begun)
+    link.kill("nginx")
+    link.wait_until(lambda: "Cannot reach" in link.log("app1"))
+    time.sleep(2)
+    link.start_proxy()
+    result = link.outcome()
+    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, PARTS, 1)[0])
+    assert link.log("app1").count("Cannot reach") == 1
+
+
+def test_sigterm_ends_a_fit_and_frees_the_key_at_once(link):
+    begun = link.hold("app1", 100)
+    link.begin(["files", "app1"])
+    link.wait_until(begun)
+    link.processes["app1"].terminate()
+    assert link.processes["app1"].wait(15) == 0
+    assert lines(link.log("app1"))[-1].endswith("Stopped.")
+    link.start_own("app1")
+    (reason,) = link.failures(link.outcome().history[0]).values()
+    assert reason == "The node was stopped." or "Node Unavailable" in reason
+    assert link.train(["app1"]).history[0].updated
+    assert "refuses" not in link.log("app1")
+
+
+def test_a_long_fit_stays_online_while_a_killed_node_rejoins_and_a_stranger_is_refused(link):
+    """They share the 20 s in which a node that sends no heartbeat goes offline."""
+    begun = link.hold("app1", 24), link.hold("app2", 100)
+    link.start_node("stranger", "--train", link.folder, "--heartbeat", 10)
+    link.begin()
+    link.wait_until(lambda: all(check() for check in begun))
+    link.kill("app2")
+    link.start_own("app2")
+    (record,) = link.outcome().history
+    assert list(link.failures(record)) == ["app2"]
+    assert "The SuperLink says: Error: Node Unavailable" in link.failures(record)["app2"]
+    assert link.train(["app2"]).history[0].updated
+
+    assert link.processes["stranger"].wait(60) == 1
+    waiting, last = lines(link.log("stranger"))
+    assert "not registered" in waiting and re.match("error: .* not registered", last)
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"),
+    [
+        (["--root-certificates", "other/ca.crt"], "certificate is not trusted"),
+        (["--root-certificates", "ca.crt"], "wants a key"),
+        (["--insecure", "--max-retries", "0"], "Cannot reach"),
+    ],
+    ids=["certificate", "no key", "no TLS"],
+)
+def test_a_mistake_gives_one_line(link, flags, text):
+    (other := link.folder / "other").mkdir(exist_ok=True)
+    importlib.import_module("keys").write_certificates(other)
+    address = f"127.0.0.1:{link.port}"
+    flags = [link.folder / flag if flag.endswith(".crt") else flag for flag in flags]
+    link.start("mistaken", FEDET, "node", "--train", ".", "--superlink", address, *flags)
+    assert link.processes["mistaken"].wait(100) == 1
+    (line,) = lines(link.log("mistaken"))
+    (link.folder / "mistaken" / "log.txt").unlink()
+    assert line.startswith("error: ") and text in line
+
+
+def test_the_app_gets_each_runs_config_and_state(link):
+    node = link.ids["app1"]
+
+    def job(grid, context):
+        (reply,) = grid.send_and_receive([Message(RecordDict(), node, "query")], timeout=100)
+        return {key: reply.content["context"][key] for key in ("colour", "shape", "count")}
+
+    for count in (1, 2):
+        link.submit(job)
+        assert link.outcome() == {"colour": "blue", "shape": "round", "count": count}
+    (link.jobs / "end").touch()
+    link.wait_for_run()
+    link.start_run({"shape": "square"}, app=APP)
+    link.submit(job)
+    assert link.outcome() == {"colour": "red", "shape": "square", "count": 1}
+
+
+def test_secagg_at_the_size_of_resnet18_and_the_memory_comes_back(link):
+    def wide():
+        torch.manual_seed(0)
+        sizes = (4, 3420), (3420, 3420), (3420, 3)
+        return torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes))
+
+    assert sum(weight.numel() for weight in wide().parameters()) > 11_689_512
+    node = psutil.Process(link.processes["files"].pid)
+    before = node.memory_info().rss
+    x, y = map(torch.tensor, fleet.examples(fleet.BATCH))
+    program = fedet.export(wide(), torch.nn.CrossEntropyLoss(), (x, y))
+    config = fleet.IN_ORDER | {"lr": 1e-3}
+    result = link.train(program=program, config=config, secagg=fedet.SecAgg(max_examples=64))
+    assert not result.history[0].failures
+    assert_close(result.state_dict, fleet.fedavg(wide, PARTS, 1, lr=1e-3)[0])
+    link.wait_until(lambda: node.memory_info().rss < before + 25 * 2**20, 60)
