@@ -172,7 +172,11 @@ def _versions() -> dict[str, str]:
 
 
 def _encode(line: Line) -> bytes:
-    return json.dumps(_plain(line)).encode() + b"\n"
+    try:
+        text = json.dumps(line, allow_nan=False)
+    except (TypeError, ValueError):  # Most lines need no conversion, which is slow.
+        text = json.dumps(_plain(line))
+    return text.encode() + b"\n"
 
 
 def _plain(value: Any) -> Any:
