@@ -1,5 +1,6 @@
 """The node's life: look for a request, have the app answer it, and look again."""
 
+import contextlib
 import logging
 import math
 import time
@@ -48,6 +49,7 @@ class Node:
     def run(self) -> None:
         """Returns when the node is told to stop."""
         refusals = 0
+        memory.settle()
         try:
             self._membership.join()
             while True:
@@ -105,6 +107,8 @@ class Node:
             raise
         except Exception as error:
             _log.warning("%s: the reply was not sent. %s", label, error)
+            with contextlib.suppress(CallError):
+                transfer.send(messages.error_reply(header, f"The reply was not sent. {error}"), 0)
             return
         if not taken:
             _log.warning("%s: the server no longer waits for the reply.", label)

@@ -5,6 +5,7 @@ from typing import Any
 
 from flwr.app import Message
 
+from fedet.node import memory
 from fedet.node.connection import Connection
 from fedet.node.pacing import Shutdown
 from fedet.wire import flower
@@ -39,7 +40,9 @@ class Transfer:
     def receive(self, shutdown: Shutdown) -> Message:
         def pull(request: Any) -> Any:
             shutdown.check()
-            return self._call("PullObject", request)
+            response = self._call("PullObject", request)
+            memory.after_call(response.ByteSize())
+            return response
 
         def confirm(request: Any) -> Any:
             return self._call("ConfirmMessageReceived", request)
@@ -81,6 +84,7 @@ class Transfer:
                     object_content=content,
                 )
                 self._call("PushObject", request)
+                memory.after_call(len(content))
 
             objects = flower.inflatable.get_all_nested_objects(reply)
             flower.inflation.push_objects(

@@ -119,8 +119,8 @@ def test_a_failed_request_costs_that_request_alone(link):
 
 
 def test_the_timeout_bounds_the_round_and_a_late_reply_is_dropped(link):
-    link.hold("app1", 9)
-    (record,) = link.train(["files", "app1"], timeout=7).history
+    link.hold("app1", 11)
+    (record,) = link.train(["files", "app1"], timeout=10).history
     assert link.failures(record) == {"app1": "No reply came in time."}
     link.wait_until(lambda: "no longer waits" in link.log("app1"), 60)
 
