@@ -63,6 +63,7 @@ def export(path):
 
 def measure(path, case, clients, engine):
     program, parts = fedet.load(path), list(map(examples, range(clients)))
+    fedet.simulate(program, parts[:1], rounds=1, workers=0, progress=False)  # Loads the runtime.
     options, peak = CASES[case](clients), memory.watch_peak()
     result = fedet.simulate(
         program, parts, rounds=1, engine=engine, workers=2, progress=False, **options

@@ -1,4 +1,4 @@
-"""Differential privacy: Flower's clipping, noise and accountant, without their traps."""
+"""Clipping and noise for one update, and local DP, which is made of them."""
 
 import contextlib
 import functools
@@ -8,17 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from flwr import serverapp
-from flwr.serverapp.strategy import (
-    DifferentialPrivacyClientSideFixedClipping,
-    DifferentialPrivacyServerSideFixedClipping,
-    FedAvg,
-    Strategy,
-)
 
 from fedet.aliases import Tensors
-from fedet.checks import flag, require_positive, whole
-from fedet.errors import ConfigError
+from fedet.checks import require_positive
 from fedet.wire.arrays import as_float
 from fedet.wire.flower import differential_privacy
 
@@ -47,79 +39,30 @@ class LocalDP:
 
     def apply(self, before: Tensors, after: Tensors) -> Tensors:
         """`after`, with its difference from `before` clipped and noised."""
-        clipped, _ = clip(before, after, self.clipping_norm)
-        with secret_noise():
-            differential_privacy.add_gaussian_noise_inplace(list(clipped.values()), self.stddev)
-        return clipped
-
-
-def central_dp(
-    *,
-    clients: int,
-    noise_multiplier: float,
-    clipping_norm: float,
-    clients_per_round: int | None = None,
-    delta: float = 1e-5,
-    max_epsilon: float | None = None,
-    clip_on_clients: bool = False,
-) -> Strategy:
-    """FedAvg inside Flower's fixed-clipping wrapper, with the accountant that reports ε.
-
-    Args:
-        clients: The size of the population.
-        noise_multiplier: The noise on the sum of updates, in units of `clipping_norm`.
-        clipping_norm: The largest L2 norm that one update may have.
-        clients_per_round: How many clients each round samples; by default, all.
-        delta: The δ at which ε is reported.
-        max_epsilon: The run ends before the round that would spend more than this.
-        clip_on_clients: Clip on the clients, as SecAgg+ needs, and not on the server.
-    """
-    sampled = clients if clients_per_round is None else clients_per_round
-    clients = whole("clients", clients, 1)
-    sampled = whole("clients_per_round", sampled, 1, clients)
-    require_positive("delta", delta, below=1)
-    if max_epsilon is not None:
-        require_positive("max_epsilon", max_epsilon)
-    require_positive("noise_multiplier", noise_multiplier)
-    require_positive("clipping_norm", clipping_norm)
-    try:
-        config = serverapp.PrivacyConfig(
-            target_delta=delta,
-            population_size=clients,
-            neighboring_relation=serverapp.NeighboringRelation.ADD_OR_REMOVE_ONE,
-            sampling_method=serverapp.SamplingMethod.NO_AMPLIFICATION,
-            max_epsilon=max_epsilon,
+        # Rounded to float32 before the noise, a large value could move by more than the norm.
+        secret, (clipped, _) = (
+            np.random.default_rng(),
+            clip_exactly(before, after, self.clipping_norm),
         )
-        accountant = serverapp.RdpAccountant(config)
-    except ImportError as error:
-        raise ConfigError("Reporting ε needs an extra: pip install 'fedet[dp]'.") from error
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"central_dp cannot work as set: {error}") from error
-    # FedAvg samples the larger of its fraction and its minimum, and takes 0 to mean "never".
-    inner = FedAvg(
-        fraction_train=math.ulp(0),
-        min_train_nodes=sampled,
-        min_evaluate_nodes=1,
-        min_available_nodes=sampled,
-    )
-    wrapper = (
-        DifferentialPrivacyClientSideFixedClipping
-        if flag("clip_on_clients", clip_on_clients)
-        else DifferentialPrivacyServerSideFixedClipping
-    )
-    return wrapper(inner, noise_multiplier, clipping_norm, sampled, accountant=accountant)
+        return {name: as_float(secret.normal(a, self.stddev)) for name, a in clipped.items()}
 
 
 def clip(before: Tensors, after: Tensors, norm: float) -> tuple[Tensors, bool]:
     """`after`, moved to within `norm` of `before`, and whether it had to move."""
+    clipped, moved = clip_exactly(before, after, norm)
+    return {name: as_float(array) for name, array in clipped.items()}, moved
+
+
+def clip_exactly(before: Tensors, after: Tensors, norm: float) -> tuple[Tensors, bool]:
+    """As `clip`, in float64."""
     require_positive("clipping_norm", norm)
     start = {name: as_float(array) for name, array in before.items()}
     deltas = _deltas(start, after)
-    clipped = differential_privacy.get_norm(deltas) > norm
-    if clipped:
-        differential_privacy.clip_inputs_inplace(deltas, norm)
-    moved = zip(start.items(), deltas, strict=True)
-    return {name: as_float(array + delta) for (name, array), delta in moved}, clipped
+    length = differential_privacy.get_norm(deltas)
+    for delta, array in zip(deltas, start.values(), strict=True):
+        delta *= norm / max(length, norm)
+        delta += array
+    return dict(zip(start, deltas, strict=True)), length > norm
 
 
 def distance(before: Tensors, after: Tensors) -> float:

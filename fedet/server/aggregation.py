@@ -67,9 +67,9 @@ class _Round:
         self._plan = plan = run.plan
         self._run, self._number, self._requests = run, number, requests
         self._layer = plan.parts.inner
-        self._dp = privacy.CentralDP(plan) if plan.parts.wrapper else None
+        self._dp = privacy.PrivateRound(plan) if plan.parts.wrapper else None
         self._replies: list[Reply] = []
-        self._before: Tensors = {}
+        self._before = run.model.arrays
         self._uploads = Mean()
 
     def add(self, update: Update) -> None:
@@ -92,25 +92,29 @@ class _Round:
         self._take_mean(after)
 
     def finish(self, failures: Sequence[Failure]) -> Aggregate:
-        dp, strategy = self._dp, self._plan.strategy
+        dp, spec = self._dp, self._run.requests.algorithm
         if dp and (problem := dp.why_no_release(self._replies, len(self._requests))):
             raise NoUpdateError(problem)
+        before = self._before | (spec.zeros() if spec else {})
+        arrays, metrics = self._combined(failures) if self._replies else (before, {})
+        combined = arrays | self._uploads.result(np.float64)
+        if dp:
+            self._run.warnings.about_clipped_mean(before, combined)
+            combined = dp.release(before, combined, self._replies)
+        arrays, uploads = _split({name: as_float(array) for name, array in combined.items()})
+        with np.errstate(all="ignore"):
+            return Aggregate(self._step(arrays), uploads, metrics)
+
+    def _combined(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
         try:
             with np.errstate(all="ignore"):
-                arrays, metrics = self._combine(failures)
+                return self._combine(failures)
         except (AggregationError, ValueError) as error:
-            if not strategies.all_stock(strategy):
+            if not strategies.all_stock(strategy := self._plan.strategy):
                 raise
             raise NoUpdateError(
                 f"{type(strategy).__name__} could not aggregate: {error}"
             ) from error
-        combined = arrays | self._uploads.result(np.float64)
-        if dp:
-            self._run.warnings.about_clipped_mean(self._before, arrays)
-            combined = dp.release(combined, self._replies)
-        arrays, uploads = _split({name: as_float(array) for name, array in combined.items()})
-        with np.errstate(all="ignore"):
-            return Aggregate(self._step(arrays), uploads, metrics)
 
     def _take(self, update: Update, weight: float) -> None:
         raise NotImplementedError
@@ -174,7 +178,7 @@ class _ByRule(_Round):
         """
         if strategies.optimizer(self._layer) is None:
             return arrays
-        stepped = stock.step(self._layer, self._number, arrays, self._requests[0])
+        stepped = stock.step(self._layer, self._number, arrays)
         return arrays | {name: stepped[name] for name in self._plan.schema.weights}
 
 

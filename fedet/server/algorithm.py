@@ -1,6 +1,7 @@
 """Runs the server half of an `Algorithm`, and keeps its state."""
 
 import dataclasses
+import math
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from fedet.algorithms import BUILT_IN, Algorithm, ServerRound, Weights
 from fedet.algorithms.weights import flatten, nest, read_only
 from fedet.aliases import Stage, Tensors
 from fedet.errors import ConfigError, NonFiniteError, StateError
+from fedet.server import privacy
 from fedet.server.plan import Plan
 from fedet.wire import algorithm as wire
 from fedet.wire import messages
@@ -70,9 +72,14 @@ class ServerHalf:
                 for name, shape in self.spec.uploads.items()
             }
         )
-        server.clients, server.examples = len(weights), sum(weights.values())
-        unseen = max(server.population / len(examples), 1)
-        server.population_examples = sum(examples.values()) * unseen
+        if expected := privacy.denominator(self._plan):  # The true counts have no noise.
+            server.population = self._plan.parts.wrapper.accountant.config.population_size
+            server.clients, server.examples = math.ceil(expected), expected
+            server.population_examples = server.population
+        else:
+            server.clients, server.examples = len(weights), sum(weights.values())
+            unseen = max(server.population / len(examples), 1)
+            server.population_examples = sum(examples.values()) * unseen
         with np.errstate(all="ignore"):
             self._plan.algorithm.update(server)
         arrays = self._take(server, after)

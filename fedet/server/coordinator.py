@@ -1,13 +1,14 @@
 """A run, one round at a time: train, evaluate, save."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from flwr.serverapp.exception import PrivacyBudgetExhausted
 
 from fedet.errors import ConfigError, FedetError
-from fedet.server import evaluation
+from fedet.server import evaluation, failing
 from fedet.server.asynchronous import BufferedTraining
 from fedet.server.best import BestKeeper
 from fedet.server.history import RoundRecord, RunResult, summarize
@@ -62,7 +63,7 @@ class Coordinator:
 
     def result(self) -> RunResult:
         """The run so far. It is an error if the run has nothing to show."""
-        if not self._worth.keeping:
+        if not self._worth.keeping or _is_only_noise(self.history):
             failures = [failure for record in self.history for failure in record.failures]
             failures = [f for f in failures if f.stage == "train"] or failures
             notes = dict.fromkeys(note for record in self.history for note in record.notes)
@@ -121,3 +122,9 @@ class _Worth:
         self._updated |= record.updated
         self._trains |= "train" in record.strategy_metrics
         self._scored |= record.loss is not None or bool(record.client_scores)
+
+
+def _is_only_noise(history: Sequence[RoundRecord]) -> bool:
+    """Under central DP, rounds give a model even if every client fails."""
+    failed = any(failing.all_failed(record, "train") for record in history)
+    return failed and not any(record.participants for record in history)

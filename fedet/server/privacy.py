@@ -1,14 +1,13 @@
-"""The server's privacy policy: how clients weigh, what is clipped and noised, and the ε spent."""
+"""The server's privacy policy: how clients weigh, and what is clipped and noised."""
 
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.serverapp import GaussianPrivacyEvent
 
 from fedet.aliases import Tensors
-from fedet.privacy.dp import clip, distance, nonzero
+from fedet.privacy.dp import clip, clip_exactly, distance, nonzero
 from fedet.server.flower import strategies, strategy_state
 from fedet.server.plan import Plan
 from fedet.wire.algorithm import UPLOAD_PREFIX
@@ -24,8 +23,8 @@ _EQUAL_WEIGHT = 1024
 _SMALLEST_NORM = 1e-30
 
 
-class CentralDP:
-    """One round of DP-FedAvg (McMahan et al., 2018), with the settings of a stock wrapper.
+class PrivateRound:
+    """One round of DP-FedAvg (McMahan et al., 2018), with the settings of a DP wrapper.
 
     The shared tensors and an algorithm's uploads are one vector, which is clipped and noised
     whole. Nothing else of an update is used: counters stand still, and tied entries follow.
@@ -33,8 +32,13 @@ class CentralDP:
 
     def __init__(self, plan: Plan) -> None:
         self._schema, self._wrapper = plan.schema, plan.parts.wrapper
+        self._denominator = denominator(plan)
         self._adapts = strategies.is_a(self._wrapper, *strategies.ADAPTIVE)
-        self._on_clients = strategies.is_a(self._wrapper, *strategies.CLIPS_ON_CLIENTS)
+        self._on_clients = (
+            plan.secagg
+            or strategies.is_a(self._wrapper, *strategies.CLIPS_ON_CLIENTS)
+            or getattr(self._wrapper, "clip_on_clients", False)
+        )
         self._shared = frozenset(plan.schema.shared)
         self._clipped: dict[int, bool] = {}
 
@@ -44,48 +48,45 @@ class CentralDP:
         This is done even if the client should have done it, so that ε does not rest on the clients.
         They are float64, as the rounding of a large value could take an update beyond the norm.
         """
-        before, norm = self._protected(update.before), self._wrapper.clipping_norm
-        length = distance(before, update.after)
-        self._clipped[update.client] = length > norm
-        scale = norm / max(length, norm)
-        clipped = update.before | {
-            name: array + scale * np.subtract(update.after[name], array, dtype=np.float64)
-            for name, array in before.items()
-        }
+        protected, self._clipped[update.client] = clip_exactly(
+            self._protected(update.before), update.after, self._wrapper.clipping_norm
+        )
+        clipped = update.before | protected
         model = {n: a for n, a in update.before.items() if not n.startswith(UPLOAD_PREFIX)}
         return clipped | self._schema.mirror(model, clipped)
 
     def why_no_release(self, replies: Sequence["Reply"], asked: int) -> str | None:
         """Why the round must leave the model as it is, if it must."""
         name = type(self._wrapper).__name__
+        if self._denominator:
+            return None
         if len(replies) < asked:
             return f"{name} gave no result from {len(replies)} of {asked} clients. It needs all."
         if self._adapts and any(self._was_clipped(reply) is None for reply in replies):
             return f"{name} needs to hear which updates were clipped. Add adaptiveclipping_mod."
         return None
 
-    def release(self, mean: Tensors, replies: Sequence["Reply"]) -> Tensors:
-        """`mean` with its noise. This spends ε, and sets the next round's norm."""
+    def release(self, before: Tensors, mean: Tensors, replies: Sequence["Reply"]) -> Tensors:
+        """`mean` with its noise. This also sets the next round's norm."""
         wrapper, secret = self._wrapper, np.random.default_rng()
+        count = self._denominator or len(replies)
         stddev = wrapper.noise_multiplier * wrapper.clipping_norm / wrapper.num_sampled_clients
-        noised = {n: secret.normal(array, stddev) for n, array in self._protected(mean).items()}
-        if (accountant := getattr(wrapper, "accountant", None)) is not None:
-            event = GaussianPrivacyEvent(
-                noise_multiplier=wrapper.noise_multiplier,
-                sample_size=len(replies),
-                population_size=accountant.config.population_size,
-            )
-            accountant.compose(event)
+        noised = {}
+        for name, start in self._protected(before).items():
+            change = np.subtract(mean[name], start, dtype=np.float64) * (len(replies) / count)
+            noised[name] = start + secret.normal(change, stddev)
         if self._adapts:
-            count = sum(bool(self._was_clipped(reply)) for reply in replies)
-            self._adapt(secret.normal(count, wrapper.clipped_count_stddev) / len(replies))
+            # About a half, each client moves the count by a half, and a missing one by nothing.
+            bits = [bit - 0.5 for bit in map(self._was_clipped, replies) if bit is not None]
+            self._adapt(0.5 + secret.normal(sum(bits), wrapper.clipped_count_stddev) / count)
         return mean | noised
 
     def _adapt(self, clipped: float) -> None:
         """Raise the norm if too large a share was `clipped` (Andrew et al., 2021)."""
         wrapper = self._wrapper
-        factor = math.exp(wrapper.clip_norm_lr * (clipped - wrapper.target_clipped_quantile))
-        wrapper.clipping_norm = max(wrapper.clipping_norm * factor, _SMALLEST_NORM)
+        excess = min(max(clipped, -1), 2) - wrapper.target_clipped_quantile
+        norm = wrapper.clipping_norm * math.exp(wrapper.clip_norm_lr * excess)
+        wrapper.clipping_norm = max(norm, _SMALLEST_NORM)
         strategy_state.note_adapted(wrapper)
 
     def _was_clipped(self, reply: "Reply") -> bool | None:
@@ -100,10 +101,18 @@ class CentralDP:
         }
 
 
-def spent(plan: Plan) -> float | None:
-    """The ε so far, if the strategy has an accountant."""
-    accountant = strategies.setting(plan.strategy, "accountant")
-    return None if accountant is None else float(accountant.get_privacy_spent().epsilon)
+def denominator(plan: Plan) -> float | None:
+    """What the sum of updates is divided by, if that does not depend on who replies.
+
+    It must not where ε is reported. Every round then gives a model, even if that is all noise.
+    """
+    wrapper = plan.parts.wrapper
+    return None if getattr(wrapper, "accountant", None) is None else wrapper.num_sampled_clients
+
+
+def sample_rate(plan: Plan) -> float | None:
+    """Each client's chance to be in a round, if they are drawn independently."""
+    return getattr(plan.parts.wrapper, "sample_rate", None)
 
 
 def weighs_equally(plan: Plan) -> bool:
@@ -118,10 +127,13 @@ def weight_of(plan: Plan, reply: "Reply") -> float:
 
 
 def request_keys(plan: Plan) -> dict[str, Any]:
-    """Under SecAgg+ the clients weigh their own updates, so they must be told to do it alike."""
+    """Under SecAgg+ the clients weigh and clip their own updates, so they must be told how."""
+    keys: dict[str, Any] = {}
     if plan.secagg and weighs_equally(plan):
-        return {WEIGHT_KEY: min(_EQUAL_WEIGHT, plan.secagg.max_examples)}
-    return {}
+        keys[WEIGHT_KEY] = min(_EQUAL_WEIGHT, plan.secagg.max_examples)
+    if plan.secagg and plan.parts.wrapper:
+        keys[differential_privacy.KEY_CLIPPING_NORM] = float(plan.parts.wrapper.clipping_norm)
+    return keys
 
 
 def for_hidden_wrapper(plan: Plan, update: "Update") -> Tensors:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from flwr.app import Message
 
 from fedet.errors import NonFiniteError
-from fedet.server import privacy
+from fedet.privacy import SecAgg
+from fedet.server import budget, privacy
 from fedet.server.aggregation import Aggregate, Aggregator, NoUpdateError, aggregator_for
 from fedet.server.exchange import Exchange
 from fedet.server.flower import strategy_state
@@ -69,32 +71,37 @@ class SynchronousTraining:
     def train(self, number: int) -> RoundRecord:
         run = self._run
         requests = run.requests.sample("train", number)
-        if not requests:
-            return RoundRecord(round=number, updated=False, epsilon=privacy.spent(run.plan))
-        exchange = run.exchange("train")
-        aggregator = aggregator_for(run, number, requests)
+        if not requests and privacy.sample_rate(run.plan) is None:
+            return RoundRecord(round=number, updated=False, epsilon=budget.spent(run.plan))
+        pay = budget.reserve(run)
+        exchange, aggregator = run.exchange("train"), aggregator_for(run, number, requests)
         replies: list[Reply] = []
-        metrics, problem = {}, None
+        metrics, problem, notes = {}, None, []
         try:
-            replies = self._gather(number, requests, exchange, aggregator)
-            if not replies:
-                raise NoUpdateError("no client gave a usable update.")
-            run.warnings.about_updates(replies, complete=not exchange.failures)
+            try:
+                replies = self._gather(number, requests, exchange, aggregator)
+            except NoUpdateError as error:
+                if not privacy.denominator(run.plan):
+                    raise
+                # A model that stood still would show, with no noise, that nobody is in it.
+                notes.append(f"The round added only noise: {error}")
+            pay()
             with self._all_or_nothing():
                 aggregate = aggregator.finish(exchange.failures)
                 self._advance(number, aggregate, replies)
             metrics = aggregate.metrics
         except NoUpdateError as error:
             problem = str(error)
-        return training_record(
+        record = training_record(
             number,
             replies,
             exchange,
             metrics=metrics,
             problem=problem,
             simulated_seconds=run.fleet.lap(),
-            epsilon=privacy.spent(run.plan),
+            epsilon=budget.spent(run.plan),
         )
+        return replace(record, notes=(*record.notes, *notes))
 
     def state_dict(self) -> None:
         """Nothing is under way between two rounds."""
@@ -106,22 +113,39 @@ class SynchronousTraining:
         self, number: int, requests: Sequence[Message], exchange: Exchange, aggregator: Aggregator
     ) -> list[Reply]:
         """Give the aggregator each usable update as it comes."""
-        run, secagg = self._run, self._run.plan.secagg
-        if secagg is not None:
-            if number == 1:  # Later, too few clients may be a passing state of the fleet.
-                secagg.check(len(requests))
-            before, summed = run.requests.starting_point(requests[0]), run.plan.schema.floats
-            replies, mean = train_securely(
-                secagg, exchange, run.screen, requests, before, summed, number
-            )
-            aggregator.add_mean(replies, before, mean)
-            return replies
-        exchange.send(requests)
-        clients, replies = [request.metadata.dst_node_id for request in requests], []
-        for update in in_order(exchange.receive(run.screen.update), clients):
-            run.on_update(update)
-            aggregator.add(update)
-            replies.append(update.reply)
+        if not requests:
+            raise NoUpdateError("no client was drawn.")
+        run, replies = self._run, []
+        if run.plan.secagg is not None:
+            replies = self._gather_masked(run.plan.secagg, number, requests, exchange, aggregator)
+        else:
+            exchange.send(requests)
+            clients = [request.metadata.dst_node_id for request in requests]
+            for update in in_order(exchange.receive(run.screen.update), clients):
+                run.on_update(update)
+                aggregator.add(update)
+                replies.append(update.reply)
+        if not replies:
+            raise NoUpdateError("no client gave a usable update.")
+        run.warnings.about_updates(replies, complete=not exchange.failures)
+        return replies
+
+    def _gather_masked(
+        self,
+        secagg: SecAgg,
+        number: int,
+        requests: Sequence[Message],
+        exchange: Exchange,
+        aggregator: Aggregator,
+    ) -> list[Reply]:
+        run = self._run
+        if number == 1 and privacy.sample_rate(run.plan) is None:
+            secagg.check(len(requests))  # Later, too few may be a passing state of the fleet.
+        before, summed = run.requests.starting_point(requests[0]), run.plan.schema.floats
+        replies, mean = train_securely(
+            secagg, exchange, run.screen, requests, before, summed, number
+        )
+        aggregator.add_mean(replies, before, mean)
         return replies
 
     def _advance(self, number: int, aggregate: Aggregate, replies: Sequence[Reply]) -> None:

@@ -1,5 +1,6 @@
 """Runs that work, but probably not as their author meant. Each is worth one warning."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -49,6 +50,25 @@ def about_plan(plan: Plan) -> Iterator[str]:
             f"of {type(inner).__name__} further than that. The run is less private than "
             "noise_multiplier suggests. Wrap FedAvg, as fedet.central_dp does."
         )
+    if (chance := _chance_to_tip_secagg(plan)) and chance > wrapper.accountant.config.target_delta:
+        yield (
+            "SecAgg+ gives no sum from too few clients, so in a small sample one client can decide "
+            "whether the others count. ε does not cover that, and the chance of it in this run is "
+            f"up to {chance:.2g}, which is above δ. Raise sample_rate, or add clients."
+        )
+
+
+def _chance_to_tip_secagg(plan: Plan) -> float:
+    """The chance that some round draws a given client, and with it just enough for SecAgg+."""
+    if plan.secagg is None or (rate := privacy.sample_rate(plan) or 1) == 1:
+        return 0
+    others = plan.parts.wrapper.accountant.config.population_size - 1
+    needed = plan.secagg.min_clients - 1
+    if needed > others:
+        return 0
+    ways = math.log(math.comb(others, needed))
+    exactly = math.exp(ways + needed * math.log(rate) + (others - needed) * math.log1p(-rate))
+    return min(plan.rounds * rate * exactly, 1)
 
 
 class Warnings:
@@ -84,7 +104,7 @@ class Warnings:
                 "stands in for it.",
             )
         wrapper = strategies.dp_wrapper(plan.strategy)
-        if wrapper and wrapper.noise_multiplier and complete:
+        if wrapper and wrapper.noise_multiplier and complete and not privacy.denominator(plan):
             weights = [privacy.weight_of(plan, reply) for reply in replies]
             sized_for, share = wrapper.num_sampled_clients, max(weights) / sum(weights)
             if share * sized_for > 1 + 1e-9:
@@ -95,6 +115,17 @@ class Warnings:
                     f"client the noise is {share * sized_for:.3g} times too small. Use "
                     "fedet.central_dp, which weighs all alike and samples as many as it should.",
                 )
+
+    def about_population(self, nodes: int) -> None:
+        if privacy.sample_rate(self._plan) is None:
+            return
+        declared = self._plan.parts.wrapper.accountant.config.population_size
+        if not 0.5 <= nodes / declared <= 2:
+            self._once(
+                "the population",
+                f"central_dp has clients={declared}, but {nodes} are online, so each round moves "
+                f"the model by about {nodes / declared:.2g} times the mean update. ε still holds.",
+            )
 
     def about_clipped_mean(self, before: Tensors, mean: Tensors) -> None:
         """Running statistics have the scale of the raw data, and share the parameters' norm."""

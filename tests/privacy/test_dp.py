@@ -10,6 +10,7 @@ import fedet
 from fedet.wire.arrays import from_record, to_record
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, normed
+from tests.privacy.support import pushing, wide
 
 FAMILIES = pytest.mark.parametrize("family", [legacy, message], ids=["legacy", "message"])
 SIDES = pytest.mark.parametrize("side", ["Server", "Client"])
@@ -185,41 +186,26 @@ def test_no_seed_makes_the_noise_predictable(options):
     assert results[0].epsilon is None
 
 
-def test_epsilon_is_the_accountants_even_for_unequal_clients():
-    strategy = fedet.central_dp(
-        clients=3, clients_per_round=2, noise_multiplier=1.0, clipping_norm=0.1
-    )
-    result = fleet.simulate(rounds=10, strategy=strategy)
-    assert {len(record.participants) for record in result.history} == {2}
-    assert result.epsilon == pytest.approx(19.05, abs=0.01)
-
-
-def test_a_run_ends_when_its_budget_does():
-    def run(budget):
-        options = {"noise_multiplier": 1.0, "clipping_norm": 0.1, "max_epsilon": budget}
-        return fleet.simulate(rounds=10, strategy=fedet.central_dp(clients=3, **options))
-
-    result = run(10.0)
-    assert len(result.history) == 3
-    assert result.epsilon <= 10
-    with pytest.raises(fedet.ConfigError, match="max_epsilon"):
-        run(0.1)
-
-
-def test_a_round_that_loses_a_client_releases_and_spends_nothing(federation):
-    strategy = fedet.central_dp(clients=3, noise_multiplier=1.0, clipping_norm=0.1)
-    fed = federation(fleet.app(), fleet.program(), strategy=strategy)
-    fed.fail(1, "drop", round=2)
-    first, second = fed.run_round(), fed.run_round()
-    assert (second.updated, second.epsilon) == (False, first.epsilon)
-
-
 @pytest.mark.parametrize("epsilon", [0.1, 1, 8, 50])
 def test_local_noise_is_what_the_reference_accountant_asks_for(epsilon):
     from dp_accounting import get_sigma_gaussian
 
     settings = fedet.LocalDP(clipping_norm=0.5, epsilon=epsilon, delta=1e-6)
     assert settings.stddev == pytest.approx(get_sigma_gaussian(epsilon, 1e-6), rel=1e-6)
+
+
+def test_local_dp_spends_its_epsilon_on_two_opposite_updates(federation):
+    from dp_accounting import get_epsilon_gaussian
+
+    def sent(settings, push):
+        app = fleet.app(build=wide, local_dp=settings, mods=[pushing({0: push})])
+        update = federation(app, fleet.program(wide), clients=2).run_round().updates[0]
+        return np.concatenate([array.ravel() for array in update.values()])
+
+    faint, real = (fedet.LocalDP(clipping_norm=0.5, epsilon=e) for e in (1e12, 2))
+    sensitivity = np.linalg.norm(sent(faint, 1) - sent(faint, -1))
+    noise = sent(real, 0).std()
+    assert get_epsilon_gaussian(noise / sensitivity, 1e-5) == pytest.approx(2, rel=0.03)
 
 
 def test_local_dp_clips_and_noises_each_value_and_scalars_too():

@@ -56,7 +56,7 @@ def run(clients, build, order, rounds=1, **options):
         lambda n: {"algorithm": Scaffold(), "strategy": private(n)},
         lambda n: {
             "secagg": fedet.SecAgg(shares=3, threshold=2),
-            "strategy": private(n, clip_on_clients=True),
+            "strategy": private(n),
         },
     ],
     ids=["FedAvg", "legacy", "optimiser", "QFedAvg", "int8", "uploads", "SecAgg+"],

@@ -35,6 +35,11 @@ class Parts(NamedTuple):
         return strategies.dp_wrapper(self.inner)
 
     def check(self) -> None:
+        if strategies.find(self.inner, "CentralDP"):
+            raise ConfigError(
+                "With sample_rate, strategy or target_clipped_quantile, central_dp cannot be "
+                "inside another strategy. Pass it to the run as it is."
+            )
         if adaptive := strategies.find(self.inner, *strategies.ADAPTIVE):
             raise ConfigError(
                 "Flower's adaptive clipping moves its norm away from the target, and fedet cannot "

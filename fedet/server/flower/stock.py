@@ -40,7 +40,7 @@ def train_metrics(layer: Any, replies: Sequence[Message]) -> dict[str, Any]:
     return dict(layer.fit_metrics_aggregation_fn([(m.pop(messages.COUNT), m) for m in reported]))
 
 
-def step(optimizer: Any, number: int, mean: Tensors, request: Message) -> Tensors:
+def step(optimizer: Any, number: int, mean: Tensors) -> Tensors:
     """Have a server optimiser step towards `mean`, as if one client had answered with it.
 
     A copy takes the step, so that the user's metric function does not see that client.
@@ -56,6 +56,7 @@ def step(optimizer: Any, number: int, mean: Tensors, request: Message) -> Tensor
     else:
         weight = MetricRecord({twin.weighted_by_key: 1})
         content = RecordDict({"arrays": to_local_record(mean), "metrics": weight})
+        request = Message(RecordDict(), 0, "train")
         with _no_count_of_replies():
             record, _ = twin.aggregate_train(number, [Message(content, reply_to=request)])
         arrays = from_record(record)

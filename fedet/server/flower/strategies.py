@@ -12,6 +12,7 @@ import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError
+from fedet.privacy import central
 from fedet.wire.compression import Compression
 from fedet.wire.messages import COUNT
 
@@ -22,12 +23,13 @@ Strategy = LegacyStrategy | MessageStrategy
 CLIPS_ON_SERVER = (
     "DifferentialPrivacyServerSideFixedClipping",
     "DifferentialPrivacyServerSideAdaptiveClipping",
+    "CentralDP",
 )
 CLIPS_ON_CLIENTS = (
     "DifferentialPrivacyClientSideFixedClipping",
     "DifferentialPrivacyClientSideAdaptiveClipping",
 )
-ADAPTIVE = (CLIPS_ON_SERVER[1], CLIPS_ON_CLIENTS[1])
+ADAPTIVE = (CLIPS_ON_SERVER[1], CLIPS_ON_CLIENTS[1], "AdaptiveCentralDP")
 _COORDINATE_WISE = ("Bulyan", "FedMedian", "FedTrimmedAvg")
 _ROBUST = (*_COORDINATE_WISE, "Krum", "MultiKrum")
 NOT_A_MEAN = (*_ROBUST, "QFedAvg")
@@ -62,8 +64,8 @@ def layers(strategy: Strategy) -> Iterator[Any]:
 
 
 def is_stock(definition: Any) -> bool:
-    """Whether a class or function is Flower's own."""
-    return str(getattr(definition, "__module__", "")).startswith("flwr.")
+    """Whether a class or function is Flower's own, or one that `central_dp` adds to those."""
+    return str(getattr(definition, "__module__", "")).startswith(("flwr.", central.__name__))
 
 
 def all_stock(strategy: Strategy) -> bool:
@@ -87,6 +89,11 @@ def setting(strategy: Strategy, name: str) -> Any:
 
 def dp_wrapper(strategy: Strategy) -> Any:
     return find(strategy, *CLIPS_ON_SERVER, *CLIPS_ON_CLIENTS)
+
+
+def is_central_dp(layer: object) -> bool:
+    """Whether `central_dp` built `layer`."""
+    return isinstance(getattr(layer, "accountant", None), central.ClientAccountant)
 
 
 def optimizer(strategy: Strategy) -> Any:
@@ -134,7 +141,8 @@ def check_combination(strategy: object, *, secagg: bool, compression: Compressio
             "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
             "secagg and compression."
         )
-    if secagg and (layer := find(strategy, *NOT_A_MEAN, *CLIPS_ON_SERVER)):
+    layer = None if is_central_dp(strategy) else find(strategy, *NOT_A_MEAN, *CLIPS_ON_SERVER)
+    if secagg and layer:
         raise ConfigError(
             f"{type(layer).__name__} needs each client's update, and under SecAgg+ the server "
             "sees only their mean. Use a strategy that averages, with clipping on the clients."
