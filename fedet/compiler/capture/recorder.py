@@ -123,8 +123,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func._schema.is_mutable:
             return self._in_place(func, args, kwargs)
-        if not func._schema.returns:  # An assertion on values.
-            self.problems.append(self._problem(NO_KERNEL))
+        if not func._schema.returns:  # An assertion on values, which a program cannot make.
             return None
         if torch.Tag.dynamic_output_shape in func.tags and _selects_by_data(func, args):
             self.problems.append(self._problem(SHAPE_FROM_DATA))

@@ -23,7 +23,6 @@ _WAYS_ROUND = {
     ("bincount",): "Give minlength, as the number of bins",
     ("histc", "histogram"): "Use bucketize, then bincount with minlength",
     ("unique",): "For labels, use bincount with minlength",
-    ("assert",): "Check the values while you prepare the data",
     ("repeat_interleave",): "Give output_size, or a plain number of repeats",
     ("kthvalue", "mode"): "Take it from the result of sort",
     ("erfc",): "Use 1 - erf(x), if the tail does not matter",

@@ -82,8 +82,3 @@ def _grid_sample(
     modes = ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"]
     options = modes[0].index(mode), modes[1].index(padding_mode), bool(align_corners)
     return decomposition_table[aten.grid_sampler_2d.default](input, grid, *options)
-
-
-@decomposes(aten._linalg_check_errors.default)
-def _no_check(*_: Any, **__: Any) -> None:
-    """It has no result. The factorisation that it checks is refused under its own name."""
