@@ -37,6 +37,7 @@ class HistoryWriter:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._path, self._plan = folder / FILE_NAME, plan
+        self._settings = _settings(plan)  # As given, before a checkpoint changes the strategy.
         self._known: set[int] = set()
 
     def begin(self, done: Sequence[RoundRecord]) -> None:
@@ -53,7 +54,7 @@ class HistoryWriter:
             elif line["type"] == "names" and self._plan.simulated.names:
                 continue
             kept.append(_encode(line))
-        run = {"settings": _settings(self._plan), "versions": _versions()}
+        run = {"settings": self._settings, "versions": _versions()}
         kept.append(_encode({"type": "run", "kind": _KIND, "version": _VERSION, **run}))
         if names := self._plan.simulated.names:
             kept.append(_encode({"type": "names", "names": names}))

@@ -38,17 +38,17 @@ def summary(groups: Sequence[Group], goal: Goal) -> Table:
         rows.append(
             [
                 group.name,
-                len(runs),
-                _counts(list(map(len, histories))),
                 _spread([scores[max(scores)] for scores in scored], ".4f"),
                 best,
+                len(runs),
+                _counts(list(map(len, histories))),
                 _counts(_totals(histories, lambda record: len(record.failures))),
                 _bytes(_totals(histories, lambda record: record.bytes_up)),
                 _bytes(_totals(histories, lambda record: record.bytes_down)),
                 _seconds(_totals(histories, lambda record: record.seconds)),
             ]
         )
-    titles = ["Run", "Seeds", "Rounds", f"Last {goal.name}", "Best", "Failures"]
+    titles = ["Run", f"Last {goal.name}", "Best", "Seeds", "Rounds", "Failures"]
     note = "Figures are the mean ± the standard deviation over the seeds, and so are the bands."
     several = any(len(group.runs) > 1 for group in groups)
     return Table([*titles, "Uploaded", "Downloaded", "Time"], rows, note=note if several else "")
