@@ -19,7 +19,7 @@ def heap():
     return info.field4 + info.field7
 
 
-def _status(key):
+def status(key):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
 
@@ -27,11 +27,11 @@ def _status(key):
 def resident():
     gc.collect()
     _libc.malloc_trim(0)
-    return _status("VmRSS")
+    return status("VmRSS")
 
 
 def watch_peak():
     """A function that gives how far the resident size has peaked above its level now."""
     start = resident()
     Path("/proc/self/clear_refs").write_text("5")
-    return lambda: _status("VmHWM") - start
+    return lambda: status("VmHWM") - start

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,14 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 
-__all__ = ["fits_in_memory", "read_tensors", "stamp_of", "write_atomic", "write_tensors"]
+__all__ = [
+    "fits_in_memory",
+    "read_tensors",
+    "stamp_of",
+    "write_atomic",
+    "write_pieces",
+    "write_tensors",
+]
 
 _HEADER_KEY = "fedet"
 _DIGEST_KEY = "fedet-sha256"
@@ -58,6 +65,11 @@ def write_atomic(path: str | os.PathLike[str], *data: bytes | memoryview) -> Non
 
     A crash or a full disk at any point leaves the old file as it was.
     """
+    write_pieces(path, data)
+
+
+def write_pieces(path: str | os.PathLike[str], data: Iterable[bytes | memoryview]) -> None:
+    """`write_atomic` for more than should be in memory at once."""
     target = Path(path)
     prefix = f".{target.name[:100]}."
     temporary = target.parent / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}.tmp"

@@ -24,22 +24,37 @@ def export(
     accuracy_of: Annotated[
         str | None, typer.Option(help="The output to report accuracy of, by key or position.")
     ] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8 for smaller frozen weights.")] = None,
+    recompute: Annotated[bool, typer.Option(help="Use less memory and more time.")] = False,
+    length: Annotated[
+        list[int] | None, typer.Option(help="A size of the sequence axis. Repeat it for several.")
+    ] = None,
+    weight_by: Annotated[str, typer.Option(help="Weight batches by rows or by tokens.")] = "rows",
     inference: Annotated[
         bool, typer.Option("--inference", help="Write only the eval-mode forward, for an app.")
     ] = False,
 ) -> None:
     """Compile a PyTorch model and its loss into a training program, or the model alone."""
-    if inference and accuracy_of is not None:
-        raise ConfigError("--accuracy-of is for a training program. Leave it out with --inference.")
+    options: dict[str, Any] = {
+        "accuracy_of": accuracy_of,
+        "quantize": quantize,
+        "recompute": recompute,
+        "lengths": length,
+        "weight_by": weight_by,
+    }
+    given = [name for name, value in options.items() if value not in (None, False, "rows")]
+    if inference and given:
+        flag = given[0].replace("_", "-").removesuffix("s")
+        raise ConfigError(f"--{flag} is for a training program. Leave it out with --inference.")
     model, loss, example = _call(factory)
     program: fedet.Program | fedet.InferenceProgram
     if inference:
         x = example[0] if isinstance(example, tuple | list) else example
         program = fedet.export_inference(model, x, optimize=optimize)
     else:
-        program = fedet.export(model, loss, example, optimize=optimize, accuracy_of=accuracy_of)
+        program = fedet.export(model, loss, example, optimize=optimize, **options)
     program.save(output)
-    print(f"Saved {output} ({len(program.to_bytes()):,} bytes), checked against eager PyTorch.")
+    print(f"Saved {output} ({output.stat().st_size:,} bytes), checked against eager PyTorch.")
 
 
 def _call(factory: str) -> tuple[Any, Any, Any]:

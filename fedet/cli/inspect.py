@@ -20,7 +20,7 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
     """Show a program's tensors and inputs, and what it costs to send and to run."""
     program = fedet.load(path, data=data)
     console = Console(markup=False, highlight=False)
-    console.print(f"{path}: {decimal(len(program.to_bytes()))}")
+    console.print(f"{path}: {decimal(program.size)}")
     console.print(f"SHA-256 {program.digest}", soft_wrap=True)
     for manifest in map(program.manifest_of, [method] if method else program.methods):
         inputs, state = (
@@ -29,6 +29,8 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
         )
         for spec in manifest.inputs:
             shape = ["rows", *spec.shape[1:]] if spec.batched else spec.shape
+            if spec.lengths:
+                shape = ["rows", "|".join(map(str, spec.lengths)), *spec.shape[2:]]
             values = "" if spec.limit is None else f"0 to {spec.limit - 1}"
             inputs.add_row(spec.name, " x ".join(map(str, shape)) or "scalar", spec.dtype, values)
         for tensor in manifest.state:
@@ -46,6 +48,10 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
             f"{manifest.flops / 1e6:,.1f} MFLOP a step, to XNNPACK",
             "Made with": ", ".join(" ".join(pair) for pair in manifest.versions.items()),
         }
+        if base := manifest.base:
+            facts["Base"] = f"{decimal(base.size)} of frozen weights, SHA-256 {base.digest[:12]}"
+        if manifest.rounding:
+            facts["Rounding"] = f"With int8 weights {manifest.rounding}"
         if manifest.is_stock:
             del facts["Frozen tensors"]
             facts |= {"Work delegated": "unknown", "Made with": "ExecuTorch's own recipe"}

@@ -156,7 +156,8 @@ class ExecuTorchClient(NumPyClient):
             log |= {"examples": score.num_examples, "loss": score.loss}
         self._details.undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
         metrics: dict[str, Scalar] = {name: float(value) for name, value in score.metrics.items()}
-        return float(score.loss), int(score.num_examples), metrics | half.metrics
+        weight = score.num_tokens or score.num_examples
+        return float(score.loss), int(weight), metrics | half.metrics
 
     def _fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
         """`fit`, with arrays that must not be written to."""

@@ -9,15 +9,18 @@ import torch
 
 from fedet._version import __version__
 from fedet.compiler.backend.container import Container
-from fedet.compiler.backend.method import Argument, emit_method
+from fedet.compiler.backend.method import ACTIVE, Argument, emit_method
 from fedet.compiler.capture.trace import Trace
 from fedet.compiler.dry_run import DryRun
+from fedet.compiler.frozen import build_base
+from fedet.compiler.ir.graph import needed
 from fedet.compiler.ir.sizes import Varying, number, spread
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task, dtype_name
+from fedet.data.batch import InputSpec
 from fedet.program import Program
 from fedet.program import manifest as m
-from fedet.program.file import seal
+from fedet.program.file import seal, with_base
 
 
 def assemble(
@@ -30,8 +33,15 @@ def assemble(
 ) -> Program:
     manifest = _describe(task, facts, training, evaluation)
     tensors = task.tensors()
-    rows = number(range(1, task.batch_size + 1))
-    batch = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in manifest.inputs]
+    batch = [_batch_argument(spec, task.batch_size) for spec in manifest.inputs]
+    live = needed(node for t in evaluation for node in t.outputs.values())
+    live |= needed(node for t in (*training, *evaluation) for node in t.results)
+    nodes = (node for t in (*training, *evaluation) for node in t.graph.nodes if node in live)
+    base, spec, keys = build_base(task, nodes) or (None, None, [])
+    mapped = [
+        Argument(key, tensor.shape, getattr(torch, tensor.dtype), borrowed=True)
+        for key, tensor in zip(keys, spec.tensors if spec else (), strict=True)
+    ]
     state = [
         Argument(f"state {s.name}", s.shape, tensors[s.name].dtype, borrowed=s.trainable)
         for s in manifest.state
@@ -43,6 +53,8 @@ def assemble(
         *batch,
         *(a for a in state if a.key not in weights),
         *_noise_arguments(manifest.noise),
+        *mapped,
+        *([Argument(ACTIVE, (), torch.bool)] if base else []),
     ]
     branches = [(trace.graph, trace.results) for trace in training]
     cost = emit_method(container, m.TRAIN, arguments, weights, branches, delegate=delegate)
@@ -51,7 +63,7 @@ def assemble(
     container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
     container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(task.parameters))
 
-    rest = [*state, *_noise_arguments(manifest.eval_noise)]
+    rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]
     branches = [
         (t.graph, [*t.results, counts] if manifest.accuracy and counts else t.results)
@@ -59,11 +71,12 @@ def assemble(
         for counts in [t.accuracy.counts]
     ]
     emit_method(container, m.EVALUATE, [*batch, *rest], {}, branches, delegate=delegate)
-    branches = [(trace.graph, trace.results[1:]) for trace in evaluation]
+    branches = [(trace.graph, list(trace.outputs.values())) for trace in evaluation]
     emit_method(container, m.PREDICT, [*features, *rest], {}, branches, delegate=delegate)
 
     manifest = replace(
         manifest,
+        base=spec,
         flops=cost.flops,
         delegated_flops=cost.delegated_flops,
         delegate_bytes=cost.delegate_bytes,
@@ -71,7 +84,12 @@ def assemble(
     container.add_constant_method(m.BUFFERS, [tensors[spec.name] for spec in manifest.buffers])
     container.add_constant_method(m.MANIFEST, [manifest.to_json()])
     container.add_constant_method(m.LABELS, [_pack_labels(cost.labels)])
-    return Program(seal(container.to_bytes()))
+    return with_base(seal(container.to_bytes()), None, base)
+
+
+def _batch_argument(spec: InputSpec, batch_size: int) -> Argument:
+    shape = spec.shape_for(number(range(1, batch_size + 1)), spec.lengths and number(spec.lengths))
+    return Argument(spec.name, shape, getattr(torch, spec.dtype), is_sequence=bool(spec.lengths))
 
 
 def _describe(
@@ -79,7 +97,9 @@ def _describe(
 ) -> m.Manifest:
     for traces in (training, evaluation):
         if len({(trace.unused, tuple(trace.outputs)) for trace in traces}) > 1:
-            raise Problems(["The model's outputs or layers change with the batch size. Fix them."])
+            raise Problems(
+                ["The model's outputs or layers change with the batch's size. Fix them."]
+            )
     tensors, changed = task.tensors(), {*task.parameters, *training[0].buffers}
     state = [
         m.TensorSpec(name, tuple(t.shape), dtype_name(t.dtype), name in task.parameters)
@@ -103,6 +123,9 @@ def _describe(
         ),
         min_rows=min(trace.graph.sizes[0] for trace in training),
         min_eval_rows=min(trace.graph.sizes[0] for trace in evaluation),
+        rounding=facts.rounding,
+        loss_only=task.recompute,
+        counts_tokens=task.counts_tokens,
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
         noise=_noise(training, task.batch_size),
@@ -130,15 +153,15 @@ def _outputs(trace: Trace, batch_size: int) -> tuple[m.OutputSpec, ...]:
 
 def _noise(traces: Sequence[Trace], batch_size: int) -> tuple[m.NoiseSpec, ...]:
     """The random inputs that all traces share. Where a trace has no use for one, it is 1 long."""
-    specs = []
+    specs, lengths = [], sorted({trace.graph.length or 0 for trace in traces})
     for i in range(max(len(trace.graph.noise) for trace in traces)):
-        counts, kinds = [1] * batch_size, set()
+        counts, kinds = [1] * batch_size * len(lengths), set()
         for graph in (trace.graph for trace in traces if i < len(trace.graph.noise)):
             kinds.add(graph.noise[i][0])
             for rows, count in zip(
                 graph.sizes, spread(graph.noise[i][1], len(graph.sizes)), strict=True
             ):
-                counts[rows - 1] = count
+                counts[lengths.index(graph.length or 0) * batch_size + rows - 1] = count
         specs.append(m.NoiseSpec(min(kinds), tuple(counts)))
     return tuple(specs)
 

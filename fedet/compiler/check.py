@@ -40,24 +40,28 @@ class Checker:
             specs = self._manifest.state
             self._exported = {s.name: task.tensor(s.name).detach().numpy().copy() for s in specs}
 
-    def mismatches(self, rows: int, *, training: bool) -> list[str]:
+    def mismatches(self, task: Task, rows: int, *, training: bool) -> list[str]:
         """What differs at ``rows``, with the exported weights or with others, in two sentences.
 
         Rounding can tip a ReLU or a maximum the other way, which changes gradients by far more
         than rounding. That is chance, so a difference counts only if it outlasts small nudges.
         """
-        manifest = self._manifest
+        manifest, self._task = self._manifest, task
+        position = manifest.position([tensor.numpy() for tensor in task.batch(rows)], rows)
         if self._load_error and rows != manifest.min_rows:  # Loading runs the smallest batch.
             return []
         for state in (self._exported, self._other_weights()):
             for attempt in range(_ATTEMPTS):
                 state = nudged(state, 1e-3, self._rng) if attempt else state
-                noise = draw(manifest.noise if training else manifest.eval_noise, rows, self._rng)
+                noise = draw(
+                    manifest.noise if training else manifest.eval_noise, position, self._rng
+                )
                 if not (found := self._compare(state, rows, noise, training)):
                     break
             if found:
                 mode = "training" if training else "eval"
-                text = f"With {rows} rows in {mode} mode, {found[0]}."
+                length = f" of length {task.length}" if task.length else ""
+                text = f"With {rows} rows{length} in {mode} mode, {found[0]}."
                 text += f" In all, {len(found)} results differ." if found[1:] else ""
                 return [*self._diagnose(state, rows, noise, training), text]
         return []
@@ -68,6 +72,8 @@ class Checker:
         def oracle(weights: Arrays) -> Arrays:
             results = run_eager(self._task, weights, rows, noise, training=training)
             outputs = [] if training else list(results.items())[1:]
+            if self._manifest.loss_only:
+                results = {k: v for k, v in results.items() if not k.startswith("output ")}
             return results | {f"predicted {name}": output for name, output in outputs}
 
         def exact() -> Arrays:
@@ -121,9 +127,11 @@ class Checker:
         session.restore(state)
         if not training:
             features = batch[: len(manifest.features)]
-            results = session.infer(EVALUATE, batch, noise)[: 1 + len(manifest.outputs)]
+            count = 1 + len(manifest.outputs) * (not manifest.loss_only)
+            results = session.infer(EVALUATE, batch, noise)[:count]
             return results + session.infer(PREDICT, features, noise)
         results = session.forward_backward(batch, noise)
+        results = results[:-1] if manifest.counts_tokens else results
         results += [session.state[spec.name] for spec in manifest.buffers]
         return results + list(session.module.gradients().values())
 

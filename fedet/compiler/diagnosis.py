@@ -77,14 +77,16 @@ def _run(
     trace: Trace, nodes: list[Node], inputs: Mapping[str, np.ndarray], delegate: bool
 ) -> list[torch.Tensor]:
     given = [node for node in trace.graph.nodes if node.op is INPUT]
-    given.sort(key=lambda node: node.args[0].startswith(("state ", "noise ")))  # The batch first.
+    given.sort(
+        key=lambda node: node.args[0].startswith(("state ", "noise ", "frozen "))
+    )  # The batch first.
     arguments = [Argument(node.args[0], node.shape, node.dtype) for node in given]
     container = Container()
     summary = emit_method(
         container, "probe", arguments, {}, [(trace.graph, nodes)], delegate=delegate
     )
     file = container.to_bytes()
-    tensors = [torch.tensor(inputs[a.key]) for a in arguments]
+    tensors = [torch.tensor(inputs[n.args[0]]) if n.value is None else n.value for n in given]
     try:
         with bindings.quiet():
             results = bindings.load(file, None).run_method("probe", tensors)

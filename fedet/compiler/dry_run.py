@@ -17,6 +17,7 @@ from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import Task, dtype_name
 from fedet.compiler.wrappers import warn_of_opacus
 from fedet.errors import FedetWarning
+from fedet.program.manifest import Rounding
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class DryRun:
     problems: tuple[str, ...]
     accuracy: bool = False
     """Whether evaluation counts accuracy, which is known once the model has been traced."""
+    rounding: Rounding | None = None
 
 
 def dry_run(task: Task) -> DryRun:

@@ -75,7 +75,8 @@ def with_state(task: Task, state: Mapping[str, np.ndarray], *, training: bool) -
     with task.running(training=training):
         try:
             for name, tensor in tensors.items():
-                tensor.data = torch.tensor(state[name]) if name in state else tensor.data.clone()
+                is_given = name in state
+                tensor.data = torch.tensor(state[name]) if is_given else task.scratch(name, tensor)
             yield
         finally:
             for name, tensor in tensors.items():

@@ -42,6 +42,7 @@ __all__ = [
     "at_largest_batch",
     "decomposition_table",
     "enable_python_dispatcher",
+    "is_checkpointed",
     "next_autograd_number",
     "pte_schema",
     "real_tensors",
@@ -49,11 +50,22 @@ __all__ = [
     "serialize_pte_binary",
     "serialize_xnnpack_binary",
     "tree_flatten_with_path",
+    "was_written",
     "without_value_checks",
     "xnn_schema",
 ]
 
 next_autograd_number = torch._C._autograd._get_sequence_nr
+
+
+def is_checkpointed() -> bool:
+    """Whether what autograd saves now goes through hooks, as under ``torch.utils.checkpoint``."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """Whether the tensor or a view of it has been changed in place."""
+    return tensor._version > 0
 
 
 def at_largest_batch(size: int | torch.SymInt) -> int:

@@ -73,7 +73,7 @@ def _train_eagerly(
         try:
             for rows in batches:
                 optimizer.zero_grad()
-                with SharedNoise(draw(noise, rows, rng)):
+                with SharedNoise(draw(noise, rows - 1, rng)):
                     loss = task.call(task.batch(rows))[0]
                 loss.backward()
                 optimizer.step()

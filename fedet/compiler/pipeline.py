@@ -1,20 +1,27 @@
 """`export`: dry run, trace, assemble, check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fedet.checks import flag
+from fedet.compiler import frozen
 from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.lengths import at_each_length, vary_lengths, warn_if_padding_counts
 from fedet.compiler.problems import Problems
+from fedet.compiler.progress import Progress
 from fedet.compiler.scoring import reports_accuracy
 from fedet.compiler.task import Task
+from fedet.errors import ConfigError
 from fedet.program import Program
+
+Traces = dict[bool, list[Trace]]
+"""Those for training under True and those for evaluation under False, each from the largest."""
 
 
 def export(
@@ -24,6 +31,12 @@ def export(
     *,
     optimize: bool = True,
     accuracy_of: str | int | None = None,
+    quantize: str | None = None,
+    recompute: bool = False,
+    lengths: Iterable[int] | None = None,
+    pad: Mapping[str, float] | None = None,
+    weight_by: str = "rows",
+    progress: bool = True,
 ) -> Program:
     """Compile ``loss(model(x), y)`` and its gradients into a program, and check it against eager.
 
@@ -39,6 +52,16 @@ def export(
         accuracy_of: The output whose accuracy evaluation reports, by key or position. The default
             is the one that the loss compares with the labels. If that leaves doubt, there is no
             accuracy, and a warning says why.
+        quantize: ``"int8"`` stores the frozen weights at a byte each.
+        recompute: Train in less memory and more time, by computing activations again in the
+            backward pass, and a large head's scores a chunk at a time.
+        lengths: The sizes that axis 1 may have, in the inputs that have the example's length.
+            Each batch is padded to the smallest that fits it.
+        pad: The value to pad with, by input: ``"x"``, ``"y"`` or a key of either. The default is
+            -100 for labels, which PyTorch's losses ignore, and 0 for all else.
+        weight_by: What a batch counts for in a mean loss or an accumulated step: its ``"rows"``,
+            or its ``"tokens"``, which are the targets that its cross-entropy does not ignore.
+        progress: Whether a long export says on standard error what it is doing.
 
     Raises:
         ExportError: The model cannot be trained on ExecuTorch. It lists each cause that was found.
@@ -49,32 +72,41 @@ def export(
     >>> [tensor.name for tensor in program.manifest.state]
     ['weight', 'bias']
     """
+    if quantize not in (None, "int8"):
+        raise ConfigError(f"quantize is {quantize!r:.80}, but must be 'int8' or None.")
+    if weight_by not in ("rows", "tokens"):
+        raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
+    task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
+    vary_lengths(task, lengths, pad)
+    weights = sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
+    report = Progress(weights, shown=flag("progress", progress))
+
+    report.stage("running the model in PyTorch")
     facts = dry_run(task)
+    warn_if_padding_counts(task)
+    if rounding := frozen.set_aside(task, facts.buffers, quantize=quantize is not None):
+        report.say(f"with int8 weights {rounding}")
     try:
-        traces = _trace_both(task, facts)
+        traces = _trace_both(task, facts, report)
     except MoreBuffers as more:
         names = (*facts.buffers, *more.args)
         facts = replace(facts, buffers=tuple(name for name in task.tensors() if name in names))
-        traces = _trace_both(task, facts)
-    facts = replace(facts, accuracy=reports_accuracy(task, traces[False]))
-    program, mismatches = _build(task, facts, traces, optimize)
+        traces = _trace_both(task, facts, report)
+    facts = replace(facts, accuracy=reports_accuracy(task, traces[False]), rounding=rounding)
+    program, mismatches = _build(task, facts, traces, optimize, report)
     if mismatches and all(rows == 1 for _, rows in mismatches) and task.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
         for training, _ in mismatches:
             parts = (range(2, task.batch_size + 1), [1])
-            traces[training] = [
-                trace
-                for sizes in parts
-                for trace in trace_all(task, sizes, facts.buffers, training=training)
-            ]
-        program, mismatches = _build(task, facts, traces, optimize)
+            traces[training] = _trace(task, facts, parts, training, report)
+        program, mismatches = _build(task, facts, traces, optimize, report)
     if mismatches:
         raise Problems(next(iter(mismatches.values())))
     return program
 
 
-def _trace_both(task: Task, facts: DryRun) -> dict[bool, list[Trace]]:
+def _trace_both(task: Task, facts: DryRun, report: Progress) -> Traces:
     """The traces for training and for evaluation, or an error with the problems of both."""
     traces, problems = {}, list(facts.problems)
     for training, fewest in (
@@ -83,7 +115,7 @@ def _trace_both(task: Task, facts: DryRun) -> dict[bool, list[Trace]]:
     ):
         sizes = range(fewest, task.batch_size + 1)
         try:
-            traces[training] = trace_all(task, sizes, facts.buffers, training=training)
+            traces[training] = _trace(task, facts, [sizes], training, report)
         except Problems as error:
             if not training and not problems:
                 hint = "This is in eval mode, where the model and the loss must work as well."
@@ -95,15 +127,38 @@ def _trace_both(task: Task, facts: DryRun) -> dict[bool, list[Trace]]:
     return traces
 
 
+def _trace(
+    task: Task, facts: DryRun, parts: Sequence[Iterable[int]], training: bool, report: Progress
+) -> list[Trace]:
+    traces = []
+    for each in at_each_length(task):
+        report.stage(f"tracing {_case(each, training)}")
+        try:
+            for sizes in parts:
+                traces += trace_all(each, sizes, facts.buffers, training=training)
+        except Problems as error:
+            hint = [] if each.length == task.length else [f"This is at length {each.length}."]
+            raise Problems([*error.problems, *hint]) from error.__cause__
+    return traces
+
+
 def _build(
-    task: Task, facts: DryRun, traces: dict[bool, list[Trace]], optimize: bool
+    task: Task, facts: DryRun, traces: Traces, optimize: bool, report: Progress
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
+    report.stage("writing the program")
     program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
-    checker = Checker(task, program)
-    return program, {
-        (training, rows): found
-        for training, group in traces.items()
-        for rows in sizes_to_check(trace.graph.sizes for trace in group)
-        if (found := checker.mismatches(rows, training=training))
-    }
+    checker, mismatches = Checker(task, program), {}
+    for training, group in traces.items():
+        for each in at_each_length(task):
+            report.stage(f"checking {_case(each, training)} against PyTorch")
+            sizes = (trace.graph.sizes for trace in group if trace.graph.length == each.length)
+            for rows in sizes_to_check(sizes):
+                if found := checker.mismatches(each, rows, training=training):
+                    mismatches[training, rows] = found
+    return program, mismatches
+
+
+def _case(task: Task, training: bool) -> str:
+    mode = "training" if training else "evaluation"
+    return f"{mode} at length {task.length}" if task.length else mode

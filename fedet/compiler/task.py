@@ -1,6 +1,7 @@
 """The user's model, loss and example batch, and running them without leaving a mark."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -26,10 +27,24 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@dataclasses.dataclass(frozen=True)
+class FrozenWeight:
+    """A weight as the program's base holds it: float32 ``values``, or int8 ones and a ``scale``."""
+
+    values: torch.Tensor
+    scale: torch.Tensor | None = None
+
+
 class Task:
-    """A model, its loss and an example batch. ``accuracy_of`` names the model's prediction."""
+    """A model, its loss and an example batch. ``accuracy_of`` names the model's prediction.
+
+    Attributes:
+        frozen: The weights that go into the program's base, by name.
+    """
 
     has_loss = True
+    recompute = False
+    counts_tokens = False
 
     def __init__(
         self,
@@ -57,6 +72,7 @@ class Task:
         self.model, self.loss = model, loss
         self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
         self._training = True
+        self.frozen: dict[str, FrozenWeight] = {}
         self._stand_ins = _stand_ins(model, loss, trains=self.has_loss)
         self._widens = any(old.dtype in precision.HALF for old, _ in self._stand_ins.values())
         self._order = list(self.state_dict())
@@ -81,6 +97,36 @@ class Task:
         dtype = dtype_name(tensor.dtype)
         spec = InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
         return dataclasses.replace(spec, columns=self._columns.get(name))
+
+    @property
+    def length(self) -> Any:
+        """The example's length, if a program may take others too."""
+        return next((spec.shape[1] for spec in self.inputs if spec.lengths), None)
+
+    def at_length(self, length: int) -> "Task":
+        """The same task, with the example's sequences cut or repeated to ``length``."""
+        task = copy.copy(self)
+        task.inputs, task.example = [*self.inputs], {**self.example}
+        for i, spec in enumerate(self.inputs):
+            if spec.lengths:
+                tensor = self.example[spec.name][:, torch.arange(length) % spec.shape[1]]
+                task.example[spec.name] = tensor
+                task.inputs[i] = dataclasses.replace(spec, shape=tuple(tensor.shape))
+        return task
+
+    def freeze(self, name: str, weight: FrozenWeight) -> None:
+        """Let ``weight`` take a parameter's place. Only `scratch` has a rounded one's floats."""
+        self.frozen[name] = weight
+        if weight.scale is not None:
+            own, hollow = self.model.get_parameter(name), torch.tensor(torch.nan)
+            self._stand_ins[id(own)] = own, nn.Parameter(hollow.expand(own.shape), False)
+
+    def scratch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of one of `tensors` that a run may write to."""
+        weight = self.frozen.get(name)
+        if weight is None or weight.scale is None:
+            return tensor.data.clone()
+        return weight.values.float().mul_(weight.scale)
 
     def modules(self) -> list[nn.Module]:
         """Those of the model, and of the loss."""

@@ -1,13 +1,13 @@
 """Arrays of numbers, alone or in nested tuples and dicts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedet.errors import DataError
 
-PAD_ADVICE = "Pad sequences of different lengths to one length"
+PAD_ADVICE = "Pad sequences of different lengths to one length, or export with lengths="
 
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:
@@ -45,10 +45,37 @@ def as_array(name: str, value: Any) -> np.ndarray:
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"{name} is not a rectangular array of numbers ({error}). "
-            f"{PAD_ADVICE}, and give several inputs as a tuple or a dict."
+            f"{PAD_ADVICE}. Give several inputs as a tuple or a dict."
         ) from error
     if array.dtype.kind not in "biuf":
         if array.dtype == object and array.size and isinstance(array.flat[0], list | np.ndarray):
             return as_array(name, array.tolist())  # Each cell holds an array.
         raise DataError(f"{name} has dtype {array.dtype}; convert it to real numbers.")
     return array
+
+
+def as_rows(name: str, value: Any) -> np.ndarray:
+    """`as_array`, but sequences of different lengths become an array of objects, one for each."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return as_array(name, value)
+    is_listed = isinstance(value, list) or getattr(value, "dtype", None) == np.dtype(object)
+    try:
+        is_ragged = is_listed and len({len(row) for row in value}) > 1
+    except TypeError:
+        is_ragged = False
+    if not is_ragged:
+        return as_array(name, value)
+    return np.fromiter((as_array(name, row) for row in value), object, len(value))
+
+
+def padded(name: str, rows: np.ndarray, length: int, fill: Any) -> np.ndarray:
+    """The result of `as_rows`, with each row filled up to ``length``."""
+    full: Sequence[np.ndarray] = [row for row in rows if len(row)] or [np.zeros(0, np.int64)]
+    if len({row.shape[1:] for row in full}) > 1:
+        raise DataError(f"The sequences in {name} differ in more than their length.")
+    dtype = np.result_type(*{row.dtype for row in full}, np.min_scalar_type(fill))
+    result = np.full((len(rows), length, *full[0].shape[1:]), fill, dtype)
+    for i, row in enumerate(rows):
+        if len(row):
+            result[i, : len(row)] = row
+    return result

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.arrays import as_array, leaves, map_leaves
+from fedet.data.arrays import as_rows, leaves, map_leaves
 from fedet.data.columns import Groups, permutations
 from fedet.errors import DataError
 
@@ -80,7 +80,7 @@ class ArraySource(Source):
     def __init__(
         self, x: Any, y: Any, is_whole: Callable[[int, str], bool], groups: Groups
     ) -> None:
-        self._x, self._y = map_leaves(as_array, x, "x"), map_leaves(as_array, y, "y")
+        self._x, self._y = map_leaves(as_rows, x, "x"), map_leaves(as_rows, y, "y")
         arrays = leaves(self._x, "x") | leaves(self._y, "y")
         self._whole = {name for i, name in enumerate(arrays) if is_whole(i, name)}
         counts = {n: a.shape[:1] for n, a in arrays.items() if n not in self._whole}

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fedet.data.arrays import as_rows, padded
 from fedet.data.source import Source, as_array, as_source, is_table, with_columns
 from fedet.errors import DataError
 
@@ -18,7 +19,8 @@ class InputSpec:
     its values lie in ``[0, limit)`` or equal ``ignore``. One that is not ``finite``, such as an
     attention mask, may hold ``-inf``. ``sample`` is a value that the model is known to take.
     ``columns`` are the names of the table's columns that make up the input, in order, if the
-    program was exported on a table.
+    program was exported on a table. Axis 1 of a sequence may have any of ``lengths``, and is filled
+    up with ``pad``.
     """
 
     name: str
@@ -30,8 +32,12 @@ class InputSpec:
     finite: bool = True
     sample: int = 0
     columns: tuple[str, ...] | None = None
+    lengths: tuple[int, ...] | None = None
+    pad: float | None = None
 
-    def shape_for(self, rows: int) -> tuple[int, ...]:
+    def shape_for(self, rows: int, length: Any = None) -> tuple[int, ...]:
+        if self.lengths and length:
+            return rows, length, *self.shape[2:]
         return (rows, *self.shape[1:]) if self.batched else self.shape
 
 
@@ -71,14 +77,14 @@ def _require(good: np.ndarray, name: str, array: np.ndarray, complaint: str) -> 
 def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.ndarray], int]:
     """The arrays of one batch, in the order and dtypes of ``specs``, and its number of rows."""
     arrays, rows = [], None
-    for spec, (name, value) in zip(specs, _match(given, specs), strict=True):
-        if is_table(value):
-            table = with_columns((value,), spec.columns)
-            value = table.take(np.arange(len(table)))[0]
-        array = as_array(name, value)
+    values = [_values(spec, *pair) for spec, pair in zip(specs, _match(given, specs), strict=True)]
+    length = max((_fitting(spec, name, a) for spec, name, a in values if spec.lengths), default=0)
+    for spec, name, array in values:
+        if spec.lengths and array.shape[1:2] != (length,):
+            array = padded(name, array, length, spec.pad)
         if spec.batched and rows is None and array.ndim:
             rows = len(array)
-        if array.shape != spec.shape_for(rows or 0):
+        if array.shape != spec.shape_for(rows or 0, length):
             raise _misshapen(name, array.shape, spec, rows)
         array = cast(name, array, spec.dtype, finite=spec.finite)
         if (
@@ -92,6 +98,27 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
             _require(good, name, array, f"is outside the range 0 to {spec.limit - 1}")
         arrays.append(array)
     return arrays, 1 if rows is None else rows
+
+
+def _values(spec: InputSpec, name: str, value: Any) -> tuple[InputSpec, str, np.ndarray]:
+    if is_table(value):
+        table = with_columns((value,), spec.columns)
+        value = table.take(np.arange(len(table)))[0]
+    return spec, name, as_rows(name, value) if spec.lengths else as_array(name, value)
+
+
+def _fitting(spec: InputSpec, name: str, rows: np.ndarray) -> int:
+    """The smallest of the program's lengths that holds each of ``rows``."""
+    assert spec.lengths
+    if rows.dtype != object and rows.ndim < 2:
+        raise _misshapen(name, rows.shape, spec, None)
+    longest = max(map(len, rows)) if rows.dtype == object else rows.shape[1]
+    if longest > spec.lengths[-1]:
+        raise DataError(
+            f"{name} holds a sequence of length {longest}, which is too long: the program takes "
+            f"up to {spec.lengths[-1]}. Cut or split it, or export with a greater one in lengths=."
+        )
+    return next(length for length in spec.lengths if length >= longest)
 
 
 def _misshapen(name: str, shape: tuple[int, ...], spec: InputSpec, rows: int | None) -> DataError:

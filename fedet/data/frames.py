@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.arrays import PAD_ADVICE, as_array, map_leaves
+from fedet.data.arrays import PAD_ADVICE, as_rows, map_leaves
 from fedet.errors import DataError
 
 
@@ -105,7 +105,7 @@ def _side_by_side(batch: Any, names: Any) -> np.ndarray:
     if not isinstance(names, list):
         return _numbers(names, batch[names])
     arrays = [_numbers(name, batch[name]) for name in names]
-    if deep := [name for name, array in zip(names, arrays, strict=True) if array.ndim != 1]:
+    if deep := [name for name, array in zip(names, arrays, strict=True) if _is_deep(array)]:
         raise DataError(
             f"The column {deep[0]!r} holds arrays, so it cannot stand beside {len(names) - 1} "
             "other(s). Name the input with x=, as a dict or a tuple if there are several."
@@ -113,6 +113,10 @@ def _side_by_side(batch: Any, names: Any) -> np.ndarray:
     if not arrays:
         raise DataError("An input or target is made of no columns. Name at least one.")
     return np.stack(arrays, axis=1)
+
+
+def _is_deep(array: np.ndarray) -> bool:
+    return array.ndim != 1 or array.dtype == object
 
 
 def _numbers(name: Any, values: Any) -> np.ndarray:
@@ -123,7 +127,7 @@ def _numbers(name: Any, values: Any) -> np.ndarray:
         values = values.to_numpy()
     if isinstance(values, np.ndarray) and values.dtype == object:
         values = values.tolist()  # Each cell may hold an array.
-    return as_array(column, values)
+    return as_rows(column, values)
 
 
 def _from_arrow(column: str, values: Any) -> np.ndarray:
@@ -131,6 +135,8 @@ def _from_arrow(column: str, values: Any) -> np.ndarray:
     values, shape = getattr(values, "storage", values), [len(values)]
     while _offers(values, "value_lengths") and not values.null_count:
         lengths = np.unique(values.value_lengths().to_numpy())
+        if len(lengths) > 1 and len(shape) == 1:
+            return np.fromiter((_from_arrow(column, row.values) for row in values), object)
         if len(lengths) > 1:
             raise DataError(
                 f"{column} holds lists of {lengths[0]} to {lengths[-1]} values. {PAD_ADVICE}."

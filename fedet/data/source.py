@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.arrays import PAD_ADVICE, as_array, leaves, map_leaves
+from fedet.data.arrays import as_array, as_rows, leaves, map_leaves
 from fedet.data.base import Source, Wrapper
 from fedet.data.frames import is_table
 from fedet.data.tables import from_pair, table
@@ -38,11 +38,13 @@ class _Items(Source):
 
         def stack(name: str, _: Any) -> np.ndarray:
             try:
-                return np.stack([as_array(name, row[name]) for row in rows])
+                arrays = [as_array(name, row[name]) for row in rows]
+                is_ragged = len({array.shape[:1] for array in arrays}) > 1
+                return as_rows(name, arrays) if is_ragged else np.stack(arrays)
             except (KeyError, ValueError) as error:
                 raise DataError(
-                    f"The data set's items differ in {name} ({error}). {PAD_ADVICE}, "
-                    "and give all items the same inputs."
+                    f"The data set's items differ in {name} ({error}). Give all items the same "
+                    "inputs, in the same shapes but for a sequence's length."
                 ) from error
 
         return map_leaves(stack, items[0][0], "x"), map_leaves(stack, items[0][1], "y")

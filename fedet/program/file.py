@@ -1,44 +1,59 @@
 """Loading, verifying and saving a program."""
 
+import functools
 import hashlib
+import itertools
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import numpy as np
+
 from fedet.errors import ProgramError
 from fedet.program import recipe
-from fedet.program.headers import read_ptd, read_pte
+from fedet.program.base import ALIGNMENT, Base, BaseSpec, MappedBase, base_path
+from fedet.program.headers import SEAL, TRAILER, end_of_methods, read_ptd, read_pte
 from fedet.program.manifest import GRADIENTS_INDEX, MANIFEST, Manifest
 from fedet.program.methods import Method, read_methods
-from fedet.storage import write_atomic
+from fedet.storage import write_atomic, write_pieces
 
-_SEAL = b"fedet-sha256"
 _RECIPE_PTD = "_default_external_constant.ptd"
-_TRAILER = hashlib.sha256().digest_size + len(_SEAL)
+
+FindBase = Callable[[BaseSpec, int], Base]
+"""Gives the base of a program, from its description and the length of the program's own part."""
 
 
 def seal(pte: bytes) -> bytes:
     """``pte`` followed by its digest. ExecuTorch ignores trailing bytes."""
-    return pte + hashlib.sha256(pte).digest() + _SEAL
+    return pte + hashlib.sha256(pte).digest() + SEAL
 
 
 class Program:
     """An immutable ExecuTorch training program. Get one from `fedet.export` or `fedet.load`."""
 
-    def __init__(self, pte: bytes, ptd: bytes | None = None, *, _name: str = "The program") -> None:
-        self._pte, self._ptd = pte, ptd
+    def __init__(
+        self,
+        pte: bytes,
+        ptd: bytes | None = None,
+        find_base: FindBase | None = None,
+        *,
+        _name: str = "The program",
+    ) -> None:
         if pte[4:6] != b"ET":
             raise ProgramError(f"{_name} is not an ExecuTorch .pte file ({len(pte)} bytes).")
-        sealed = pte.endswith(_SEAL)
+        whole = pte
+        pte = whole[: end_of_methods(lambda count, start: whole[start : start + count], len(whole))]
+        self._pte, self._ptd = pte, ptd
+        sealed = pte.endswith(SEAL)
         view = memoryview(pte)
-        digest = hashlib.sha256(view[:-_TRAILER] if sealed else view)
+        digest = hashlib.sha256(view[:-TRAILER] if sealed else view)
         damaged = f"{_name} is truncated or altered: %s. Copy or export it again."
-        if sealed and digest.digest() != pte[-_TRAILER : -len(_SEAL)]:
+        if sealed and digest.digest() != pte[-TRAILER : -len(SEAL)]:
             raise ProgramError(damaged % "its digest does not match")
-        digest.update(view[-_TRAILER:] if sealed else b"")
+        digest.update(view[-TRAILER:] if sealed else b"")
         digest.update(ptd or b"")
         self._digest = digest.hexdigest()
         try:
@@ -58,10 +73,16 @@ class Program:
                 "gradients. Export the model with fedet.export."
             )
         self._manifests = {manifest.method: manifest for manifest in manifests}
+        self._base = None
+        if spec := manifests[0].base:
+            find_base = find_base or functools.partial(_base_in, whole)
+            self._base = find_base(spec, len(pte))
+        elif len(whole) > len(pte):
+            raise ProgramError(damaged % "other bytes follow its digest")
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of the file, followed by its .ptd if it has one, in hexadecimal."""
+        """The SHA-256 of `pte`, followed by `ptd` if there is one, in hexadecimal."""
         return self._digest
 
     @property
@@ -80,6 +101,22 @@ class Program:
         return MappingProxyType(self._methods)
 
     @property
+    def pte(self) -> bytes:
+        """The file up to its `base`, which is all of it if there is none."""
+        return self._pte
+
+    @property
+    def base(self) -> Base | None:
+        """The frozen weights, if they are large or quantised. The manifest holds their digest."""
+        return self._base
+
+    @property
+    def size(self) -> int:
+        """The bytes that `save` writes."""
+        own = len(self._pte)
+        return (_size_with(self._base.size, own) if self._base else own) + len(self._ptd or b"")
+
+    @property
     def ptd(self) -> bytes | None:
         """The contents of the .ptd file, if the program keeps weights in one."""
         return self._ptd
@@ -93,14 +130,14 @@ class Program:
         )
 
     def to_bytes(self) -> bytes:
-        """The contents of the .pte file."""
-        return self._pte
+        """The contents of the .pte file. This copies a `base` into memory, and `save` does not."""
+        return b"".join(self._pieces())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the .pte file atomically. External weights go beside it, as a .ptd."""
         if self._ptd is not None:
             write_atomic(Path(path).with_suffix(".ptd"), self._ptd)
-        write_atomic(Path(path), self._pte)
+        write_pieces(Path(path), self._pieces())
 
     def manifest_of(self, method: str | None) -> Manifest:
         """The manifest of the training method with this name. None stands for `manifest`."""
@@ -114,11 +151,51 @@ class Program:
 
     _manifest = manifest_of
 
+    def _pieces(self) -> Iterator[bytes]:
+        if self._base is None:
+            yield self._pte
+            return
+        digest, padding = hashlib.sha256(), bytes(-len(self._pte) % ALIGNMENT)
+        for piece in itertools.chain((self._pte, padding), self._base.pieces()):
+            digest.update(piece)
+            yield piece
+        yield digest.digest() + SEAL
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._pte, self._ptd)
+        return with_base, (self._pte, self._ptd, self._base)
 
     def __repr__(self) -> str:
-        return f"<fedet.Program {self.digest[:12]}, {len(self._pte):,} bytes>"
+        return f"<fedet.Program {self.digest[:12]}, {self.size:,} bytes>"
+
+
+def with_base(pte: bytes, ptd: bytes | None, base: Base | None) -> Program:
+    """The program of these parts. ``base`` must be the one that its manifest names."""
+    return Program(pte, ptd, None if base is None else lambda *_: base)
+
+
+def _start_of_base(own: int) -> int:
+    return own + -own % ALIGNMENT
+
+
+def _size_with(base: int, own: int) -> int:
+    return _start_of_base(own) + base + TRAILER
+
+
+def _base_in(file: bytes, spec: BaseSpec, own: int) -> Base:
+    sound = hashlib.sha256(memoryview(file)[:-TRAILER]).digest() + SEAL
+    if len(file) != _size_with(spec.size, own) or not file.endswith(sound):
+        raise ProgramError(
+            "The program is truncated or altered: its frozen weights do not match their digest. "
+            "Copy or export it again."
+        )
+    return Base(np.frombuffer(file, np.uint8, spec.size, _start_of_base(own)), spec.digest)
+
+
+def _base_of(path: Path, spec: BaseSpec, own: int) -> Base:
+    """The base in the program's file or, as a device keeps it, in one of its own beside that."""
+    if path.stat().st_size == own and (apart := base_path(path.parent, spec)).exists():
+        return MappedBase(apart, spec.digest, 0, spec.size, trailer=None)
+    return MappedBase(path, spec.digest, _start_of_base(own), spec.size, trailer=SEAL)
 
 
 def load(
@@ -127,7 +204,8 @@ def load(
     """Read and verify a program, made by `fedet.export` or by ExecuTorch's own recipe.
 
     A file is refused from its first bytes if it is of another kind, if its length disagrees with
-    its header, or if it is larger than 16 GiB or than the free memory.
+    its header, or if it is larger than 16 GiB or than the free memory. Large frozen weights do not
+    count towards that, because they are mapped from the file and not read.
 
     Args:
         source: The path of a .pte file, or its contents.
@@ -140,7 +218,15 @@ def load(
     if data is None:
         data = weights_beside(source)
     ptd = None if data is None else _read(data, read_ptd)
-    return Program(pte, ptd, _name=os.fspath(source))
+    path = Path(source)
+    find_base = functools.partial(_base_of, path) if path.is_file() else None
+    program = Program(pte, ptd, find_base, _name=os.fspath(source))
+    if find_base and program.base is None and path.stat().st_size > len(pte):
+        raise ProgramError(
+            f"{path} is truncated or altered: other bytes follow its digest. Copy or export it "
+            "again."
+        )
+    return program
 
 
 def weights_beside(path: str | os.PathLike[str]) -> Path | None:
@@ -150,8 +236,8 @@ def weights_beside(path: str | os.PathLike[str]) -> Path | None:
     if found is None or not pte.is_file():
         return None
     with pte.open("rb") as file:
-        file.seek(max(0, pte.stat().st_size - len(_SEAL)))
-        return None if file.read() == _SEAL else found
+        file.seek(max(0, pte.stat().st_size - len(SEAL)))
+        return None if file.read() == SEAL else found
 
 
 def _read(source: str | os.PathLike[str] | bytes, read: Callable[[Any], bytes]) -> bytes:

@@ -1,5 +1,6 @@
 """Reading .pte and .ptd files, once their first bytes show that they are worth the memory."""
 
+import functools
 import os
 import struct
 from collections.abc import Callable
@@ -9,6 +10,9 @@ from fedet.errors import ProgramError
 from fedet.storage import fits_in_memory
 
 LARGEST_FILE = 16 * 2**30
+SEAL = b"fedet-sha256"
+TRAILER = 32 + len(SEAL)
+"""The bytes of a SHA-256 and of `SEAL`, with which fedet ends what it writes."""
 
 _HEAD = 48
 _LARGEST_FLATBUFFER = 2**31
@@ -16,8 +20,14 @@ _LONGEST_TAIL = 2**20  # Room for padding and a digest, after all that the heade
 
 
 def read_pte(path: str | os.PathLike[str]) -> bytes:
-    """The contents of a .pte file. A wrong, short or oversized one is refused unread."""
+    """A .pte file, without a base that follows it. A wrong or oversized one is refused unread."""
     return _read(path, ".pte", b"ET", _pte_sizes)
+
+
+def end_of_methods(read: Callable[[int, int], bytes], size: int) -> int:
+    """Where a base could begin in a file of ``size`` bytes, given ``read(count, start)``."""
+    end = _pte_sizes(read(_HEAD, 0).ljust(_HEAD, b"\0"))[0] + TRAILER
+    return end if end < size and read(len(SEAL), end - len(SEAL)) == SEAL else size
 
 
 def read_ptd(path: str | os.PathLike[str]) -> bytes:
@@ -55,6 +65,8 @@ def _read(
             if head[4:6] != identifier:
                 raise ProgramError(f"{path} is not an ExecuTorch {suffix} file ({size:,} bytes).")
             least, most = sizes(head)
+            if size and identifier == b"ET":
+                size = end_of_methods(functools.partial(os.pread, file.fileno()), size)
             size = size or min(most + _LONGEST_TAIL, LARGEST_FILE)  # A pipe has no size.
             if not least <= size <= most + _LONGEST_TAIL:
                 expected = f"{least:,}" if size < least else f"at most {most:,}"

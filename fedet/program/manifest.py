@@ -1,13 +1,18 @@
 """What a program says about itself. docs/program-format.md describes the stored form."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from fedet.data.batch import InputSpec
 from fedet.errors import ProgramError
+from fedet.program.base import BaseSpec, BaseTensor
 
-FORMAT = 1
+FORMAT = 2
+"""The newest format. A program that uses nothing new since format 1 is written in that."""
 
 # The methods of a program that fedet exported.
 TRAIN = "forward"
@@ -45,7 +50,7 @@ class StateEntry:
 
 @dataclass(frozen=True)
 class NoiseSpec:
-    """A flat float32 input of random numbers, ``counts[rows - 1]`` of them for a batch."""
+    """A flat float32 input of random numbers. `Manifest.position` finds a batch's count."""
 
     distribution: str
     counts: tuple[int, ...]
@@ -60,11 +65,30 @@ class OutputSpec:
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What quantising the frozen weights did on the example.
+
+    ``cosine`` is that between the gradients of all parameters before and after.
+    """
+
+    loss_before: float
+    loss_after: float
+    cosine: float
+
+    def __str__(self) -> str:
+        return (
+            f"the loss went from {self.loss_before:.4g} to {self.loss_after:.4g}, and the "
+            f"gradients kept a cosine of {self.cosine:.4f}"
+        )
+
+
+@dataclass(frozen=True)
 class Manifest:
     """The tensors, inputs and limits of one training method.
 
-    The method takes ``inputs``, then ``buffers``, then ``noise``. It returns the loss, the model's
-    outputs and the new buffers, then a gradient for each of ``parameters``, then the parameters.
+    The method takes ``inputs``, then ``buffers``, then ``noise``, then the tensors of a ``base``.
+    It returns the loss, the model's outputs and the new buffers, then a gradient for each of
+    ``parameters``, then the parameters.
     """
 
     method: str
@@ -92,6 +116,25 @@ class Manifest:
     """An upper estimate of the scratch memory that XNNPACK needs for a step."""
     versions: dict[str, str] = field(default_factory=dict)
     """The packages that made the program. Empty for one that fedet did not export."""
+    base: BaseSpec | None = None
+    """The frozen weights, if they are mapped from the file and not constants of the methods."""
+    rounding: Rounding | None = None
+    loss_only: bool = False
+    """Whether training and evaluation leave out the model's outputs. Prediction has them."""
+    counts_tokens: bool = False
+    """Whether training and evaluation return, after the outputs, how many targets the loss has."""
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The sizes that the sequence axis may have, if it varies."""
+        return next((spec.lengths for spec in self.inputs if spec.lengths), ())
+
+    def position(self, batch: Sequence[np.ndarray], rows: int) -> int:
+        """Where the size of a checked batch stands in a `NoiseSpec`'s counts."""
+        for spec, array in zip(self.inputs, batch, strict=False):
+            if spec.lengths:
+                return spec.lengths.index(array.shape[1]) * self.batch_size + rows - 1
+        return rows - 1
 
     @property
     def parameters(self) -> tuple[TensorSpec, ...]:
@@ -119,11 +162,14 @@ class Manifest:
         return not self.versions
 
     def to_json(self) -> str:
-        fields = asdict(self)
-        for spec in fields["inputs"]:
-            if spec["columns"] is None:  # An older fedet can then read the program.
-                del spec["columns"]
-        return json.dumps({"format": FORMAT, **fields}, separators=(",", ":"))
+        fields, version = asdict(self), 1
+        for record in (fields, *fields["inputs"]):
+            for key in _SINCE_FORMAT_2 & record.keys():
+                if record[key] is None or record[key] is False:
+                    del record[key]
+                else:
+                    version = FORMAT
+        return json.dumps({"format": version, **fields}, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
@@ -137,6 +183,11 @@ class Manifest:
                 )
             for key, kind in _RECORDS.items():
                 fields[key] = tuple(kind(**item) for item in fields[key])
+            if base := fields.get("base"):
+                tensors = tuple(BaseTensor(**item) for item in base["tensors"])
+                fields["base"] = BaseSpec(**base | {"tensors": tensors})
+            if rounding := fields.get("rounding"):
+                fields["rounding"] = Rounding(**rounding)
             return cls(**fields)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ProgramError(
@@ -152,6 +203,9 @@ _RECORDS = {
     "eval_noise": NoiseSpec,
     "outputs": OutputSpec,
 }
+
+
+_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "columns", "lengths", "pad"}
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

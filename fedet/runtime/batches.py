@@ -82,7 +82,8 @@ class Batches:
         for start in range(0, len(rows), self._size):
             x, y = self._source.take(rows[start : start + self._size])
             arrays, count = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
-            yield Batch(arrays, draw(self._manifest.noise, count, self._noise), count)
+            position = self._manifest.position(arrays, count)
+            yield Batch(arrays, draw(self._manifest.noise, position, self._noise), count)
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

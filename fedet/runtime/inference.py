@@ -39,13 +39,16 @@ def evaluate(
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
             else:
-                noise = draw(manifest.eval_noise, rows, rng)
+                noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
                 loss, *outputs = session.infer(EVALUATE, arrays, noise, weights)
             hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
+            share = outputs.pop().item() if manifest.counts_tokens else rows
             # Where every target is ignored, the mean loss is 0 / 0.
-            if count or not (manifest.accuracy and math.isnan(loss.item())):
-                total, weight = total + loss.item() * rows, weight + rows
+            if share and (count or not (manifest.accuracy and math.isnan(loss.item()))):
+                total, weight = total + loss.item() * share, weight + share
+            if kept and manifest.loss_only:
+                outputs = session.infer(PREDICT, arrays[: len(manifest.features)], noise, weights)
             for index, parts in kept.items():
                 parts.append(outputs[index].copy())
         if metrics:
@@ -56,12 +59,18 @@ def evaluate(
         raise NonFiniteError(f"The evaluation loss is {total}. Check the weights and the data.")
     scores = {"accuracy": correct / counted} if counted else {}
     named = [leaves(y, "y") for y in targets]
+    pads = {spec.name: spec.pad for spec in manifest.inputs}
+
+    def all_of(key: str, _: Any) -> np.ndarray:
+        return _join([part[key] for part in named], 0, pads.get(key))
+
+    fill = 0 if manifest.lengths else None
     for name, metric in metrics.items():  # Each gets arrays of its own, which it may write to.
-        y = map_leaves(lambda key, _: np.concatenate([p[key] for p in named]), targets[0], "y")
-        joined = tuple(_join(kept[index], axis) for index, axis in wanted[name])
+        y = map_leaves(all_of, targets[0], "y")
+        joined = tuple(_join(kept[index], axis, fill) for index, axis in wanted[name])
         several = isinstance(output_of(metric), tuple)
         scores[name] = apply_metric(name, metric, joined if several else joined[0], y)
-    return EvalResult(total / weight, usable, scores)
+    return EvalResult(total / weight, usable, scores, weight if manifest.counts_tokens else None)
 
 
 def predict(
@@ -76,12 +85,12 @@ def predict(
     if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
         raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
     rng = np.random.default_rng(0)
-    parts = [
-        session.infer(PREDICT, arrays, draw(manifest.eval_noise, rows, rng), weights)[index].copy()
-        for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features)
-        for arrays, rows in batches
-    ]
-    return _join(parts, axis)
+    parts = []
+    for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features):
+        for arrays, rows in batches:
+            noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
+            parts.append(session.infer(PREDICT, arrays, noise, weights)[index].copy())
+    return _join(parts, axis, 0 if manifest.lengths else None)
 
 
 def _usable(manifest: Manifest, count: int) -> int:
@@ -107,9 +116,10 @@ def rows_span(low: int, high: int) -> str:
 def _blocks(
     source: Source, count: int, size: int, specs: Sequence[InputSpec]
 ) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], Any]]:
-    """Runs of rows in order: their checked batches, and their ``y`` as given."""
+    """Runs of rows in order: their checked batches, and their ``y`` as given, but padded."""
     nbytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
-    together = min(_BLOCK_BYTES // max(nbytes, 1), 32) if all(s.batched for s in specs) else 1
+    is_uniform = all(spec.batched and not spec.lengths for spec in specs)
+    together = min(_BLOCK_BYTES // max(nbytes, 1), 32) if is_uniform else 1
     step = size * max(together, 1)
     for start in range(0, count, step):
         x, y = source.take(np.arange(start, min(start + step, count)))
@@ -118,7 +128,8 @@ def _blocks(
             ([a[i : i + size] for a in arrays] if rows > size else arrays, min(size, rows - i))
             for i in range(0, rows, size)
         ]
-        yield batches, y
+        padded = {spec.name: a for spec, a in zip(specs, arrays, strict=True) if spec.lengths}
+        yield batches, map_leaves(padded.get, y, "y") if padded else y
 
 
 def _wanted(manifest: Manifest, metric: Metric) -> list[tuple[int, int]]:
@@ -140,8 +151,16 @@ def _choose(manifest: Manifest, output: Output | None) -> tuple[int, int]:
     return batched[name]
 
 
-def _join(parts: list[np.ndarray], axis: int) -> np.ndarray:
+def _join(parts: list[np.ndarray], axis: int, fill: float | None) -> np.ndarray:
+    """With a ``fill``, the batches' other axes are first padded to the longest."""
     try:
+        if fill is not None:
+            missing = (shapes := np.array([part.shape for part in parts])).max(0) - shapes
+            missing[:, axis] = 0
+            parts = [
+                np.pad(part, [(0, count) for count in counts], constant_values=fill)
+                for part, counts in zip(parts, missing, strict=True)
+            ]
         return np.concatenate(parts, axis)
     except ValueError as error:
         raise DataError(

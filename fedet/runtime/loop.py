@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,8 +34,8 @@ def train(
 
     def gradients_at(used: list[Batch], buffers: Tensors, others: Weights) -> Tensors:
         with session.trying(buffers | checked_state(others, manifest, partial=True)):
-            _, gradients = mean_gradients(session, used, names, sum(batch.rows for batch in used))
-            return {name: gradient.copy() for name, gradient in gradients.items()}
+            mean = mean_gradients(session, used, names, sum(batch.rows for batch in used))
+            return {name: gradient.copy() for name, gradient in mean.gradients.items()}
 
     seen = np.zeros(batches.examples, dtype=bool)
     total, count = 0.0, 0
@@ -43,7 +44,8 @@ def train(
         if number and options.should_stop and options.should_stop():
             break
         used, buffers = (list(batches.read(rows)), session.buffers()) if may_repeat else ([], {})
-        loss, gradients = mean_gradients(session, used or batches.read(rows), names, len(rows))
+        read = used or batches.read(rows)
+        loss, gradients, weight = mean_gradients(session, read, names, len(rows))
         rates.append(optimizer.lr_at(number, batches.total))
         repeat = functools.partial(gradients_at, used, buffers)
         step = optim.Step(number, batches.total, rates[-1], loss, weights, repeat)
@@ -54,7 +56,7 @@ def train(
                 "call on the trainer failed. Set the thread count beforehand."
             )
         descend(gradients)
-        seen[rows], total, count = True, total + loss * len(rows), count + len(rows)
+        seen[rows], total, count = True, total + loss * weight, count + weight
     return FitResult(
         loss=total / count,
         num_examples=int(seen.sum()),
@@ -77,28 +79,38 @@ def forward_backward(session: Session, batch: Batch) -> list[np.ndarray]:
     return outputs
 
 
+class Mean(NamedTuple):
+    """The loss and gradients of some batches, and the rows or tokens that they are the mean of."""
+
+    loss: float
+    gradients: Tensors
+    weight: int
+
+
 def mean_gradients(
     session: Session, batches: Iterable[Batch], names: Sequence[str], rows: int
-) -> tuple[float, Tensors]:
-    """The loss and gradients of batches that have `rows` in all, weighted by their rows.
+) -> Mean:
+    """The mean over batches that have `rows` in all.
 
     The gradients of a single batch stay in the program's memory, until its next call.
     """
-    loss = 0.0
-    means: Tensors = {}
+    loss, total = 0.0, 0
+    sums: Tensors = {}
     for batch in batches:
-        share = batch.rows / rows
-        loss += share * forward_backward(session, batch)[0].item()
-        latest = session.module.gradients()
+        outputs, latest = forward_backward(session, batch), session.module.gradients()
+        weight = outputs[-1].item() if session.manifest.counts_tokens else batch.rows
         if batch.rows == rows:
-            return loss, {name: latest[name] for name in names}
+            return Mean(outputs[0].item(), {name: latest[name] for name in names}, weight)
+        loss, total = loss + weight * outputs[0].item(), total + weight
         for name in names:
-            latest[name] *= share
-            if name in means:
-                means[name] += latest[name]
+            latest[name] *= weight / rows
+            if name in sums:
+                sums[name] += latest[name]
             else:
-                means[name] = latest[name].copy()
-    return loss, means
+                sums[name] = latest[name].copy()
+    for gradient in sums.values() if total != rows else ():
+        gradient *= rows / total
+    return Mean(loss / total, sums, total)
 
 
 def _trained(manifest: Manifest, transform: optim.Transform) -> list[str]:

@@ -40,7 +40,8 @@ def profile(
     trainer = Trainer(program, threads=threads, method=method)
     manifest, rng = trainer.manifest, np.random.default_rng(0)
     rows = whole("batch size", rows or manifest.batch_size, manifest.min_rows, manifest.batch_size)
-    batch, noise = _made_up(manifest, rows, rng), draw(manifest.noise, rows, rng)
+    batch = _made_up(manifest, rows, rng)
+    noise = draw(manifest.noise, manifest.position(batch, rows), rng)
     marks: list[float] = []
 
     def mark() -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class FitResult:
     loss: float
-    """The mean over all steps, weighted by examples."""
+    """The mean over all steps, weighted by examples or, if the program says so, by tokens."""
     num_examples: int
     """The distinct examples that were used."""
     steps: int
@@ -24,6 +24,8 @@ class FitResult:
 @dataclass(frozen=True)
 class EvalResult:
     loss: float
-    """The mean over all batches, weighted by examples."""
+    """The mean over all batches, weighted by examples or, if the program says so, by tokens."""
     num_examples: int
     metrics: dict[str, float]
+    num_tokens: int | None = None
+    """The targets that the loss is the mean of, if the program was exported to weight by them."""

@@ -15,12 +15,12 @@ from fedet.runtime import bindings
 from fedet.runtime.lean_module import LeanModule
 
 
-def draw(specs: Sequence[NoiseSpec], rows: int, rng: np.random.Generator) -> list[np.ndarray]:
-    """Fresh random inputs for a batch of ``rows``."""
+def draw(specs: Sequence[NoiseSpec], position: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Fresh random inputs for the batch that has this `Manifest.position`."""
     return [
-        rng.random(spec.counts[rows - 1], dtype=np.float32)
+        rng.random(spec.counts[position], dtype=np.float32)
         if spec.distribution == "uniform"
-        else rng.standard_normal(spec.counts[rows - 1], dtype=np.float32)
+        else rng.standard_normal(spec.counts[position], dtype=np.float32)
         for spec in specs
     ]
 
@@ -32,7 +32,14 @@ class Session:
         self._program, self._manifest, self._trace = program, manifest, trace
         self._names = [spec.name for spec in manifest.parameters]
         self._buffer_names = [spec.name for spec in manifest.buffers]
+        self._frozen: list[np.ndarray] = []
+        if program.base and manifest.base:
+            self._frozen = [*map(_as_input, program.base.tensors(manifest.base))]
         self._load()
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._manifest
 
     @property
     def state(self) -> Tensors:
@@ -80,8 +87,8 @@ class Session:
         """The loss and the model's outputs. Updates the buffers, and leaves the gradients."""
         with bindings.thread_pool():
             buffers = [self.state[name] for name in self._buffer_names]
-            method = self._manifest.method
-            outputs = self._guard(lambda m: m.forward_backward(method, batch + buffers + noise))
+            method, inputs = self._manifest.method, batch + buffers + noise + self._last(True)
+            outputs = self._guard(lambda module: module.forward_backward(method, inputs))
         split = len(outputs) - len(buffers)
         for buffer, value in zip(buffers, outputs[split:], strict=True):
             buffer[...] = value
@@ -97,7 +104,12 @@ class Session:
         """Run an eval-mode method. It reads checked ``weights`` in place of those live ones."""
         with bindings.thread_pool():
             state = self.state | {name: _as_input(a) for name, a in (weights or {}).items()}
-            return self._guard(lambda module: module.run(method, [*batch, *state.values(), *noise]))
+            inputs = [*batch, *state.values(), *noise, *self._frozen]
+            return self._guard(lambda module: module.run(method, inputs))
+
+    def _last(self, active: bool) -> list[np.ndarray]:
+        """The training method's last inputs: a base, and whether to compute anything."""
+        return [*self._frozen, np.array(active)] if self._frozen else []
 
     def _write(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, array in weights.items():
@@ -106,6 +118,8 @@ class Session:
     def _guard(self, call: Callable[[Any], list[np.ndarray]]) -> list[np.ndarray]:
         if self._generation != bindings.generation:
             self._reload()
+        if self._program.base:
+            self._program.base.require_unchanged()
         try:
             return call(self.module)
         except RuntimeError as error:
@@ -124,10 +138,11 @@ class Session:
     def _load(self) -> None:
         """Parameters only become visible as outputs, so run the method once on a dummy batch."""
         manifest, rows = self._manifest, self._manifest.min_rows
-        noise = draw(manifest.noise, rows, np.random.default_rng(0))
+        length = min(manifest.lengths, default=None)
+        rest = draw(manifest.noise, rows - 1, np.random.default_rng(0)) + self._last(False)
         for least in (0, 1):
             batch = [
-                np.full(spec.shape_for(rows), max(spec.sample, least), spec.dtype)
+                np.full(spec.shape_for(rows, length), max(spec.sample, least), spec.dtype)
                 for spec in manifest.inputs
             ]
             try:
@@ -135,7 +150,7 @@ class Session:
                     module = self._new_module()
                     buffers = module.run(BUFFERS, []) if self._buffer_names else []
                     buffers = [buffer.copy() for buffer in buffers]
-                    module.forward_backward(manifest.method, batch + buffers + noise)
+                    module.forward_backward(manifest.method, batch + buffers + rest)
             except RuntimeError as error:
                 failure = error
                 continue
@@ -150,7 +165,7 @@ class Session:
         ) from failure
 
     def _new_module(self) -> Any:
-        native = bindings.load(self._program.to_bytes(), self._program.ptd, trace=self._trace)
+        native = bindings.load(self._program.pte, self._program.ptd, trace=self._trace)
         if bindings.is_lean():
             return LeanModule(native, self._names)
         from fedet.runtime.training_module import TorchModule

@@ -48,7 +48,7 @@ class Trainer:
         self._manifest = program.manifest_of(method)
         if threads is not None:
             bindings.set_thread_count(threads)
-        if self._manifest.is_stock and b"aten::native_dropout" in program.to_bytes():
+        if self._manifest.is_stock and b"aten::native_dropout" in program.pte:
             warnings.warn(_STOCK_DROPOUT, FedetWarning, stacklevel=2)
         self._session = Session(program, self._manifest)
         self._rng = np.random.default_rng(0)
@@ -87,11 +87,12 @@ class Trainer:
             arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
             if not self._manifest.min_rows <= rows <= self._manifest.batch_size:
                 raise DataError(f"The batch has {rows} rows, but {rows_taken(self._manifest)}.")
-            noise = draw(self._manifest.noise, rows, self._rng)
+            noise = draw(self._manifest.noise, self._manifest.position(arrays, rows), self._rng)
             stack.enter_context(self._all_or_nothing())
             outputs = loop.forward_backward(self._session, Batch(arrays, noise, rows))
             gradients = self._session.module.gradients()
             require_finite(gradients, "The gradient of")
+        outputs = outputs[:-1] if self._manifest.counts_tokens else outputs
         self._outputs = tuple(output.copy() for output in outputs)
         self._gradients = {name: gradient.copy() for name, gradient in gradients.items()}
         return self._outputs[0].item()
@@ -171,7 +172,8 @@ class Trainer:
             batches = Batches(source, self._manifest, options)
             (rows,) = batches
             with self._session.trying(self._stand_ins(weights)):
-                _, means = loop.mean_gradients(self._session, batches.read(rows), names, len(rows))
+                read = batches.read(rows)
+                means = loop.mean_gradients(self._session, read, names, len(rows)).gradients
             gradients = {name: mean.copy() for name, mean in means.items()}
         require_finite(gradients, "The gradient of")
         batches.warn_of_skipped()

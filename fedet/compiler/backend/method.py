@@ -14,6 +14,9 @@ from fedet.compiler.internals import pte_schema as pte
 from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node, aten, evaluate
 from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
 
+ACTIVE = "active"
+"""The key of an argument that, if false, makes the method return at once."""
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -23,6 +26,8 @@ class Argument:
     shape: Shape
     dtype: torch.dtype
     borrowed: bool = False
+    is_sequence: bool = False
+    """Whether its axis 1 has the length that chooses a branch."""
 
 
 @dataclass
@@ -44,7 +49,7 @@ def emit_method(
     *,
     delegate: bool,
 ) -> Summary:
-    """Add a method that returns the outputs of the branch for its batch size, then ``weights``.
+    """Add a method that returns the outputs of the branch for its batch's size, then ``weights``.
 
     Branches share the weights and the arena. The first one is for the largest batch.
     """
@@ -81,7 +86,12 @@ class _Writer:
                 tensor_value(tuple(w.shape), w.dtype, data=data, offset=offset)
             )
         self._weights = [self._named[key] for key in weights]
-        self._rows = self._add(pte.Int(0))
+        self._exits = [self._skip_unless(self._named[ACTIVE])] if ACTIVE in self._named else []
+        self._rows, self._length = self._add(pte.Int(0)), None
+        if sequence := next((a for a in arguments if a.is_sequence), None):
+            self._length = self._add(pte.Int(0))
+            args = [self._named[sequence.key], self._literal(1), self._length]
+            self._call("aten::sym_size.int", args)
         if batched := next((a for a in arguments if not is_static(a.shape)), None):
             self._batch_size = largest(batched.shape[0])
             self._call(
@@ -98,9 +108,7 @@ class _Writer:
         self._numbers: dict[Any, int] = {}
         self._offsets, size = arena.plan(steps, outputs)
         self._end = max(self._end, self._fixed + size)
-        if conditional:
-            skip = pte.JumpFalseCall(self._number(Varying((True,) * len(graph.sizes))), 0)
-            self._code.append(skip)
+        skips = self._skip_other_sizes(graph) if conditional else []
         summary = Summary()
         for step in steps:
             self._step(step)
@@ -109,12 +117,31 @@ class _Writer:
         if conditional:
             self._outputs = self._outputs or [self._add(self._values[i]) for i in results]
             self._code += map(pte.MoveCall, results, self._outputs)
-            skip.destination_instruction = len(self._code)
+            self._land(skips)
         else:
             self._outputs = results
         return summary
 
+    def _skip_other_sizes(self, graph: Graph) -> list[Any]:
+        skips = [self._skip_unless(self._number(Varying((True,) * len(graph.sizes))))]
+        if self._length is not None:
+            fits = self._add(pte.Bool(False))
+            self._call(
+                "executorch_prim::eq.Scalar", [self._length, self._literal(graph.length), fits]
+            )
+            skips.append(self._skip_unless(fits))
+        return skips
+
+    def _skip_unless(self, condition: int) -> Any:
+        self._code.append(pte.JumpFalseCall(condition, 0))
+        return self._code[-1]
+
+    def _land(self, skips: Sequence[Any]) -> None:
+        for skip in skips:
+            skip.destination_instruction = len(self._code)
+
     def finish(self, name: str) -> None:
+        self._land(self._exits)
         delegates = [
             pte.BackendDelegate(
                 "XnnpackBackend", pte.BackendDelegateDataReference(pte.DataLocation.INLINE, i), []

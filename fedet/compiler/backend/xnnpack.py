@@ -10,6 +10,7 @@ import torch
 
 from fedet.compiler.internals import serialize_xnnpack_binary
 from fedet.compiler.internals import xnn_schema as xnn
+from fedet.compiler.ir.frozen import is_widening
 from fedet.compiler.ir.graph import CONVOLUTION, MAX_POOL, PRODUCTS, Node, aten
 from fedet.compiler.ir.sizes import is_static, largest
 
@@ -45,6 +46,8 @@ _DROPS_NAN = aten.exp.default, aten.maximum.default, aten.minimum.default
 def supports(node: Node) -> bool:
     if node.op in (CONVOLUTION, MAX_POOL):
         return True
+    if is_widening(node):
+        return len(node.shape) <= _MAX_RANK
     if node.op not in _PLAIN and node.op not in _OTHERS:
         return False
     if node.op is aten.clamp.default and not is_static(node.args):
@@ -87,6 +90,8 @@ def ends_run(run: Collection[Node], node: Node) -> bool:
     """
     if node.op is aten.clamp.default and node.args[0] in run:
         return False
+    if is_widening(node):  # So that the floats of only one weight exist at a time.
+        return True
     return len(run) >= _MAX_NODES or any(other.origin != node.origin for other in run)
 
 
@@ -109,7 +114,8 @@ def serialize(
     ids = {node: i for i, node in enumerate(dict.fromkeys([*reads, *writes, *packed, *nodes]))}
     external = len(reads) + len(writes)
     values = [
-        xnn.XValue(
+        _typed(
+            node,
             xnn.XNNTensorValue(
                 datatype=xnn.XNNDatatype.xnn_datatype_fp32,
                 num_dims=len(node.shape),
@@ -118,7 +124,7 @@ def serialize(
                 external_id=i if i < external else _INTERNAL,
                 flags=_INPUT if i < len(reads) else _OUTPUT if i < external else 0,
                 id_out=i,
-            )
+            ),
         )
         for node, i in ids.items()
     ]
@@ -135,6 +141,14 @@ def serialize(
         ],
     )
     return _compile(pickle.dumps(graph))
+
+
+def _typed(node: Node, value: Any) -> Any:
+    """XNNPACK has no plain int8, but widens a quantised one with a scale of 1 to the same."""
+    if node.dtype != torch.int8:
+        return xnn.XValue(value)
+    value.datatype = xnn.XNNDatatype.xnn_datatype_qint8
+    return xnn.XValue(xnn.XNNQuantizedTensorValue(value, xnn.PerTensorQuant(1.0, 0)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -163,6 +177,8 @@ def _define(node: Node, ids: list[int]) -> Any:
         body = xnn.XNNBatchMatrixMultiply(*ids, _TRANSPOSE_B * _is_transpose(node.args[1]))
     elif node.op is aten.permute_copy.default:
         body = xnn.XNNStaticTranspose(len(node.shape), node.args[1], *ids, 0)
+    elif is_widening(node):
+        body = xnn.XNNConvert(*ids, 0)
     elif node.op is aten.mean.dim:
         body = xnn.XNNGlobalAvgPooling2d(*ids, _KEEP_DIMS)
     else:

@@ -34,6 +34,7 @@ class Step:
     args: tuple[Any, ...] = ()
     parents: dict[int, "Step"] = field(default_factory=dict)
     """Where the values came from, by position in ``args``."""
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 Path = list[tuple[Step, int]]
@@ -70,7 +71,7 @@ class Lineage(TorchFunctionMode):
                     return again[i] if several else again
 
                 operands = (*args, kwargs["other"]) if "other" in kwargs else args
-                self._steps[id(tensor)] = Step(tensor, name, call, operands, parents)
+                self._steps[id(tensor)] = Step(tensor, name, call, operands, parents, kwargs)
         return result
 
 

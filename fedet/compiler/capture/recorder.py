@@ -94,6 +94,8 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         self._batch.confirm()
         self.graph.origin = self._layers.current
+        if self.graph.backward_start is not None and torch.is_grad_enabled():
+            self.graph.forget_forward()  # A checkpointed layer runs its forward pass again.
         fakes, options = substitute((args, kwargs), self._fake, torch.Tensor)
         self._stack.append(Call(func, fakes, dict(options)))
         try:

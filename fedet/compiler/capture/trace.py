@@ -10,15 +10,19 @@ import torch
 
 from fedet.compiler.capture.accuracy import Accuracy, AccuracyFinder
 from fedet.compiler.capture.batch_size import BatchSize, Narrowed, symbolic_len
+from fedet.compiler.capture.heads import ChunkedHeads
 from fedet.compiler.capture.layers import Layers
 from fedet.compiler.capture.recorder import Recorder, Refusal
 from fedet.compiler.capture.replacing import Replacing
+from fedet.compiler.capture.tokens import TokenCounter
 from fedet.compiler.internals import FakeTensorMode, enable_python_dispatcher, without_value_checks
+from fedet.compiler.ir.frozen import Stored, mapped
 from fedet.compiler.ir.graph import INPUT, UNSUPPORTED, Graph, Node, needed
 from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
+from fedet.compiler.passes.recompute import recompute_activations, recompute_weights
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
 
@@ -36,10 +40,14 @@ class Trace:
     gradients: dict[str, Node]
     unused: tuple[str, ...]
     accuracy: Accuracy
+    tokens: Node | None = None
+    loss_only: bool = False
 
     @property
     def results(self) -> list[Node]:
-        return [self.loss, *self.outputs.values(), *self.buffers.values(), *self.gradients.values()]
+        outputs = [] if self.loss_only else list(self.outputs.values())
+        outputs += [self.tokens] if self.tokens else []
+        return [self.loss, *outputs, *self.buffers.values(), *self.gradients.values()]
 
     @property
     def draws_noise(self) -> bool:
@@ -88,7 +96,7 @@ def _trace(
 ) -> Trace:
     batch, layers = BatchSize(sizes), Layers(task.model)
     recorder = Recorder(batch, layers)
-    recorder.graph.rules = rules
+    recorder.graph.rules, recorder.graph.length = rules, task.length
     with contextlib.ExitStack() as stack:
         stack.enter_context(task.running(training=training))
         stack.enter_context(layers.watching())
@@ -110,13 +118,17 @@ def _trace(
                 _log.debug("No trace for batch sizes %s", sizes, exc_info=True)
                 raise Narrowed(sizes[-1:]) from None
             raise Problems(recorder.problems or [recorder.failure(error)]) from error
-    live = needed(trace.results)
+    live = needed([*trace.results, *(() if training else trace.outputs.values())])
     missing = [n.args[0] for n in trace.graph.nodes if n.op is UNSUPPORTED and n in live]
     if recorder.problems or missing:
         raise Problems(recorder.problems + missing)
     dynamic = (size for node in live for size in node.shape if isinstance(size, Varying))
     if sizes[0] == 1 and any(size.values[0] < 1 for size in dynamic):
         raise Narrowed(sizes[1:])
+    if training and task.recompute:
+        recompute_activations(trace.graph, trace.results)
+    if task.frozen:
+        recompute_weights(trace.graph)
     return trace
 
 
@@ -136,6 +148,11 @@ def _run(
     for name in (*task.parameters, *buffers):
         tensor = tensors[name]
         recorder.declare(tensor, given(f"state {name}", tensor.shape, tensor.dtype))
+    for name, weight in task.frozen.items():
+        if name not in buffers:
+            scale = None if weight.scale is None else graph.constant(weight.scale)
+            node = Stored(mapped(graph, weight.values), scale).weight()
+            recorder.declare(tensors[name], Value.of(node))
     inputs = []
     for spec, example in zip(task.inputs, task.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
@@ -145,17 +162,25 @@ def _run(
 
     found: dict[str, torch.Tensor | None] = {}
     finder, accuracy = AccuracyFinder(task, recorder.read), Accuracy()
+    counter, plain = TokenCounter(), contextlib.nullcontext()
+    heads = ChunkedHeads(recorder.read) if task.recompute else plain
     with recorder:
-        with Replacing(graph.rules), contextlib.nullcontext() if training else finder.lineage:
+        with (
+            Replacing(graph.rules),
+            heads,
+            counter if task.counts_tokens else plain,
+            plain if training else finder.lineage,
+        ):
             loss, outputs = task.call(inputs)
         if training:
+            graph.backward_start = len(graph.nodes)
             layers.follow_backward(loss)
             with Replacing(graph.rules):  # A checkpointed layer runs its forward pass again.
                 parameters = [*task.parameters.values()]
                 results = torch.autograd.grad(loss, parameters, allow_unused=True)
             found = dict(zip(task.parameters, results, strict=True))
         elif task.has_loss:
-            with Replacing(graph.rules):
+            with Replacing(graph.rules), heads:
                 accuracy = finder.find(loss, outputs, task.pair(inputs)[1])
 
     if training:
@@ -175,6 +200,12 @@ def _run(
         ]
         if missed and not recorder.problems:
             raise MoreBuffers(*missed)
+    counts = {recorder.read(count).dense() for count in counter.counts}
+    if task.counts_tokens and len(counts) != 1:
+        recorder.problems.append(
+            "weight_by='tokens' needs a loss with one mean cross_entropy or nll_loss over class "
+            f"numbers, but this one has {len(counts)}."
+        )
     gradients = {
         name: full(graph, tuple(tensors[name].shape), 0) if grad is None else recorder.read(grad)
         for name, grad in found.items()
@@ -190,6 +221,8 @@ def _run(
         gradients={name: gradient.dense() for name, gradient in gradients.items()},
         unused=tuple(name for name, gradient in found.items() if gradient is None),
         accuracy=accuracy,
+        tokens=next(iter(counts), None),
+        loss_only=task.recompute,
     )
 
 

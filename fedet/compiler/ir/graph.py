@@ -95,7 +95,11 @@ class Graph:
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         self.sizes = sizes
+        self.length: int | None = None
+        """That of the sequences, if the program takes several."""
         self.nodes: list[Node] = []
+        self.backward_start: int | None = None
+        """How many nodes the forward pass has, once the backward pass has begun."""
         self.origin = ""
         self.rules: dict[Any, Any] = {}
         """For some operators, a rule that takes the place of the usual one."""
@@ -110,6 +114,7 @@ class Graph:
         self.lowered: list[Any] = []
         """Each operator that the recorder turned into nodes, to find the cause of a mismatch."""
         self._seen: dict[Any, Node] = {}
+        self._has_forgotten = False
 
     def add(
         self,
@@ -141,6 +146,12 @@ class Graph:
             self._seen[key] = node
         self.nodes.append(node)
         return node
+
+    def forget_forward(self) -> None:
+        """Reuse no result of the forward pass from now on, so that it need not be kept."""
+        if not self._has_forgotten:
+            self._seen = {k: n for k, n in self._seen.items() if n.op in (INPUT, CONSTANT)}
+            self._has_forgotten = True
 
     def constant(self, tensor: torch.Tensor) -> Node:
         with real_tensors():

@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from fedet.compiler.internals import real_tensors
+from fedet.compiler.ir.frozen import Stored
 from fedet.compiler.ir.graph import INPUT, Graph, aten, evaluate_array
 from fedet.compiler.ir.sizes import is_static
 from fedet.compiler.ir.value import Value, pointwise
@@ -35,6 +36,10 @@ def take(x: Value, axis: int, index: Value | np.ndarray, *, shared: bool = True)
             return narrow(x, axis, int(index[0]), len(index), shared=shared)
         index = table(x.graph, index)
     node, at = x.dense(x.order), x.order.index(axis)
+    if at == 0 and (stored := Stored.of(node)) and stored.scale:  # Widen only the rows in use.
+        values, scale = (Value.of(part, x.order) for part in (stored.values, stored.scale))
+        scale = take(scale, axis, index) if scale.shape[axis] > 1 else scale
+        return cast(take(values, axis, index), x.dtype) * scale
     shape = with_size(node.shape, at, index.shape[0])
     args = (node, at, index.dense())
     return Value.of(

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedet.compiler.ir.frozen import Stored
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import is_static, largest, numel, spread
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.reductions import LONG, total
 from fedet.compiler.ops.registry import Result, replaces, rule
-from fedet.compiler.ops.shapes import full, narrow
+from fedet.compiler.ops.shapes import concat, full, narrow
 
 # XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
 # round, into panels of columns on every call. Costs are in cycles an element.
@@ -21,6 +22,8 @@ _PACK, _TRANSPOSE, _MULTIPLY = 0.6, 1.0, 1 / 22
 _REUSED = 4
 """An operand of this many products, such as a recurrent weight, is worth transposing once."""
 _BLOCK, _MOST_BLOCKS = 1024, 128
+_TILE = 2**20
+"""The most mapped weights in one product, which XNNPACK may have to widen and pack."""
 
 
 def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
@@ -66,9 +69,46 @@ def _bilinear(_: Any, a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None 
 def _mm(out: Result, a: Value, b: Value) -> Value:
     if 0 in a.shape or 0 in b.shape:
         return full(out.graph, out.shape, 0, out.dtype)
+    if _is_stored(b):
+        return _by_stored(a, b)
+    if _is_stored(a):
+        return _by_stored(b.transpose(), a.transpose()).transpose()
     if largest(a.shape[-1]) > LONG and out.dtype == torch.float32:
         return _in_blocks(a, b)
     return a * b if a.shape[-1] == 1 else matmul(a, b)
+
+
+def _is_stored(x: Value) -> bool:
+    """Whether ``x`` is a mapped matrix, either way round, or a stack that only repeats one."""
+    stored, sizes = Stored.of(x.node.base), x.compact.shape
+    as_stored = tuple(x.shape[axis] for axis in x.order if axis >= x.ndim - 2)
+    return bool(stored) and x.node.base.shape == as_stored and sizes[-2:] == x.shape[-2:]
+
+
+def _by_stored(x: Value, weight: Value) -> Value:
+    """``x @ weight``, a tile of the stored rows at a time. The scales go on the activations."""
+    if x.ndim == 3:
+        rows = x.reshape(x.shape[0] * x.shape[1], x.shape[2])
+        product = _by_stored(rows, weight.compact.reshape(*weight.shape[1:]))
+        return product.reshape(*x.shape[:2], weight.shape[2])
+    stored = Stored.of(weight.node.base)
+    assert stored is not None
+    scale = Value.of(stored.scale, weight.order) if stored.scale else None
+    if scale and scale.shape[0] > 1:
+        x, scale = x * scale.transpose(), None
+    height, width = stored.values.shape
+    is_summed = weight.order[0] == 0  # Whether the stored rows run along the axis that is summed.
+    most = max(min(_TILE // width, LONG if is_summed else height), 1)
+    step = min(-(-math.ceil(height / math.ceil(height / most)) // _PANEL) * _PANEL, most)
+    parts: list[Value] = []
+    for start in range(0, height, step):
+        count = min(step, height - start)
+        tile = Value.of(stored.rows(start, count).unscaled(), weight.order)
+        if is_summed:
+            parts = [sum(parts, matmul(narrow(x, 1, start, count, shared=False), tile))]
+        else:
+            parts.append(_in_blocks(x, tile) if width > 2 * LONG else matmul(x, tile))
+    return concat(parts, 1) * scale if scale else concat(parts, 1)
 
 
 def _in_blocks(a: Value, b: Value) -> Value:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from fedet.compiler.ir.frozen import Stored
 from fedet.compiler.ir.graph import Graph, aten
-from fedet.compiler.ir.sizes import Narrowed, Shape, apply, largest, spread
+from fedet.compiler.ir.sizes import Narrowed, Shape, apply, is_static, largest, spread
 from fedet.compiler.ir.value import Value, common_order
 from fedet.compiler.ops.registry import Result, rule
 
@@ -35,6 +36,9 @@ def narrow(
     shape, at = with_size(x.shape, axis, length), x.order.index(axis)
     if shape == x.shape or x.node.shape[at] == 1:
         return Value(x.node, x.order, shape)
+    is_rows = (at, step) == (0, 1) and length and is_static((start, length))
+    if is_rows and (stored := Stored.of(x.node)):
+        return Value(stored.rows(start, length).weight(), x.order, shape)
     args = (x.node, at, start, start + (length - 1) * step + 1, step)
     node = x.graph.add(
         aten.slice_copy.Tensor, args, with_size(x.node.shape, at, length), x.dtype, shared=shared

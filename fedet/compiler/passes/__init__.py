@@ -1,0 +1,1 @@
+"""Rewrites of a whole graph, once it has been traced."""
