@@ -157,8 +157,9 @@ def _static_problems(task: Task) -> list[str]:
 
 def _probe(task: Task) -> tuple[tuple[str, ...], list[str]]:
     """Take a step twice from the same tensors, and see what changes."""
+    values = {name: tensor.data for name, tensor in task.tensors().items()}
     with with_state(task, {}, training=True):
-        before = {n: (t, t._version, t.detach().clone()) for n, t in task.tensors().items()}
+        before = {n: (t, t._version, values[n]) for n, t in task.tensors().items()}
         outside = _outside_state(task)
         loss = seeded_loss(task, task.batch(task.batch_size))
         problems, changed = [], []

@@ -3,10 +3,12 @@
 import hashlib
 import warnings
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fedet.compiler.eager import run_eager
 from fedet.compiler.ir.frozen import is_mapped
@@ -39,10 +41,12 @@ def set_aside(task: Task, buffers: Collection[str], *, quantize: bool) -> Roundi
         warnings.warn(message, FedetWarning, stacklevel=3)
     if not (quantize or ready or sum(tensors[name].nbytes for name in rest) >= _WORTH_MAPPING):
         return None
-    before = _step(task) if quantize and rest else None
+    with _RightOperands() as right:
+        before = _step(task) if quantize and rest else None
     for name in given:
-        plain = tensors.pop(name).detach().contiguous()
-        task.freeze(name, ready.get(name) or (_rounded(plain) if quantize else FrozenWeight(plain)))
+        by_column, plain = id(tensors[name]) in right.seen, tensors.pop(name).detach().contiguous()
+        weight = ready.get(name) or (_rounded(plain, by_column) if quantize else None)
+        task.freeze(name, weight or FrozenWeight(plain))
     return None if before is None else _compared(before, _step(task))
 
 
@@ -51,12 +55,24 @@ def _is_large(tensor: Tensor) -> bool:
     return is_matrix and tensor.numel() >= _FEWEST_ELEMENTS and bool(tensor.sum().isfinite())
 
 
-def _rounded(weight: Tensor) -> FrozenWeight:
-    """With a scale for each row or, where that is finer, for each column of a matrix."""
+class _RightOperands(TorchFunctionMode):
+    """Notes the matrices in ``x @ weight``, whose outputs are columns and not rows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = getattr(func, "__name__", "").strip("_") in ("matmul", "mm", "addmm")
+        if is_product and isinstance(args[-1], nn.Parameter) and args[-1].dim() == 2:
+            self.seen.add(id(args[-1]))
+        return func(*args, **kwargs or {})
+
+
+def _rounded(weight: Tensor, by_column: bool) -> FrozenWeight:
+    """With a scale for each output. One for each input would suffer from large activations."""
     sizes = weight.abs()
-    peaks = [sizes.amax(list(range(1, weight.dim())), keepdim=True)]
-    peaks += [sizes.amax(0, keepdim=True)] if weight.dim() == 2 else []
-    peak = min(peaks, key=lambda peak: peak.double().square().mean().item())
+    peak = sizes.amax(0 if by_column else list(range(1, weight.dim())), keepdim=True)
     scale = (peak / 127).clamp(min=torch.finfo(torch.float32).tiny)
     return FrozenWeight(torch.div(weight, scale, out=sizes).round_().to(torch.int8), scale)
 

@@ -22,6 +22,9 @@ from fedet.data.batch import InputSpec
 from fedet.data.source import is_table, leaves, map_leaves
 from fedet.errors import ExportError
 
+_WORTH_REUSING = 2**16
+"""Getting fresh memory for a tensor of this many elements takes longer than filling it."""
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
@@ -73,6 +76,7 @@ class Task:
         self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
         self._training = True
         self.frozen: dict[str, FrozenWeight] = {}
+        self._scratch: dict[str, torch.Tensor] = {}
         self._stand_ins = _stand_ins(model, loss, trains=self.has_loss)
         self._widens = any(old.dtype in precision.HALF for old, _ in self._stand_ins.values())
         self._order = list(self.state_dict())
@@ -122,11 +126,15 @@ class Task:
             self._stand_ins[id(own)] = own, nn.Parameter(hollow.expand(own.shape), False)
 
     def scratch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A copy of one of `tensors` that a run may write to."""
+        """A copy of one of `tensors` that a run may write to. It lasts until the next run."""
+        if name not in self.frozen and (tensor.requires_grad or tensor.numel() < _WORTH_REUSING):
+            return tensor.data.clone()
+        if name not in self._scratch or self._scratch[name].shape != tensor.shape:
+            self._scratch[name] = torch.empty_like(tensor.data)
         weight = self.frozen.get(name)
         if weight is None or weight.scale is None:
-            return tensor.data.clone()
-        return weight.values.float().mul_(weight.scale)
+            return self._scratch[name].copy_(tensor.data)
+        return self._scratch[name].copy_(weight.values).mul_(weight.scale)
 
     def modules(self) -> list[nn.Module]:
         """Those of the model, and of the loss."""
