@@ -105,9 +105,9 @@ class Fleet:
 
     def rounds(self, run="run"):
         """The record of each finished round, as a dict."""
-        path = self.folder / run / "rounds.jsonl"
+        path = self.folder / run / "history.jsonl"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        return [line for line in map(json.loads, lines) if line["type"] == "round"]
 
     def flwr(self, *arguments):
         """The answer to one `flwr` command."""

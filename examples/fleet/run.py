@@ -47,7 +47,7 @@ def train(folder, count, rounds, device_env, supernodes):
         fleet.start_run({"rounds": rounds, "min-nodes": count})
         for index in range(rounds):
             fleet.wait_until(lambda index=index: len(fleet.rounds()) > index)
-            print(fedet.RoundRecord.from_dict(fleet.rounds()[index]), flush=True)
+            print(fedet.load_run(fleet.folder / "run").history[index], flush=True)
         fleet.wait_for_run()
 
     # What an application on the first device would do.

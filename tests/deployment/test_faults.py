@@ -39,8 +39,9 @@ def test_a_node_killed_mid_round_rejoins_with_its_personal_state(new_fleet):
     with new_fleet() as fleet:
         # The owner's check holds node1 inside its first message after round 1.
         device, busy = fleet.folder / "node1" / "device", fleet.folder / "busy"
-        rounds = shlex.quote(str(fleet.folder / "run" / "rounds.jsonl"))
-        hold = f"test ! -s {rounds} || {{ touch {shlex.quote(str(busy))}; sleep 25; false; }}"
+        history = shlex.quote(str(fleet.folder / "run" / "history.jsonl"))
+        hold = f"touch {shlex.quote(str(busy))}; sleep 25; false"
+        hold = f"! grep -qs participants {history} || {{ {hold}; }}"
         device.mkdir()
         (device / "device.toml").write_text(f"ready = '''{hold}'''")
 
@@ -76,6 +77,8 @@ def test_after_the_superlink_is_killed_a_new_run_resumes(new_fleet):
     assert (new["round"], new["participants"]) == (len(before) + 1, ids)
     assert new["train_loss"] < before[0]["train_loss"] / 2
     assert new["bytes_down"] < before[0]["bytes_down"]
+    saved = fedet.load_run(fleet.folder / "run")
+    assert (saved.round, saved.history[-1].participants) == (new["round"], tuple(ids))
 
 
 def test_a_node_with_no_key_waits_for_its_superlink_and_joins_one_that_has_forgotten_it(new_fleet):

@@ -1,9 +1,5 @@
 """The ServerApp: FedAvg over the nodes that are online, with a checkpoint after each round."""
 
-import dataclasses
-import json
-from pathlib import Path
-
 from flwr.serverapp import ServerApp
 
 import fedet
@@ -15,13 +11,6 @@ app = ServerApp()
 @app.main()
 def main(grid, context):
     config = context.run_config
-    folder = Path(config["run-dir"])
-
-    def keep(record):
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "rounds.jsonl").open("a") as file:
-            print(json.dumps(dataclasses.asdict(record)), file=file)
-
     server = fedet.server_app(
         config["program"],
         rounds=config["rounds"],
@@ -29,8 +18,7 @@ def main(grid, context):
         personal=PERSONAL,
         evaluate_clients=True,
         min_clients=config["min-nodes"],
-        run_dir=folder,
+        run_dir=config["run-dir"],
         resume=config["resume"],
-        on_round=keep,
     )
     server(grid, context)
