@@ -141,6 +141,10 @@ class SynchronousTraining:
         run = self._run
         if number == 1 and privacy.sample_rate(run.plan) is None:
             secagg.check(len(requests))  # Later, too few may be a passing state of the fleet.
+        if len(requests) < secagg.min_clients:
+            raise NoUpdateError(
+                f"SecAgg+ needs {secagg.min_clients} clients, and the round has {len(requests)}."
+            )
         before, summed = run.requests.starting_point(requests[0]), run.plan.schema.floats
         replies, mean = train_securely(
             secagg, exchange, run.screen, requests, before, summed, number

@@ -86,6 +86,8 @@ def _private_cluster(cpus: int | None) -> Iterator[None]:
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_USAGE_STATS_ENABLED": "0",
+            # Ray would keep used messages in its object store for a second, up to 100 of them.
+            "RAY_free_objects_period_milliseconds": "0",
             ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
         }
         # Ray read that last variable when it was imported.
