@@ -6,11 +6,14 @@ import gc
 from fedet.runtime import cache
 
 _LARGE = 2**20
+_M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
 
 
 def settle() -> None:
-    """Leave all that exists now out of later collections, which then take a millisecond."""
+    """Prepare the process, so that `trim` is quick and reaches all its memory."""
+    if hasattr(_libc, "mallopt"):  # glibc cannot trim the top of another thread's arena.
+        _libc.mallopt(_M_ARENA_MAX, 1)
     gc.collect()
     gc.freeze()
 

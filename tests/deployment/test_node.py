@@ -187,7 +187,7 @@ def test_a_mistake_gives_one_line(link, flags, text):
     link.start("mistaken", FEDET, "node", "--train", ".", "--superlink", address, *flags)
     assert link.processes["mistaken"].wait(100) == 1
     (line,) = lines(link.log("mistaken"))
-    (link.folder / "mistaken" / "log.txt").unlink()
+    (link.folder / "mistaken" / "log.txt").write_text("")
     assert line.startswith("error: ") and text in line
 
 
