@@ -14,14 +14,14 @@ from fedet.errors import DataError
 
 def is_table(data: Any) -> bool:
     """Whether ``data`` is a frame, an Arrow table, a structured array or a Hugging Face split."""
-    return is_in_memory(data) or _offers(data, "with_format", "select")
+    return is_in_memory(data) or _has(data, "with_format", "select")
 
 
 def is_in_memory(data: Any) -> bool:
     """Whether ``data`` is a table whose columns can be read whole."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
-    return _offers(data, "columns", "shape", "__getitem__") and not _offers(data, "with_format")
+    return _has(data, "columns", "shape", "__getitem__") and not _has(data, "with_format")
 
 
 def names_of(data: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def names_of(data: Any) -> list[Any]:
 def stored_names(data: Any) -> list[Any]:
     if isinstance(data, np.ndarray):
         return list(data.dtype.names or ())
-    return list(data.column_names if _offers(data, "column_names") else data.columns)
+    return list(data.column_names if _has(data, "column_names") else data.columns)
 
 
 def stored_column(data: Any, name: Any) -> np.ndarray:
@@ -48,7 +48,7 @@ def stored_column(data: Any, name: Any) -> np.ndarray:
 def read(data: Any, names: Any) -> np.ndarray:
     """A column of a table in memory, or a list of them side by side. A view, where that can be."""
     if isinstance(names, list) and len(set(names)) == len(names) > 0:
-        if _offers(data, "iloc") and all(map(_is_plain, data.dtypes[names])):
+        if _has(data, "iloc") and all(map(_is_plain, data.dtypes[names])):
             if (values := data[names].to_numpy()).dtype != object:
                 return values
         elif type(data) is np.ndarray and all(_is_plain(data.dtype[name]) for name in names):
@@ -60,7 +60,7 @@ def read(data: Any, names: Any) -> np.ndarray:
 
 def read_all(data: Any) -> np.ndarray:
     """All the columns of a table in memory, side by side."""
-    if _offers(data, "iloc") and (values := data.to_numpy()).dtype != object:
+    if _has(data, "iloc") and (values := data.to_numpy()).dtype != object:
         return values
     return read(data, stored_names(data))
 
@@ -121,9 +121,9 @@ def _is_deep(array: np.ndarray) -> bool:
 
 def _numbers(name: Any, values: Any) -> np.ndarray:
     column = f"The column {name!r}"
-    if _offers(values, "null_count", "type"):
+    if _has(values, "null_count", "type"):
         values = _from_arrow(column, values)
-    elif _offers(values, "to_numpy"):
+    elif _has(values, "to_numpy"):
         values = values.to_numpy()
     if isinstance(values, np.ndarray) and values.dtype == object:
         values = values.tolist()  # Each cell may hold an array.
@@ -131,9 +131,9 @@ def _numbers(name: Any, values: Any) -> np.ndarray:
 
 
 def _from_arrow(column: str, values: Any) -> np.ndarray:
-    values = values.combine_chunks() if _offers(values, "combine_chunks") else values
+    values = values.combine_chunks() if _has(values, "combine_chunks") else values
     values, shape = getattr(values, "storage", values), [len(values)]
-    while _offers(values, "value_lengths") and not values.null_count:
+    while _has(values, "value_lengths") and not values.null_count:
         lengths = np.unique(values.value_lengths().to_numpy())
         if len(lengths) > 1 and len(shape) == 1:
             return np.fromiter((_from_arrow(column, row.values) for row in values), object)
@@ -157,5 +157,5 @@ def _is_plain(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def _offers(value: Any, *names: str) -> bool:
+def _has(value: Any, *names: str) -> bool:
     return all(hasattr(type(value), name) for name in names)

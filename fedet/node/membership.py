@@ -11,7 +11,7 @@ from fedet.wire import flower
 
 _log = logging.getLogger("flwr")
 # The SuperLink counts a node as online for two heartbeat intervals after its last beat.
-_PATIENCE = 2
+_ONLINE_INTERVALS = 2
 # Long enough for a server, which looks every 3 s, to see that a node is offline.
 _NOTICE_SECONDS = 5.0
 
@@ -75,7 +75,7 @@ class Membership:
         if error.code == codes.FLEET_NODE_ACTIVATION_FAILED:
             # A node that was killed may have lost a request. Were it back the moment it could
             # be, the server would never see it offline, and would wait for the reply.
-            pause, may_pass = _PATIENCE * self._interval + _NOTICE_SECONDS, refusals == 1
+            pause, may_pass = _ONLINE_INTERVALS * self._interval + _NOTICE_SECONDS, refusals == 1
             text = (
                 f"The SuperLink at {address} refuses this node's key: it is not registered "
                 "(flwr supernode register), or a node with that key still counts as online."

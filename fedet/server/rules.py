@@ -115,7 +115,7 @@ class _Fair:
         return mean | {n: a + share * (mean[n] - a) for n, a in self._before.items()}, None
 
 
-class _Holding:
+class _KeepsUpdates:
     """A rule that needs all the updates at once."""
 
     def __init__(self) -> None:
@@ -127,7 +127,7 @@ class _Holding:
         self._weights.append(weight)
 
 
-class _Trimmed(_Holding):
+class _Trimmed(_KeepsUpdates):
     """Each value's trimmed mean, which at a `fraction` of 0.5 is its median (Yin et al., 2018)."""
 
     def __init__(self, fraction: float) -> None:
@@ -140,7 +140,7 @@ class _Trimmed(_Holding):
         return _by_value(self._updates, lambda v: np.sort(v, 0)[cut : count - cut].mean(0)), None
 
 
-class _Krum(_Holding):
+class _Krum(_KeepsUpdates):
     """The mean of the `keep` updates nearest to their neighbours (Blanchard et al., 2017)."""
 
     def __init__(self, trained: Sequence[str], malicious: int, keep: int) -> None:
@@ -160,7 +160,7 @@ class _Krum(_Holding):
         return mean.result(np.float64), chosen
 
 
-class _Bulyan(_Holding):
+class _Bulyan(_KeepsUpdates):
     """Krum again and again, then the values nearest to their median (El Mhamdi et al., 2018)."""
 
     def __init__(self, trained: Sequence[str], malicious: int) -> None:

@@ -52,9 +52,11 @@ def supports(node: Node) -> bool:
         return False
     if node.op is aten.clamp.default and not is_static(node.args):
         return False
-    if node.op is aten.rsqrt.default and node.wild:  # An iteration, which zero may upset.
+    if (
+        node.op is aten.rsqrt.default and node.may_be_nonfinite
+    ):  # An iteration, which zero may upset.
         return False
-    if node.op in _DROPS_NAN and any(operand.wild for operand in node.operands):
+    if node.op in _DROPS_NAN and any(operand.may_be_nonfinite for operand in node.operands):
         return False
     return all(
         n.dtype == torch.float32 and 0 < len(n.shape) <= _MAX_RANK and 0 not in n.shape

@@ -157,7 +157,7 @@ def _run(
     for spec, example in zip(task.inputs, task.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
         value = given(spec.name, inputs[-1].shape, example.dtype)
-        value.node.wild = not spec.finite
+        value.node.may_be_nonfinite = not spec.finite
         recorder.bind(inputs[-1], value)
 
     found: dict[str, torch.Tensor | None] = {}

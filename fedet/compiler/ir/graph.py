@@ -49,7 +49,7 @@ class Node:
     """Whether XNNPACK holds this constant itself, in the layout that it makes at load."""
     known: bool = False
     """Whether the value follows from constants alone."""
-    wild: bool = False
+    may_be_nonfinite: bool = False
     """Whether sound data can make this infinite or NaN, as a division or a mask of -inf does."""
     mixed: bool = False
     """Whether it comes, unrounded, from a matrix product. Other data may hold whole numbers."""
@@ -138,7 +138,7 @@ class Graph:
             and all(operand.known for operand in operands)
             and is_static(leaves + node.shape)
         )
-        node.wild = dtype.is_floating_point and _is_wild(node, leaves)
+        node.may_be_nonfinite = dtype.is_floating_point and _may_be_nonfinite(node, leaves)
         is_whole = not dtype.is_floating_point or getattr(op, "overloadpacket", None) in _ROUNDING
         is_product = op in (*PRODUCTS, CONVOLUTION)
         node.mixed = not is_whole and (is_product or any(x.mixed for x in operands))
@@ -159,7 +159,7 @@ class Graph:
             small = tensor.numel() <= 1 << 12
             content = tensor.reshape(-1).view(torch.uint8).numpy().tobytes() if small else None
             node = self.add(CONSTANT, (content,), tensor.shape, tensor.dtype, shared=small)
-            node.value, node.wild = tensor, not bool(tensor.isfinite().all())
+            node.value, node.may_be_nonfinite = tensor, not bool(tensor.isfinite().all())
         return node
 
     def scalar(self, value: Any, dtype: torch.dtype, rank: int = 0) -> Node:
@@ -179,10 +179,10 @@ class Graph:
         return self.add(VIEW, (node.base, shape), shape, node.dtype)
 
 
-def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
+def _may_be_nonfinite(node: Node, leaves: tuple[Any, ...]) -> bool:
     family = getattr(node.op, "overloadpacket", None)
     if family is aten.mm and node.shape[1] == 1:  # A sum, which a mask may still remove.
-        return node.args[0].wild
+        return node.args[0].may_be_nonfinite
     if family in _BOUNDED or node.op is CONVOLUTION:
         return False
     if family in _SINGULAR or (family is aten.div and not _is_positive(node.args[1])):
@@ -193,7 +193,9 @@ def _is_wild(node: Node, leaves: tuple[Any, ...]) -> bool:
         total = node.args[0].base
         return not (total.op is aten.add.Tensor and any(map(_is_positive, total.args)))
     return any(
-        leaf.wild if isinstance(leaf, Node) else isinstance(leaf, float) and not math.isfinite(leaf)
+        leaf.may_be_nonfinite
+        if isinstance(leaf, Node)
+        else isinstance(leaf, float) and not math.isfinite(leaf)
         for leaf in leaves
     )
 

@@ -9,7 +9,7 @@ from fedet.compiler.ir.graph import VIEW, aten
 from fedet.compiler.ir.sizes import largest
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.elementwise import clamp
-from fedet.compiler.ops.masks import greater, is_tame, where
+from fedet.compiler.ops.masks import greater, is_finite_float32, where
 from fedet.compiler.ops.reductions import LONG, total
 from fedet.compiler.ops.registry import Result, decomposes, rule
 from fedet.compiler.ops.shapes import cast
@@ -21,7 +21,7 @@ SATURATED = 1000.0
 
 def _bounded(x: Value) -> Value:
     """Record that ``x`` is finite although its formula does not show it."""
-    x.node.wild = False
+    x.node.may_be_nonfinite = False
     return x
 
 
@@ -104,11 +104,11 @@ def _softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
     # The kernel's one long sum leaves the probabilities adding up to not quite 1.
     if largest(x.shape[axis]) > LONG and op is aten._softmax.default:
         result /= total(result, [axis])
-        result.node.wild = False  # The divisor is about 1.
+        result.node.may_be_nonfinite = False  # The divisor is about 1.
     elif largest(x.shape[axis]) > LONG:
-        chances = pointwise(aten.exp.default, _bounded(result) if is_tame(x) else result)
+        chances = pointwise(aten.exp.default, _bounded(result) if is_finite_float32(x) else result)
         result -= pointwise(aten.log.default, total(chances, [axis]))
-    return _bounded(result) if is_tame(x) else result
+    return _bounded(result) if is_finite_float32(x) else result
 
 
 @rule(aten._safe_softmax.default)
@@ -116,7 +116,7 @@ def _safe_softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
     """Attention's softmax, which gives zeros for a row that is all -inf."""
     if x.dtype != torch.float32:
         return NotImplemented
-    if is_tame(x):
+    if is_finite_float32(x):
         return _softmax(out, x, axis)
     floor = clamp(x, -_LARGEST, None)
     finite = _bounded(clamp(x * 0.5 + _LARGEST, 0, 1))

@@ -95,7 +95,9 @@ def _max_pool(out: Result, x: Value, *options: Any) -> tuple[Value, Value]:
     kernel, stride = per_axis(kernel, 2), per_axis(stride or kernel, 2)
     overlaps = max(kernel) > 1 and all(s <= k for s, k in zip(stride, kernel, strict=True))
     is_plain = overlaps and per_axis(dilation, 2) == [1, 1] and not ceil_mode
-    if is_plain and x.ndim == 4 and _is_activation(x) and not x.node.wild:  # XNNPACK drops NaN.
+    if (
+        is_plain and x.ndim == 4 and _is_activation(x) and not x.node.may_be_nonfinite
+    ):  # XNNPACK drops NaN.
         peaks = _layer(out, MAX_POOL, x, kernel, stride, per_axis(padding, 2))
     return peaks, indices
 

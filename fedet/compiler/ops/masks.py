@@ -1,7 +1,7 @@
 """Comparisons and selection, which XNNPACK lacks, as arithmetic on zeros and ones.
 
 Arithmetic turns ``inf * 0`` into NaN where a selection would not, so it is used only on tensors
-that are not `wild`. The rest go to ExecuTorch's exact, slower kernels.
+that are known to be finite. The rest go to ExecuTorch's exact, slower kernels.
 """
 
 from dataclasses import replace
@@ -28,8 +28,8 @@ def negate(condition: Value) -> Value:
     return pointwise(_NOT, condition)
 
 
-def is_tame(x: Any) -> bool:
-    return not isinstance(x, Value) or (x.dtype == torch.float32 and not x.node.wild)
+def is_finite_float32(x: Any) -> bool:
+    return not isinstance(x, Value) or (x.dtype == torch.float32 and not x.node.may_be_nonfinite)
 
 
 def indicator(condition: Value) -> Value:
@@ -40,7 +40,7 @@ def indicator(condition: Value) -> Value:
 def _indicator(node: Node) -> Node:
     base = node.base
     operands = [Value.of(operand) for operand in base.operands]
-    if base.op is _GREATER and all(map(is_tame, operands)):
+    if base.op is _GREATER and all(map(is_finite_float32, operands)):
         a, b = operands
         result = pointwise(aten.ceil.default, clamp(a - as_number(b), 0, 1))
     elif base.op is _NOT and operands[0].dtype == torch.bool:
@@ -57,7 +57,7 @@ def where(condition: Value, a: Any, b: Any, dtype: torch.dtype = torch.float32) 
     """``a`` where ``condition`` holds, and ``b`` elsewhere. Either may be a number."""
     if condition.node.op is _NOT and condition.node.args[0].dtype == torch.bool:
         return where(replace(condition, node=condition.node.args[0]), b, a, dtype)
-    if dtype != torch.float32 or not (is_tame(a) and is_tame(b)):
+    if dtype != torch.float32 or not (is_finite_float32(a) and is_finite_float32(b)):
         return _exact(condition, a, b, dtype)
     mask = indicator(condition)
     terms = []
@@ -115,7 +115,7 @@ def _masked_fill(out: Result, x: Value, mask: Value, fill: Any) -> Value:
 )
 def _compare(out: Result, a: Value, b: Any) -> Value:
     """Every order comparison of floats that cannot be NaN, in terms of one."""
-    if not (is_tame(a) and is_tame(b)) or _is_extreme(b):
+    if not (is_finite_float32(a) and is_finite_float32(b)) or _is_extreme(b):
         return NotImplemented
     family = out.op.overloadpacket
     result = greater(a, b) if family in (aten.gt, aten.le) else greater(b, a)

@@ -13,7 +13,7 @@ from fedet.compiler.ir.sizes import Shape
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.elementwise import maximum
 from fedet.compiler.ops.indexing import spread, table, take
-from fedet.compiler.ops.masks import greater, is_tame, where
+from fedet.compiler.ops.masks import greater, is_finite_float32, where
 from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, concat
 from fedet.compiler.ops.windows import combine, from_planes, sliding, to_planes
@@ -81,7 +81,11 @@ def _max_pool_backward(out: Result, grad: Value, x: Value, *options: Any) -> Val
     peak, rest, shares = functools.reduce(maximum, taps), to_planes(grad, _rank(out)), []
     for tap in taps[:-1]:
         passed = where(greater(peak, tap), rest, 0, out.dtype)
-        taken = rest - passed if is_tame(rest) else where(greater(peak, tap), 0, rest, out.dtype)
+        taken = (
+            rest - passed
+            if is_finite_float32(rest)
+            else where(greater(peak, tap), 0, rest, out.dtype)
+        )
         shares.append(taken)
         rest = passed
     size = math.prod(x.shape[-_rank(out) :])

@@ -86,7 +86,7 @@ def _in_stages(
         grid = graph.view(node, (before, length, after))
         args = full(graph, (before, 1, length), gain).dense(), grid
         node = graph.add(aten.bmm.default, args, (before, 1, after), node.dtype)
-        node.wild = grid.wild
+        node.may_be_nonfinite = grid.may_be_nonfinite
     node.mixed = mixed
     return node
 
