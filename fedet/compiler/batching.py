@@ -76,6 +76,8 @@ def _first_that_runs(task: Task, *, training: bool) -> int:
 
 def _order_matters(task: Task) -> bool:
     """False also where it cannot be told, because the loss is random or eval mode fails."""
+    if task.batch_size == 1:
+        return False
     batch, generator = task.batch(task.batch_size), torch.Generator().manual_seed(0)
     if batch[0].is_floating_point() and (batch[0] == batch[0][:1]).all():  # Rows that are alike.
         batch[0] += torch.rand(batch[0].shape, generator=generator)

@@ -165,8 +165,8 @@ def differences(
     weights that are off by `ROUNDING`. Some results, such as the gradient of a bias before
     BatchNorm, are zero but for rounding. Those need only be negligible beside the largest result.
 
-    PyTorch's float32 result can itself be off by more. So a result also passes if it is within
-    ``tolerance`` of what ``exact`` computes in float64.
+    A result within ``tolerance`` of PyTorch's is at most that much further from the truth. Where
+    PyTorch's own is too coarse to show it, that is measured against the float64 of ``exact``.
     """
     gaps = {name: _distance(actual[name], expected[name]) for name in expected}
     scales = {name: _scale(array) for name, array in expected.items()}
@@ -177,20 +177,20 @@ def differences(
         is_zero = slack >= scales[name] and gaps[name] <= negligible
         return is_zero or gaps[name] - tolerance * scales[name] <= slack < np.inf
 
+    def is_accurate(name: str, finer: np.ndarray) -> bool:
+        lost = _distance(actual[name], finer) - _distance(expected[name], finer)
+        same_kind = np.array_equal(np.isfinite(finer), np.isfinite(expected[name]))
+        return same_kind and lost <= tolerance * _scale(finer)
+
     suspects = [name for name in expected if gaps[name] > tolerance * scales[name]]
-    for _ in range(_PROBES):
+    for probe in range(_PROBES):
         if suspects:
             others = again()
             suspects = [name for name in suspects if not is_rounding(name, others[name])]
-    if suspects and exact:
-        with contextlib.suppress(Exception):  # Not every operator or model takes float64.
-            finer = exact()
-            suspects = [
-                name
-                for name in suspects
-                if not np.array_equal(np.isfinite(finer[name]), np.isfinite(expected[name]))
-                or _exceeds(actual[name], finer[name], tolerance)
-            ]
+        if suspects and exact and not probe:
+            with contextlib.suppress(Exception):  # Not every operator or model takes float64.
+                finer = exact()
+                suspects = [name for name in suspects if not is_accurate(name, finer[name])]
     return [
         f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches {scales[name]:.3g}"
         for name in suspects

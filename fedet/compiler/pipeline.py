@@ -1,6 +1,8 @@
 """`export`: dry run, trace, assemble, check."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +26,18 @@ Traces = dict[bool, list[Trace]]
 """Those for training under True and those for evaluation under False, each from the largest."""
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A trace makes millions of lasting objects, which Python's collector would scan many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def export(
     model: torch.nn.Module,
     loss: Callable[..., torch.Tensor],

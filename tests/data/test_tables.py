@@ -1,3 +1,5 @@
+import dataclasses
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -25,7 +27,9 @@ def test_a_table_trains_as_its_arrays_do(make, columns):
     data = make(columns)
     ours, theirs = (fleet.simulate(dirichlet(d, 3), test=d) for d in (data, (X, Y)))
     assert_same(ours.state_dict, theirs.state_dict)
-    assert ours.history == theirs.history
+    for record, plain in zip(ours.history, theirs.history, strict=True):
+        sizes = {"bytes_down": plain.bytes_down, "bytes_up": plain.bytes_up}  # Names travel too.
+        assert dataclasses.replace(record, **sizes) == plain
 
 
 @KINDS
@@ -145,8 +149,8 @@ RAGGED = {"ids": [[1, 2, 3], [1]], "label": [0, 1]}
     ],
 )
 def test_sequences_of_different_lengths_get_the_advice_to_pad(make):
-    with pytest.raises(fedet.DataError, match="Pad sequences"):
-        iid(make(RAGGED), 1)[0].take(np.arange(2))
+    with pytest.raises(fedet.DataError, match=r"Pad sequences.*lengths="):
+        fedet.Trainer(fleet.program()).fit(iid(make(RAGGED), 1)[0])
 
 
 @pytest.mark.parametrize("cells", [[1, None], [[1], None], [[1], [None]]])

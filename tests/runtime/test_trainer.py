@@ -70,7 +70,7 @@ BAD_DATA = {
     "no examples": lambda x, y: (x[:0], y[:0]),
     "takes the inputs": lambda x, y: ((x, x), y),
     "must be a pair": lambda x, y: x,
-    "rectangular": lambda x, y: ([[1], [2, 3]], y),
+    "rectangular": lambda x, y: ([[1], [2, 3]], y[:2]),
 }
 
 

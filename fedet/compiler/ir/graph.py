@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ UNSUPPORTED = "unsupported"  # (reason, operands): a reason to refuse, if the re
 VIEW = aten.view.default
 PRODUCTS = aten.mm.default, aten.addmm.default, aten.bmm.default
 
+_NESTED = list, tuple, dict
 _SINGULAR = {aten.log, aten.log1p, aten.log2, aten.log10, aten.exp, aten.expm1, aten.pow}
 _SINGULAR |= {aten.sqrt, aten.reciprocal, aten.tan, aten.atanh, aten.logit, aten.sinh, aten.cosh}
 _SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
@@ -73,17 +74,21 @@ class Node:
         return f"{self.op}{list(self.shape)}"
 
 
-def flatten(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, list | tuple | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from flatten(item)
-    else:
-        yield tree
+def flatten(tree: Any) -> list[Any]:
+    if not isinstance(tree, _NESTED):
+        return [tree]
+    leaves = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _NESTED):
+            leaves += flatten(item)
+        else:
+            leaves.append(item)
+    return leaves
 
 
 def substitute(tree: Any, function: Any, kind: Any = Node) -> Any:
     """``tree`` with ``function`` applied to each leaf of ``kind``."""
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return [substitute(item, function, kind) for item in tree]
     if isinstance(tree, dict):
         return {key: substitute(item, function, kind) for key, item in tree.items()}
