@@ -13,6 +13,7 @@ from fedet.compiler.ops.random import FORMULAS
 from fedet.compiler.task import Task
 
 Arrays = dict[str, np.ndarray]
+_LARGE = 2**22
 
 
 class SharedNoise(TorchDispatchMode):
@@ -50,12 +51,20 @@ class InFloat64(TorchDispatchMode):
             return func(args[0], *_as(dtype, args[1:]), **kwargs)
         if not any(isinstance(arg, torch.Tensor) for arg in flatten(args)):
             return func(*args, **kwargs)
+        if func is aten.mm.default and args[1].numel() > _LARGE and args[1].is_floating_point():
+            return _product_in_parts(*args)
         wide = _as(torch.float64, args)
         result = func(*wide, **_as(torch.float64, kwargs))
         if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
             for running, updated in zip(args[3:5], wide[3:5], strict=True):  # Its schema omits it.
                 running.copy_(updated)
         return result
+
+
+def _product_in_parts(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """``a @ b`` in float64, with no whole float64 copy of ``b``."""
+    width = max(_LARGE // len(b), 1)
+    return torch.cat([a.double() @ columns.double() for columns in b.split(width, 1)], 1)
 
 
 def _as(dtype: torch.dtype, tree: Any) -> Any:

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._python_dispatch import _get_current_dispatch_mode as current_mode
 from torch.utils._pytree import tree_flatten_with_path
 
 from fedet.runtime.bindings import quiet
@@ -40,6 +41,7 @@ __all__ = [
     "ShapeEnv",
     "TorchDispatchMode",
     "at_largest_batch",
+    "current_mode",
     "decomposition_table",
     "enable_python_dispatcher",
     "is_checkpointed",

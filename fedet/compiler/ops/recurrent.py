@@ -10,73 +10,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedet.compiler.ops.activations import SATURATED
-from fedet.compiler.ops.registry import replaces
+from fedet.compiler.internals import current_mode
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.value import Value
+from fedet.compiler.ops import cells
+from fedet.compiler.ops.registry import by_rule, replaces
 
 
-class _Recurrence(torch.autograd.Function):
-    """Passes ``terms`` through, each of which is then added to ``weight.detach() @ state``.
+class _Steps(torch.autograd.Function):
+    """A layer's loop over ``terms``, the projected inputs as (steps, gates, batch).
 
-    The gradient of ``terms`` is therefore that of those products too, so the weight's follows from
-    it at once. ``states`` is filled with (step, state) pairs as the steps run.
+    It adds the loop to the graph directly, both ways. Tracing each step's operators on tensors with
+    a symbolic batch size would take ten times as long.
     """
 
     @staticmethod
-    def forward(ctx: Any, terms: Tensor, weight: Tensor, states: list[Any]) -> Tensor:
-        ctx.states = states
-        return terms.view_as(terms)
+    def forward(ctx: Any, kind: Any, back: bool, *tensors: Any) -> Any:
+        recorder = current_mode()
+        terms, weight, bias, projection, *state = (_read(recorder, t) for t in tensors)
+        ctx.set_materialize_grads(False)
+        ctx.weight, ctx.projection, ctx.steps, outputs = weight, projection, {}, {}
+        ctx.shapes = [tensor if tensor is None else tensor.shape for tensor in tensors]
+        for t, term in list(enumerate(_unstacked(terms)))[:: -1 if back else 1]:
+            product, before = _product(weight, state[0]), state[0]
+            state, backward = cells.CELLS[kind](product + (bias or 0), term, state)
+            ctx.steps[t] = before, state[0], backward
+            outputs[t] = state[0] = _product(projection, state[0]) if projection else state[0]
+        shapes = [(ctx.shapes[0][0], *ctx.shapes[4]), *ctx.shapes[4:]]
+        results = [torch.empty(shape, dtype=terms.dtype) for shape in shapes]
+        for result, value in zip(results, [_stacked(outputs), *state], strict=True):
+            recorder.bind(result, value)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        states = torch.stack([state for _, state in sorted(ctx.states, key=lambda pair: pair[0])])
-        return grad, grad.transpose(0, 1).flatten(1) @ states.transpose(0, 1).flatten(1).T, None
+    def backward(ctx: Any, *given: Any) -> Any:
+        recorder, dtype = current_mode(), ctx.weight.dtype
+        steps, _, batch = ctx.shapes[0]
+
+        def tensor(value: Value, *shape: Any) -> Tensor:
+            recorder.bind(result := torch.empty(shape, dtype=dtype), value)
+            return result
+
+        def over_steps(parts: dict[int, Value]) -> Tensor:
+            """As (features, steps * batch)."""
+            stacked = _stacked(parts)
+            return tensor(stacked, steps, stacked.shape[1], batch).transpose(0, 1).flatten(1)
+
+        zeros = recorder.read(torch.zeros(ctx.shapes[4], dtype=dtype))
+        outputs, *state = (_read(recorder, gradient) or 0 for gradient in given)
+        outputs, state[0] = _unstacked(outputs) if outputs else [0] * steps, state[0] or zeros
+        of_outputs, of_products, of_terms = {}, {}, {}
+        for t, (_, _, backward) in reversed(ctx.steps.items()):
+            of_outputs[t] = state[0] = outputs[t] + state[0]
+            if ctx.projection:
+                state[0] = _product(ctx.projection.transpose(), state[0])
+            of_products[t], of_terms[t], state = backward(*state)
+            state[0] += _product(ctx.weight.transpose(), of_products[t])
+        before, after = ({t: step[i] for t, step in ctx.steps.items()} for i in (0, 1))
+        products = over_steps(of_products)
+        return (
+            None,
+            None,
+            tensor(_stacked(of_terms), *ctx.shapes[0]),
+            products @ over_steps(before).T,
+            ctx.shapes[2] and products.sum(1, keepdim=True),
+            ctx.projection and over_steps(of_outputs) @ over_steps(after).T,
+            *(tensor(value, *shape) for value, shape in zip(state, ctx.shapes[4:], strict=True)),
+        )
 
 
-class _Saturate(torch.autograd.Function):
-    """Clamps all gates at once, which spares each sigmoid its own clamp and changes no result."""
+def _read(recorder: Any, tensor: Tensor | None) -> Any:
+    return None if tensor is None else recorder.read(tensor)
 
-    @staticmethod
-    def forward(ctx: Any, gates: Tensor) -> Tensor:
-        return gates.clamp(-SATURATED, SATURATED)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+def _product(weight: Value, x: Value) -> Value:
+    return by_rule(aten.mm.default, (weight.shape[0], x.shape[1]), weight, x)
+
+
+def _unstacked(x: Value) -> list[Value]:
+    return by_rule(aten.unbind.int, x.shape[1:], x)
+
+
+def _stacked(parts: dict[int, Value]) -> Value:
+    in_order = [parts[t] for t in range(len(parts))]
+    return by_rule(aten.stack.default, (len(parts), *in_order[0].shape), in_order)
 
 
 def _direction(
     kind: Any, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], biased: bool, back: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """One pass over (steps, features, batch). ``state`` is [h] or [h, c], as (units, batch)."""
-    steps, (input_weight, hidden_weight) = x.shape[0], weights[:2]
-    biases = [b[:, None] for b in weights[2:4]] if biased else [x.new_zeros(1, 1)] * 2
+    inputs, hidden_bias = weights[0] @ x.transpose(0, 1).flatten(1), None
+    if biased and kind is torch.gru:  # Its gates need the input's and the state's terms apart.
+        inputs, hidden_bias = inputs + weights[2][:, None], weights[3][:, None]
+    elif biased:
+        inputs = inputs + (weights[2] + weights[3])[:, None]
+    terms = inputs.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1)
     projection = weights[-1] if len(weights) % 2 else None
-    is_gru = kind is torch.gru  # Its gates need the input's and the state's terms apart.
-    inputs = input_weight @ x.transpose(0, 1).flatten(1)
-    inputs = inputs + (biases[0] if is_gru else biases[0] + biases[1])
-    inputs = inputs.unflatten(1, (steps, x.shape[2])).transpose(0, 1)
-    seen: list[Any] = []
-    terms = biases[1].expand(inputs.shape) if is_gru else inputs
-    terms = _Recurrence.apply(terms, hidden_weight, seen).unbind()
-    from_input, fixed, outputs = inputs.unbind() if is_gru else (), hidden_weight.detach(), {}
-    for t in range(steps)[:: -1 if back else 1]:
-        seen.append((t, state[0].detach()))
-        gates = fixed @ state[0] + terms[t]
-        if kind is torch.lstm:
-            i, f, g, o = _Saturate.apply(gates).chunk(4)
-            cell = f.sigmoid() * state[1] + i.sigmoid() * g.tanh()
-            hidden = o.sigmoid() * cell.tanh()
-            state = [hidden if projection is None else projection @ hidden, cell]
-        elif is_gru:
-            sizes = [2 * state[0].shape[0], state[0].shape[0]]
-            (both, new), (input_both, input_new) = gates.split(sizes), from_input[t].split(sizes)
-            reset, keep = (both + input_both).sigmoid().chunk(2)
-            new = (input_new + reset * new).tanh()
-            state = [(state[0] - new) * keep + new]
-        else:
-            state = [gates.tanh() if kind is torch.rnn_tanh else gates.relu()]
-        outputs[t] = state[0]
-    return torch.stack([outputs[t] for t in range(steps)]), state
+    outputs, *last = _Steps.apply(kind, back, terms, weights[1], hidden_bias, projection, *state)
+    return outputs, last
 
 
 @replaces(torch._pack_padded_sequence)

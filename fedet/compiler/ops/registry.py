@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from fedet.compiler.internals import OpOverload
-from fedet.compiler.ir.graph import Graph
+from fedet.compiler.ir.graph import Graph, flatten
 from fedet.compiler.ir.sizes import Shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,6 +46,12 @@ def rule(*ops: Any) -> Callable[[Function], Function]:
         for op in ops
     ]
     return _into(RULES, [overload for family in families for overload in family])
+
+
+def by_rule(op: Any, shape: Shape, *operands: Any) -> Any:
+    """What the rule for ``op`` makes of ``operands``, for a result of ``shape`` in their dtype."""
+    first = flatten(operands)[0]
+    return RULES[op](Result(first.graph, op, shape, first.dtype), *operands)
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:

@@ -1,0 +1,98 @@
+"""One step of each kind of recurrent layer, and its gradients.
+
+A cell takes the hidden state's product, the input's term and the state, all as (units, batch). It
+gives the new state, and a function from that state's gradients to those of the product, the term
+and the old state. A gradient that is absent is the number 0.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ops.activations import SATURATED
+from fedet.compiler.ops.elementwise import clamp
+from fedet.compiler.ops.registry import by_rule
+from fedet.compiler.ops.shapes import concat, narrow
+
+Step = tuple[list[Any], Callable[..., tuple[Value, Value, list[Any]]]]
+
+
+def _lstm(product: Value, term: Value, state: list[Value]) -> Step:
+    # One clamp of all gates spares each sigmoid its own, and changes no result.
+    gates, units = clamp(product + term, -SATURATED, SATURATED), state[1].shape[0]
+    i, f, g, o = (narrow(gates, 0, k * units, units) for k in range(4))
+    i, f, g, o = _sigmoid(i), _sigmoid(f), _tanh(g), _sigmoid(o)
+    cell = f * state[1] + i * g
+    squashed = _tanh(cell)
+
+    def backward(of_hidden: Value, of_cell: Any) -> tuple[Value, Value, list[Any]]:
+        of_cell += _before_tanh(of_hidden * o, squashed)
+        of_gates = [
+            _before_sigmoid(of_cell * g, i),
+            _before_sigmoid(of_cell * state[1], f),
+            _before_tanh(of_cell * i, g),
+            _before_sigmoid(of_hidden * squashed, o),
+        ]
+        return (joined := concat(of_gates, 0)), joined, [0, of_cell * f]
+
+    return [o * squashed, cell], backward
+
+
+def _gru(product: Value, term: Value, state: list[Value]) -> Step:
+    units = state[0].shape[0]
+    both = _sigmoid(narrow(product, 0, 0, 2 * units) + narrow(term, 0, 0, 2 * units))
+    reset, keep = narrow(both, 0, 0, units), narrow(both, 0, units, units)
+    recalled = narrow(product, 0, 2 * units, units)
+    new = _tanh(narrow(term, 0, 2 * units, units) + reset * recalled)
+    change = state[0] - new
+
+    def backward(of_hidden: Value) -> tuple[Value, Value, list[Any]]:
+        kept = of_hidden * keep
+        of_new = _before_tanh(of_hidden - kept, new)
+        of_both = _before_sigmoid(concat([of_new * recalled, of_hidden * change], 0), both)
+        return concat([of_both, of_new * reset], 0), concat([of_both, of_new], 0), [kept]
+
+    return [change * keep + new], backward
+
+
+def _plain(activation: Callable[[Value], Value], before: Callable[[Value, Value], Value]) -> Any:
+    def cell(product: Value, term: Value, _: list[Value]) -> Step:
+        hidden = activation(product + term)
+
+        def backward(of_hidden: Value) -> tuple[Value, Value, list[Any]]:
+            return (of_sum := before(of_hidden, hidden)), of_sum, [0]
+
+        return [hidden], backward
+
+    return cell
+
+
+def _sigmoid(x: Value) -> Value:
+    return by_rule(aten.sigmoid.default, x.shape, x)
+
+
+def _tanh(x: Value) -> Value:
+    return pointwise(aten.tanh.default, x)
+
+
+def _before_sigmoid(gradient: Value, result: Value) -> Value:
+    return by_rule(aten.sigmoid_backward.default, result.shape, gradient, result)
+
+
+def _before_tanh(gradient: Value, result: Value) -> Value:
+    return by_rule(aten.tanh_backward.default, result.shape, gradient, result)
+
+
+def _before_relu(gradient: Value, result: Value) -> Value:
+    return by_rule(aten.threshold_backward.default, result.shape, gradient, result, 0)
+
+
+CELLS: dict[Any, Callable[[Value, Value, list[Value]], Step]] = {
+    torch.lstm: _lstm,
+    torch.gru: _gru,
+    torch.rnn_tanh: _plain(_tanh, _before_tanh),
+    torch.rnn_relu: _plain(lambda x: clamp(x, 0, None), _before_relu),
+}
