@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from fedet.device import Device, Limits
     from fedet.privacy import LocalDP, SecAgg, central_dp
     from fedet.program import Program, load
-    from fedet.runtime import EvalResult, FitResult, Trainer, metric_on
+    from fedet.runtime import EvalResult, FitResult, RecordDP, Trainer, metric_on
     from fedet.server import (
         BestModel,
         Failure,
@@ -49,6 +49,7 @@ _HOMES = {
     "load": "program",
     "EvalResult": "runtime",
     "FitResult": "runtime",
+    "RecordDP": "runtime",
     "Trainer": "runtime",
     "metric_on": "runtime",
     "Device": "device",
@@ -89,6 +90,7 @@ __all__ = [
     "NonFiniteError",
     "Program",
     "ProgramError",
+    "RecordDP",
     "RoundRecord",
     "RunResult",
     "SavedRun",

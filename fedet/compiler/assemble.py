@@ -126,6 +126,7 @@ def _describe(
         rounding=facts.rounding,
         loss_only=task.recompute,
         counts_tokens=task.counts_tokens,
+        per_example="rows" if task.per_example else None,
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
         noise=_noise(training, task.batch_size),

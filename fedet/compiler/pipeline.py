@@ -15,6 +15,7 @@ from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
 from fedet.compiler.lengths import at_each_length, vary_lengths, warn_if_padding_counts
+from fedet.compiler.mixing import require_separate_rows
 from fedet.compiler.problems import Problems
 from fedet.compiler.progress import Progress
 from fedet.compiler.scoring import reports_accuracy
@@ -50,6 +51,7 @@ def export(
     lengths: Iterable[int] | None = None,
     pad: Mapping[str, float] | None = None,
     weight_by: str = "rows",
+    per_example: bool = False,
     progress: bool = True,
 ) -> Program:
     """Compile ``loss(model(x), y)`` and its gradients into a program, and check it against eager.
@@ -75,6 +77,7 @@ def export(
             -100 for labels, which PyTorch's losses ignore, and 0 for all else.
         weight_by: What a batch counts for in a mean loss or an accumulated step: its ``"rows"``,
             or its ``"tokens"``, which are the targets that its cross-entropy does not ignore.
+        per_example: Also compile the clipping of each example's gradient, for `RecordDP`.
         progress: Whether a long export says on standard error what it is doing.
 
     Raises:
@@ -92,12 +95,15 @@ def export(
         raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
+    task.per_example = flag("per_example", per_example)
     vary_lengths(task, lengths, pad)
     weights = sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
     report = Progress(weights, shown=flag("progress", progress))
 
     report.stage("running the model in PyTorch")
     facts = dry_run(task)
+    if task.per_example:
+        require_separate_rows(task, facts)
     warn_if_padding_counts(task)
     if rounding := frozen.set_aside(task, facts.buffers, quantize=quantize is not None):
         report.say(f"with int8 weights {rounding}")

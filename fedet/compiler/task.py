@@ -48,6 +48,7 @@ class Task:
     has_loss = True
     recompute = False
     counts_tokens = False
+    per_example = False
 
     def __init__(
         self,

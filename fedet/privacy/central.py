@@ -12,10 +12,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import GaussianPrivacyEvent, Grid, PrivacyConfig, PrivacySpent
 from flwr.serverapp import strategy as stock
 
+from fedet import accounting
+from fedet.accounting import Ledger, Release
 from fedet.checks import flag, real, require_positive, whole
 from fedet.errors import ConfigError
-from fedet.privacy import accounting
-from fedet.privacy.accounting import Ledger, Release
 from fedet.wire.flower import differential_privacy
 
 _AVERAGING = (

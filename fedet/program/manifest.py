@@ -123,6 +123,8 @@ class Manifest:
     """Whether training and evaluation leave out the model's outputs. Prediction has them."""
     counts_tokens: bool = False
     """Whether training and evaluation return, after the outputs, how many targets the loss has."""
+    per_example: str | None = None
+    """How DP-SGD clips, if the model allows it: ``"compiled"``, or ``"rows"`` for one at a time."""
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -205,7 +207,8 @@ _RECORDS = {
 }
 
 
-_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "columns", "lengths", "pad"}
+_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "per_example"}
+_SINCE_FORMAT_2 |= {"columns", "lengths", "pad"}
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

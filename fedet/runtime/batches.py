@@ -77,10 +77,11 @@ class Batches:
             by_steps = number in (options.steps, options.max_steps)
             self.skipped += self._used < count and not options.drop_last and not by_steps
 
-    def read(self, rows: np.ndarray) -> Iterator[Batch]:
+    def read(self, rows: np.ndarray, size: int | None = None) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
-        for start in range(0, len(rows), self._size):
-            x, y = self._source.take(rows[start : start + self._size])
+        size = size or self._size
+        for start in range(0, len(rows), size):
+            x, y = self._source.take(rows[start : start + size])
             arrays, count = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
             position = self._manifest.position(arrays, count)
             yield Batch(arrays, draw(self._manifest.noise, position, self._noise), count)

@@ -1,5 +1,6 @@
 """The training loop: batches to gradients, gradients through transforms, and a step."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from fedet.program import Manifest
 from fedet.runtime import bindings
 from fedet.runtime.batches import Batch, Batches
 from fedet.runtime.options import FitOptions
+from fedet.runtime.private import PoissonBatches
 from fedet.runtime.results import FitResult
 from fedet.runtime.session import Session
 from fedet.runtime.state import checked_state
@@ -37,17 +39,25 @@ def train(
             mean = mean_gradients(session, used, names, sum(batch.rows for batch in used))
             return {name: gradient.copy() for name, gradient in mean.gradients.items()}
 
-    seen = np.zeros(batches.examples, dtype=bool)
+    def plain(rows: np.ndarray) -> tuple[Mean, Callable[[Weights], Tensors]]:
+        used, buffers = (list(batches.read(rows)), session.buffers()) if may_repeat else ([], {})
+        mean = mean_gradients(session, used or batches.read(rows), names, len(rows))
+        return mean, functools.partial(gradients_at, used, buffers)
+
+    def noised(rows: np.ndarray) -> tuple[Mean, Callable[[Weights], Tensors]]:
+        """A transform may put all that it sees into the weights, so it sees nothing else."""
+        assert private
+        return Mean(math.nan, private.noised_mean(session, rows, names), 1), _no_second_look
+
+    private = batches if isinstance(batches, PoissonBatches) else None
+    seen = np.full(batches.examples, bool(private))
     total, count = 0.0, 0
     rates: list[float] = []
     for number, rows in enumerate(batches):
         if number and options.should_stop and options.should_stop():
             break
-        used, buffers = (list(batches.read(rows)), session.buffers()) if may_repeat else ([], {})
-        read = used or batches.read(rows)
-        loss, gradients, weight = mean_gradients(session, read, names, len(rows))
+        (loss, gradients, weight), repeat = noised(rows) if private else plain(rows)
         rates.append(optimizer.lr_at(number, batches.total))
-        repeat = functools.partial(gradients_at, used, buffers)
         step = optim.Step(number, batches.total, rates[-1], loss, weights, repeat)
         transforms.update(gradients, state, step)
         if session.state is not live:
@@ -65,6 +75,14 @@ def train(
         stopped_early=len(rates) < batches.total,
         summed_lr=math.fsum(rates),
         effective_lr=optimizer.effective_lr(rates),
+        spent=dataclasses.replace(private.spending, steps=len(rates)) if private else None,
+    )
+
+
+def _no_second_look(weights: Weights) -> Tensors:
+    raise ConfigError(
+        "A transform cannot call step.gradients_at under record_dp, since ε covers one noised "
+        "gradient a step. Use a transform that needs no more."
     )
 
 

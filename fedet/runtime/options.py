@@ -11,6 +11,7 @@ from fedet.errors import ConfigError
 from fedet.optim.base import Chain, TransformLike, Weights
 from fedet.optim.schedules import DECAYS, Schedule, WarmupThenDecay
 from fedet.program import Manifest
+from fedet.runtime.record_dp import RecordDP
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -38,6 +39,7 @@ class FitOptions:
     drop_last: bool = False
     seed: int = 0
 
+    record_dp: RecordDP | None = None
     transform: TransformLike | None = None
     proximal_mu: float = 0.0
     proximal_exclude: Collection[str] = ()
@@ -64,6 +66,8 @@ class FitOptions:
         flag("drop_last", self.drop_last)
         if not (self.should_stop is None or callable(self.should_stop)):
             raise ConfigError(f"should_stop must be a function, not {self.should_stop!r}.")
+        if not isinstance(self.record_dp, RecordDP | None):
+            raise ConfigError(f"record_dp must be a fedet.RecordDP, not {self.record_dp!r:.80}.")
         exclude = self.proximal_exclude
         if isinstance(exclude, str) or not isinstance(exclude, Collection):
             raise ConfigError(f"proximal_exclude must hold names, not be {exclude!r}.")

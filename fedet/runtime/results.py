@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from fedet.runtime.record_dp import Spending
+
 
 @dataclass(frozen=True)
 class FitResult:
     loss: float
-    """The mean over all steps, weighted by examples or, if the program says so, by tokens."""
+    """The mean over all steps, weighted by examples or, if the program says so, by tokens. Under
+    ``record_dp`` it is NaN, since no noise protects it."""
     num_examples: int
-    """The distinct examples that were used."""
+    """The distinct examples that were used. Under ``record_dp``, all that could be drawn."""
     steps: int
     skipped: int = 0
     """Last batches that were too short for the program, over all epochs."""
@@ -19,6 +22,13 @@ class FitResult:
     effective_lr: float | None = field(default=None, compare=False)
     """How far these steps of SGD, momentum included, move a weight whose gradient is always 1.
     FedNova divides an update by it. It is None under Adam."""
+    spent: Spending | None = None
+    """The noised steps that were taken, under ``record_dp``."""
+
+    @property
+    def epsilon(self) -> float | None:
+        """The ε of this call alone, under ``record_dp``. It is worked out when first read."""
+        return None if self.spent is None else self.spent.epsilon
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from fedet.runtime import bindings, inference, loop
 from fedet.runtime.batches import Batch, Batches, rows_taken
 from fedet.runtime.metrics import Metric
 from fedet.runtime.options import FitOptions, takes
+from fedet.runtime.private import PoissonBatches
+from fedet.runtime.record_dp import Spending
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
 from fedet.runtime.state import checked_state, require_finite
@@ -125,6 +127,8 @@ class Trainer:
             batch_size: Up to the exported size, which is the default.
             accumulate: The batches in a step, weighted by rows. An epoch's last may have fewer.
             seed: Decides the order of the examples and the dropout masks.
+            record_dp: Train with DP-SGD, whose noised gradient is what the transforms get. Its
+                batches are secret Poisson samples, whatever ``seed`` and ``shuffle`` say.
             transform: From `fedet.optim`, or a function of ``(gradients, step)``.
             proximal_mu: The strength of FedProx's pull to the weights that ``fit`` starts with.
                 The reported loss leaves the term out.
@@ -141,11 +145,20 @@ class Trainer:
             message = f"epochs={checked.epochs} is ignored, because steps={checked.steps} is set."
             warnings.warn(message, FedetWarning, stacklevel=2)
         with self._reading(data) as source, bindings.thread_pool():
-            batches = Batches(source, self._manifest, checked)
+            kind = PoissonBatches if checked.record_dp else Batches
+            batches = kind(source, self._manifest, checked)
             with self._all_or_nothing() as start:
                 result = loop.train(self._session, self._manifest, batches, checked, start)
         batches.warn_of_skipped()
         return result
+
+    def spending(self, data: Any, **options: Any) -> Spending:
+        """What `fit` would spend with the same arguments, or less if ``should_stop`` ends it."""
+        checked = FitOptions(**options)
+        if checked.record_dp is None:
+            raise ConfigError("spending needs the record_dp= that fit will get.")
+        with self._reading(data) as source:
+            return PoissonBatches(source, self._manifest, checked).spending
 
     def gradients(
         self,

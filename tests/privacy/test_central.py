@@ -11,8 +11,8 @@ from flwr import serverapp
 from flwr.serverapp import strategy as message
 
 import fedet
+from fedet.accounting import Ledger, Release
 from fedet.algorithms import Scaffold
-from fedet.privacy.accounting import Ledger, Release
 from fedet.simulation.grid import LocalGrid
 from tests import fleet
 from tests.privacy.support import pushing, wide

@@ -5,7 +5,7 @@ import sys
 import dp_accounting
 import pytest
 
-from fedet.privacy.accounting import Ledger, Release, noise_for
+from fedet.accounting import Ledger, Release, noise_for
 
 
 def reference(*series):
@@ -56,7 +56,7 @@ def test_a_ledger_goes_through_json_and_refuses_a_newer_one():
 
 def test_keeping_a_ledger_imports_no_accountant():
     code = (
-        "import sys; from fedet.privacy.accounting import Ledger, Release;"
+        "import sys; from fedet.accounting import Ledger, Release;"
         "Ledger().plus(Release(1.0)).state_dict(); sys.exit('dp_accounting' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -1,0 +1,56 @@
+"""Random numbers that nobody can repeat or predict: AES-256's key stream, under the OS's key."""
+
+import math
+import os
+
+import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+_CHUNK = 2**15
+"""The values made at a time, so that the work stays in the cache."""
+_ZEROS = memoryview(bytes(4 * _CHUNK))
+_COARSE = 2**20
+"""A word below this decides a value in the Gaussian's tail, where 32 bits are too few."""
+
+
+class Entropy:
+    """One stream, with a fresh key from `os.urandom`."""
+
+    def __init__(self) -> None:
+        self._cipher = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
+
+    def sample(self, count: int, size: int) -> np.ndarray:
+        """Those of ``count`` rows that are drawn, each by itself and with chance ``size / count``.
+
+        The chance is rounded down to a multiple of 2^-64.
+        """
+        if size >= count:
+            return np.arange(count)
+        limit, step = np.uint64((size << 64) // count), _CHUNK // 2
+        parts = (
+            start + np.flatnonzero(self._words(min(step, count - start), np.uint64) < limit)
+            for start in range(0, count, step)
+        )
+        return np.concatenate([*parts])
+
+    def add_noise(self, array: np.ndarray, deviation: float) -> None:
+        """Add Gaussian noise to a contiguous float32 array, by Box and Muller's method."""
+        flat = array.reshape(-1)
+        for start in range(0, flat.size, _CHUNK):
+            part = flat[start : start + _CHUNK]
+            half = (part.size + 1) // 2
+            words = self._words(2 * half, np.uint32)
+            radius, angle = (words >> 1).view(np.int32).astype(np.float32).reshape(2, half)
+            tail = np.flatnonzero(words[:half] < _COARSE)
+            radius[tail] += (self._words(tail.size, np.uint32) + 0.5) / 2**32
+            radius *= 2.0**-31
+            np.log(radius, out=radius)
+            radius *= -2
+            np.sqrt(radius, out=radius)
+            radius *= deviation
+            angle *= 2 * math.pi / 2**31
+            part[:half] += radius * np.cos(angle)
+            part[half:] += (radius * np.sin(angle))[: part.size - half]
+
+    def _words(self, count: int, dtype: type[np.unsignedinteger]) -> np.ndarray:
+        return np.frombuffer(self._cipher.update(_ZEROS[: count * dtype().itemsize]), dtype)
