@@ -26,7 +26,7 @@ class _Steps(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kind: Any, back: bool, *tensors: Any) -> Any:
-        recorder = current_mode()
+        recorder: Any = current_mode()
         terms, weight, bias, projection, *state = (_read(recorder, t) for t in tensors)
         ctx.set_materialize_grads(False)
         ctx.weight, ctx.projection, ctx.steps, outputs = weight, projection, {}, {}
@@ -44,8 +44,8 @@ class _Steps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
-        recorder, dtype = current_mode(), ctx.weight.dtype
-        steps, _, batch = ctx.shapes[0]
+        recorder: Any = current_mode()
+        (steps, _, batch), dtype = ctx.shapes[0], ctx.weight.dtype
 
         def tensor(value: Value, *shape: Any) -> Tensor:
             recorder.bind(result := torch.empty(shape, dtype=dtype), value)
@@ -57,8 +57,9 @@ class _Steps(torch.autograd.Function):
             return tensor(stacked, steps, stacked.shape[1], batch).transpose(0, 1).flatten(1)
 
         zeros = recorder.read(torch.zeros(ctx.shapes[4], dtype=dtype))
-        outputs, *state = (_read(recorder, gradient) or 0 for gradient in given)
-        outputs, state[0] = _unstacked(outputs) if outputs else [0] * steps, state[0] or zeros
+        outputs = _unstacked(recorder.read(given[0])) if given[0] is not None else [0] * steps
+        state: list[Any] = [_read(recorder, gradient) or 0 for gradient in given[1:]]
+        state[0] = state[0] or zeros
         of_outputs, of_products, of_terms = {}, {}, {}
         for t, (_, _, backward) in reversed(ctx.steps.items()):
             of_outputs[t] = state[0] = outputs[t] + state[0]

@@ -1,0 +1,167 @@
+"""Programs that take several lengths, ragged data, and losses that are weighted by tokens."""
+
+import datasets
+import numpy as np
+import pandas
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+import fedet
+from tests import fleet
+from tests.compiler.language import Model, next_token, tokens, trained
+
+LENGTHS = [4, 8, 12]
+ROWS = [tokens(1, n, seed=n, vocabulary=40)[0][0].tolist() for n in (3, 2, 9, 5, 6, 8, 12)]
+
+
+def padded(rows, length=0):
+    """`(x, y)`, as a collator makes them."""
+    rows = [*map(torch.tensor, rows), torch.zeros(length, dtype=torch.long)]
+    return tuple(pad_sequence(rows, True, value)[:-1] for value in (0, -100))
+
+
+class Causal(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(40, 6), nn.Linear(6, 40)
+        self.layer = nn.Conv1d(6, 6, 3) if kind is nn.Conv1d else kind(6, 6, batch_first=True)
+
+    def forward(self, x):
+        x = self.embedding(x)
+        is_convolution = isinstance(self.layer, nn.Conv1d)
+        return self.head(self.layer(F.pad(x.mT, (2, 0))).mT if is_convolution else self.layer(x)[0])
+
+
+def export(model, **options):
+    return fedet.export(model, next_token, tokens(2, 8, vocabulary=40), lengths=LENGTHS, **options)
+
+
+@pytest.fixture(scope="module")
+def program():
+    return export(Causal(nn.GRU), weight_by="tokens")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: Model(blocks=1, vocabulary=40), lambda: Causal(nn.LSTM), lambda: Causal(nn.Conv1d)],
+    ids=["transformer", "lstm", "convolution"],
+)
+def test_ragged_examples_train_as_in_pytorch(build):
+    trainer = fedet.Trainer(export(build()))
+    trainer.fit((ROWS, ROWS), lr=0.1, shuffle=False)
+    batches = [padded(ROWS[i : i + 2]) for i in range(0, len(ROWS), 2)]
+    fleet.assert_close(trainer.state_dict(), trained(build(), next_token, batches, 0.1))
+
+
+def test_a_batch_is_padded_to_the_smallest_length_that_fits(program):
+    trainer = fedet.Trainer(program)
+    for rows, length in ((ROWS[:2], 4), (ROWS[4:6], 8), (ROWS[2:3], 12)):
+        trainer.forward_backward(rows, rows)
+        assert [output.shape for output in trainer.outputs] == [(), (len(rows), length, 40)]
+
+
+def test_dropout_works_at_each_length_with_one_row():
+    model, example = Model(blocks=1, dropout=0.5, vocabulary=40), tokens(1, 8, vocabulary=40)
+    trainer = fedet.Trainer(fedet.export(model, next_token, example, lengths=[3, 12]))
+    for row in (ROWS[0], ROWS[6]):
+        assert trainer.forward_backward([row], [row]) != trainer.forward_backward([row], [row])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (ROWS, ROWS),
+        padded(ROWS),
+        [(torch.tensor(row), np.array(row)) for row in ROWS],
+        pandas.DataFrame({"ids": ROWS, "labels": ROWS}),
+        datasets.Dataset.from_dict({"ids": ROWS, "labels": ROWS}),
+    ],
+    ids=["lists", "padded", "items", "pandas", "huggingface"],
+)
+def test_the_loss_by_tokens_is_that_of_all_targets_at_once(program, data):
+    x, y = padded(ROWS)
+    score = fedet.Trainer(program).evaluate(data)
+    assert score.loss == pytest.approx(next_token(Causal(nn.GRU)(x), y).item(), rel=1e-6)
+    assert (score.num_examples, score.num_tokens) == (7, sum(map(len, ROWS)) - 7)
+
+
+def test_accumulated_batches_are_weighted_by_tokens(program):
+    trainer = fedet.Trainer(program)
+    trainer.fit((ROWS, ROWS), lr=0.5, accumulate=4)
+    fleet.assert_close(
+        trainer.state_dict(), trained(Causal(nn.GRU), next_token, [padded(ROWS)], 0.5)
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_federations_loss_is_weighted_by_tokens_too(program, workers):
+    parts = [(ROWS[:2], ROWS[:2]), (ROWS[2:], ROWS[2:])]
+    options = {"client_tests": parts, "test": (ROWS, ROWS), "workers": workers, "progress": False}
+    (record,) = fedet.simulate(program, parts, rounds=1, **options).history
+    assert record.participants == (0, 1)
+    assert record.client_loss == pytest.approx(record.loss, rel=1e-6)
+
+
+def test_predictions_and_a_metrics_targets_are_padded_to_the_longest(program):
+    x, y = padded(ROWS)
+    trainer, expected = fedet.Trainer(program), Causal(nn.GRU)(x).detach().numpy()
+    np.testing.assert_allclose(trainer.predict(ROWS)[y >= 0], expected[y >= 0], atol=1e-5)
+    metrics = {"sum": lambda scores, y: scores[y >= 0].sum()}
+    total = trainer.evaluate((ROWS, ROWS), metrics=metrics).metrics["sum"]
+    assert total == pytest.approx(expected[y >= 0].sum(), abs=1e-3)
+
+
+def test_an_example_that_is_too_long_is_refused(program):
+    rows = [*ROWS, [1] * 13]
+    with pytest.raises(fedet.DataError, match=r"length 13, which is too long.* up to 12"):
+        fedet.Trainer(program).fit((rows, rows))
+
+
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(40, 3)
+
+    def forward(self, ids, mask):
+        shown = ((ids != 39) * mask)[..., None]
+        return (self.embedding(ids) * shown).sum(1) / shown.sum(1)
+
+
+def test_pad_values_can_be_set_and_padding_that_counts_is_warned_of(recwarn):
+    model, ids = Pooled(), tokens(2, 8, vocabulary=39)[0]
+    example = {"ids": ids, "mask": torch.ones_like(ids)}, torch.tensor([0, 2])
+    options = {"loss": nn.CrossEntropyLoss(), "example": example, "lengths": [8]}
+    program = fedet.export(model, **options, pad={"ids": 39, "x.mask": 1})
+    assert not [w for w in recwarn if w.category is fedet.FedetWarning]
+    x = {"ids": ROWS[:2], "mask": [[1] * len(row) for row in ROWS[:2]]}
+    expected = [model.embedding(torch.tensor(row)).mean(0).detach() for row in ROWS[:2]]
+    np.testing.assert_allclose(fedet.Trainer(program).predict(x), expected, atol=1e-6)
+    with pytest.warns(fedet.FedetWarning, match="Padding with .* changes the example's loss"):
+        fedet.export(model, **options, pad={"mask": 1})
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"lengths": 8}, "must be a list"),
+        ({"lengths": []}, "takes 1 to 32"),
+        ({"lengths": range(1, 100)}, "takes 1 to 32"),
+        ({"lengths": [0, 8]}, "Each of lengths"),
+        ({"pad": {"x": 0}}, "no effect without lengths"),
+        ({"lengths": [8], "pad": {"z": 0}}, r"some of \['x', 'y'\]"),
+        ({"weight_by": "words"}, "'rows' or 'tokens'"),
+    ],
+)
+def test_bad_options_are_refused(options, words):
+    with pytest.raises(fedet.ConfigError, match=words):
+        fedet.export(Causal(nn.GRU), next_token, tokens(2, 8, vocabulary=40), **options)
+
+
+def test_only_a_mean_cross_entropy_has_tokens():
+    example = torch.randn(2, 4), torch.randn(2, 4)
+    with pytest.raises(fedet.ExportError, match="one mean cross_entropy"):
+        fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, weight_by="tokens")
