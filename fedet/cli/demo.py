@@ -85,7 +85,7 @@ def demo(
     typer.echo(f"Uploaded by the clients: {uploaded:,} bytes")
 
     weights, pte = output / f"{dataset}.safetensors", output / f"{dataset}.pte"
-    write_atomic(pte, program.to_bytes())
+    program.save(pte)
     write_atomic(weights, safetensors.numpy.save(result.state_dict))
     typer.echo(f"Saved the trained model's weights to {weights}, and its program to {pte}")
 

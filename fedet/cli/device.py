@@ -15,7 +15,7 @@ import fedet
 from fedet.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fedet.device.inventory import HeldProgram
+    from fedet.device.inventory import HeldBase, HeldProgram
     from fedet.device.rounds import LoggedRound
 
 device_app = typer.Typer(no_args_is_help=True, help="Look after a device's folder.")
@@ -42,17 +42,18 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
     """Show what a device holds, and its last rounds. Nothing is changed."""
-    from fedet.device.inventory import held_programs
+    from fedet.device.inventory import held_bases, held_programs
 
     target = _device(folder, device)
     held, logged = held_programs(target), target.rounds.read()
-    last = logged[-rounds:] if rounds else []
+    bases, last = held_bases(target), logged[-rounds:] if rounds else []
     if as_json:
-        found = {"folder": str(target.folder), "programs": held, "rounds": last}
+        found = {"folder": str(target.folder), "programs": held, "bases": bases, "rounds": last}
         print(json.dumps(found, default=dataclasses.asdict, indent=2))
         return
-    print(f"{target.folder} holds {_total(held)}.")
+    print(f"{target.folder} holds {_total(held, bases)}.")
     _print_table(("PROGRAM", "STATUS", "LAST USED", "HOLDS"), map(_program_row, held))
+    _print_table(("BASE", "STATUS", "SIZE", "NEEDED BY"), map(_base_row, bases))
     _print_table(
         ("TIME", "PROGRAM", "ROUND", "STAGE", "EXAMPLES", "LOSS", "STEPS", "SECONDS", "OUTCOME"),
         map(_round_row, last),
@@ -86,8 +87,16 @@ def prune(
         for name, loss in _LOSSES.items():
             if name in each.sizes:
                 print(f"  {loss.format(decimal(each.sizes[name]))}")
-    if yes or (sys.stdin.isatty() and typer.confirm(f"\nRemove {_total(retired)} for good?")):
-        print(f"\nRemoved {_total(inventory.prune(target, retired))}.")
+    bases = inventory.bases_only_of(target, retired)
+    for base in bases:
+        print(
+            f"The base {base.digest[:12]} ({decimal(base.size)}) would go too, since no other "
+            "program needs it. A server can send it again."
+        )
+    question = f"\nRemove {_total(retired, bases)} for good?"
+    if yes or (sys.stdin.isatty() and typer.confirm(question)):
+        removed, left = inventory.prune(target, retired), target.programs.cached.bases.digests()
+        print(f"\nRemoved {_total(removed, [base for base in bases if base.digest not in left])}.")
     else:
         print("\nNothing was removed. To remove them, add --yes.")
 
@@ -103,6 +112,11 @@ def _program_row(program: "HeldProgram") -> list[str]:
     holds = ", ".join(f"{name} {decimal(size)}" for name, size in program.sizes.items())
     standing = ", ".join(program.kept_because) or "retired"
     return [program.digest[:12], standing, _moment(program.last_used), holds]
+
+
+def _base_row(base: "HeldBase") -> list[str]:
+    users = ", ".join(digest[:12] for digest in base.programs)
+    return [base.digest[:12], base.kind, decimal(base.size), users or "nothing"]
 
 
 def _round_row(entry: "LoggedRound") -> list[object]:
@@ -129,8 +143,9 @@ def _printable(cell: object) -> str:
     return "".join(char if char.isprintable() else " " for char in text)
 
 
-def _total(programs: Sequence["HeldProgram"]) -> str:
+def _total(programs: Sequence["HeldProgram"], bases: Sequence["HeldBase"]) -> str:
     size = sum(sum(program.sizes.values()) for program in programs)
+    size += sum(base.size for base in bases)
     return f"{len(programs)} program(s) in {decimal(size)}"
 
 

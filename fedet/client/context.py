@@ -31,6 +31,7 @@ class NodeContext:
         device: The device that the node config names, if any.
         config: Under `client_app`, the request's config.
         program: Under `client_app`, the files of a program that came with the request.
+        piece: Under `client_app`, the piece of a base, if the message brings one.
         received: What the server half of an algorithm sent.
         is_own_app: Whether `client_app` is answering, which protects all that a client returns.
         has_mods: Whether mods of the user's see the message.
@@ -42,6 +43,7 @@ class NodeContext:
     device: Device | None = None
     config: Config = field(default_factory=dict)
     program: Tensors | None = None
+    piece: delivery.Piece | None = None
     received: Tensors = field(default_factory=dict)
     is_own_app: bool = False
     has_mods: bool = False
@@ -72,6 +74,7 @@ def answering(message: Message, context: Context, *, has_mods: bool) -> Iterator
     """
     node = NodeContext.of(context)
     node.program, node.received = delivery.detach(message.content), algorithm.read(message.content)
+    node.piece = delivery.detach_piece(message.content)
     message.content.pop(algorithm.RECORD, None)
     node.config = messages.read_config(message.content)
     node.is_own_app, node.has_mods = True, has_mods

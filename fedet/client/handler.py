@@ -58,6 +58,9 @@ class Handler:
         self._details: Details | None = None
 
     def answer(self, message: Message) -> Message:
+        if self._node.piece is not None:
+            _ = self._client  # It takes the piece for its device, and raises what it wants next.
+            raise ConfigError("A piece of a base came, but this client has a program of its own.")
         if message.metadata.message_type != MessageType.TRAIN:
             reply = self._through_mods(message)
         elif is_secure(message):

@@ -21,7 +21,7 @@ from rich.filesize import decimal
 from fedet.data import load_arrays
 from fedet.data.batch import conform, source_for
 from fedet.data.source import Source, Subset, leaves
-from fedet.device import programs, readiness, sensors
+from fedet.device import inventory, readiness, sensors
 from fedet.device.folder import Device
 from fedet.device.limits import Limits, admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
@@ -131,10 +131,11 @@ class Doctor:
             raise StateError(" ".join(problems))
         for folder in (device.programs.installed, device.programs.cached):
             for digest in folder.digests():
-                if folder.get(digest) is None:
+                if folder.own_part(digest) is None:
                     _note(
                         f"{digest[:12]} in {folder.path} is damaged; a server must send it again."
                     )
+        _check_bases(device)
         return f"{len(keys)} stored file(s), and none that stops a round."
 
     def _disk(self) -> str:
@@ -147,9 +148,7 @@ class Doctor:
             state = program.manifest_of(self._method).state
             # The model, its residual, and one file that is being replaced.
             needed = 3 * sum(np.dtype(t.dtype).itemsize * math.prod(t.shape) for t in state)
-            if _given(self._device).programs.find(program.digest) is None:
-                _given(self._device).programs.require_room(programs.size(program))
-                needed += programs.size(program)
+            needed += _still_to_come(program, _given(self._device))
         if free < needed:
             raise ConfigError(
                 f"{existing} has {decimal(free)} free, and rounds need {decimal(needed)}. "
@@ -160,9 +159,9 @@ class Doctor:
     def _read_program(self) -> str:
         program = load_within(self._limits, _given(self._path), self._ptd)
         program.manifest_of(self._method)
-        admit(self._limits, program.digest, programs.size(program), program.working_memory)
+        admit(self._limits, program.digest, program.size, program.working_memory)
         self._program = program
-        return f"{decimal(programs.size(program))}, digest {program.digest}."
+        return f"{decimal(program.size)}, digest {program.digest}."
 
     def _load(self) -> str:
         program = _given(self._program)
@@ -208,6 +207,39 @@ class Doctor:
             f"The loss is {result.loss:.4g}, and an epoch takes about {epoch:.3g} s on "
             f"{bindings.thread_count()} thread(s)."
         )
+
+
+def _check_bases(device: Device) -> None:
+    """Each base is read whole, since a round trusts one that is unchanged since it was verified."""
+    held, programs = inventory.held_bases(device), device.programs
+    for folder in (programs.installed, programs.cached):
+        for digest in folder.digests():
+            spec = folder.base_of(digest)
+            if spec and not any(base.digest == spec.digest for base in held):
+                _note(f"{digest[:12]} in {folder.path} lacks its base; a server must send it.")
+    damaged = []
+    for base in held:
+        bases = (programs.installed if base.kind == "installed" else programs.cached).bases
+        if base.kind == "partial":
+            _note(f"{decimal(base.size)} of the base {base.digest[:12]} has come so far.")
+        elif not bases.is_sound(base.digest):
+            damaged.append(str(bases.whole(base.digest)))
+    if damaged:
+        raise StateError(
+            f"The base in {' and '.join(damaged)} is damaged. Delete it, and a server sends it "
+            "again; so does `fedet install`."
+        )
+
+
+def _still_to_come(program: Program, device: Device) -> int:
+    """The bytes that a delivery would add to the device's cache, which must have the room."""
+    folders, base = (device.programs.installed, device.programs.cached), program.base
+    of_base = max(folder.bases.size(base.digest) for folder in folders) if base else 0
+    has_own_part = any(folder.own_part(program.digest) for folder in folders)
+    if has_own_part and (base is None or of_base == base.size):
+        return 0
+    device.programs.require_room(program.size, base.digest if base else None)
+    return max(program.size - of_base, 0)
 
 
 def _runtime() -> str:

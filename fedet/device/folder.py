@@ -51,7 +51,7 @@ class Device:
         """Keep a program for good, so that no server has to send it."""
         program = program if isinstance(program, Program) else load_within(self.limits, program)
         self.programs.admit(program)
-        self.programs.installed.put(program)
+        self.programs.install(program)
         return program
 
     def latest_model(self, digest: str | None = None, *, threads: int | None = None) -> Trainer:

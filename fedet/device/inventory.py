@@ -29,6 +29,43 @@ class HeldProgram:
     kept_because: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class HeldBase:
+    """A file of frozen weights, which programs share.
+
+    Attributes:
+        digest: The base's digest.
+        kind: `installed`, `cached`, or `partial` while it is on its way to the cache.
+        size: The bytes that are here.
+        programs: The digests of the programs that need it.
+    """
+
+    digest: str
+    kind: str
+    size: int
+    programs: tuple[str, ...]
+
+
+def held_bases(device: Device) -> list[HeldBase]:
+    """The installed bases, and then those in the cache."""
+    installed, cached, held = device.programs.installed, device.programs.cached, []
+    for base, users in installed.base_users().items():
+        specs = {digest: cached.base_of(digest) for digest in cached.digests()}
+        users += [d for d, spec in specs.items() if spec and spec.digest == base and d not in users]
+        held.append(HeldBase(base, "installed", installed.bases.size(base), tuple(users)))
+    for base, users in cached.base_users().items():
+        kind = "cached" if cached.bases.whole(base).exists() else "partial"
+        held.append(HeldBase(base, kind, cached.bases.size(base), tuple(users)))
+    return held
+
+
+def bases_only_of(device: Device, programs: Collection[HeldProgram]) -> list[HeldBase]:
+    """The bases in the cache that `prune` would remove with `programs`."""
+    digests = {program.digest for program in programs}
+    cached = (base for base in held_bases(device) if base.kind != "installed")
+    return [base for base in cached if digests.issuperset(base.programs)]
+
+
 def held_programs(device: Device) -> list[HeldProgram]:
     """Each program that has a file or state on the device, from the most recently used."""
     try:
@@ -85,12 +122,13 @@ def retired(device: Device, prefixes: Collection[str] = ()) -> list[HeldProgram]
 def prune(device: Device, programs: Collection[HeldProgram]) -> list[HeldProgram]:
     """Remove the state and cached files of `programs`, and return those removed.
 
-    One that a round has used since it was listed stays.
+    One that a round has used since it was listed stays. A cached base goes with its last program.
     """
     removed = [program for program in retired(device) if program in programs]
     for program in removed:
         try:
             device.programs.cached.remove(program.digest)
+            device.programs.cached.remove_unused_bases()
             device.state.remove(program.digest, KINDS)
         except OSError as error:
             raise StateError(

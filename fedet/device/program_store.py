@@ -23,7 +23,7 @@ class ProgramStore:
 
     def __init__(self, folder: Path, limits: Callable[[], Limits], state: DiskStore) -> None:
         self.installed = ProgramFolder(folder / "installed")
-        self.cached = ProgramFolder(folder / "cache")
+        self.cached = ProgramFolder(folder / "cache", self.installed.bases)
         self._limits, self._state = limits, state
 
     def __contains__(self, digest: str) -> bool:
@@ -32,7 +32,7 @@ class ProgramStore:
 
     def admit(self, program: Program) -> None:
         """Raise a `DeclinedError` unless the limits allow this program."""
-        admit(self._limits(), program.digest, programs.size(program), program.working_memory)
+        admit(self._limits(), program.digest, program.size, program.working_memory)
 
     def find(self, digest: str) -> Program | None:
         """Read and verify a program. It is None if it is absent or damaged."""
@@ -52,8 +52,20 @@ class ProgramStore:
             )
         return program
 
-    def require_room(self, size: int) -> None:
-        """Raise a `DeclinedError` unless the cache may hold a program of `size` bytes."""
+    def install(self, program: Program) -> None:
+        """Keep a program for good. Cached programs on the same base then share this copy of it."""
+        self.installed.put(program)
+        if program.base:
+            with contextlib.suppress(OSError):
+                self.cached.bases.remove(program.base.digest)
+
+    def require_room(self, size: int, base: str | None = None) -> None:
+        """Raise a `DeclinedError` unless the cache may hold a program of `size` bytes.
+
+        Args:
+            base: The digest of its base, which takes no room if it is installed.
+        """
+        size -= self.installed.bases.size(base) if base else 0
         if size > (room := int(self._limits().max_cache_size)):
             raise DeclinedError(
                 f"The program has {size:,} bytes, and the device's max-cache-size is {room:,}. "
@@ -62,8 +74,28 @@ class ProgramStore:
 
     def cache(self, program: Program) -> None:
         """Keep a program until its room is needed."""
-        self.require_room(programs.size(program))
+        self.require_room(program.size, program.base.digest if program.base else None)
         self.cached.put(program)
+        self._make_room_for(program)
+
+    def receive_base(self, program: Program, start: int, data: bytes | memoryview) -> int:
+        """Take a piece of a cached program's base, and return how many bytes of it are here.
+
+        That is all of them only once the base has been verified. An empty piece starts the
+        download, or tells where it stands.
+        """
+        spec, bases = programs.base_spec(program), self.cached.bases
+        if spec is None:
+            raise ProgramError(f"A piece of a base came, but {program.digest[:12]} has no base.")
+        if not bases.partial(spec.digest).exists() and self.cached.find_base(spec):
+            return spec.size
+        self.require_room(program.size)
+        bases.begin(spec)
+        self.cached.touch(program.digest)
+        self._make_room_for(program)
+        return bases.append(spec, start, data)
+
+    def _make_room_for(self, program: Program) -> None:
         try:
             serving = self._state.latest()
         except FedetError:

@@ -114,6 +114,8 @@ class Node:
             _log.warning("%s: the server no longer waits for the reply.", label)
         elif delivery.wants_program(reply):
             _log.info("%s: asked for the program.", label)
+        elif (received := delivery.base_received(reply)) is not None:
+            _log.info("%s: has %.1f MB of the program's base.", label, received / 1e6)
         elif reply.has_error():
             _log.warning("%s: %s", label, reply.error.reason)
         else:

@@ -73,8 +73,12 @@ class Base:
         """All of it, a little at a time."""
         return (self.read(start, _PIECE) for start in range(0, self.size, _PIECE))
 
+    def has_changed(self) -> bool:
+        """Whether the bytes may differ from those that were verified."""
+        return False
+
     def require_unchanged(self) -> None:
-        """Raise if the bytes may differ from those that were verified."""
+        """Raise if it `has_changed`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Base.of_array, (self._data, self.digest)
@@ -111,8 +115,11 @@ class MappedBase(Base):
         count = max(min(count, self.size - start), 0)
         return os.pread(self._descriptor, count, self._offset + start)
 
+    def has_changed(self) -> bool:
+        return self._last_write() != self._written
+
     def require_unchanged(self) -> None:
-        if self._last_write() != self._written:
+        if self.has_changed():
             raise ProgramError(
                 f"{self._path} was written to while its frozen weights were in use. Load it again. "
                 "To replace such a file, use Program.save or mv."
@@ -137,9 +144,25 @@ class MappedBase(Base):
                 note.write_bytes(text)
 
 
-def base_path(folder: Path, spec: BaseSpec) -> Path:
+class AbsentBase(Base):
+    """Stands in for a base that is elsewhere, so that its program can be measured but not run."""
+
+    def __init__(self, spec: BaseSpec) -> None:
+        self.digest, self.size = spec.digest, spec.size
+
+    def tensors(self, spec: BaseSpec) -> list[np.ndarray]:
+        raise self._absence()
+
+    def read(self, start: int, count: int) -> bytes:
+        raise self._absence()
+
+    def _absence(self) -> ProgramError:
+        return ProgramError(f"The program's base {self.digest[:12]} is not here.")
+
+
+def base_path(folder: Path, digest: str) -> Path:
     """Where a base that is kept apart from its programs belongs."""
-    return folder / f"{spec.digest}.base"
+    return folder / f"{digest}.base"
 
 
 def note_of(path: Path) -> Path:

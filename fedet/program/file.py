@@ -193,7 +193,7 @@ def _base_in(file: bytes, spec: BaseSpec, own: int) -> Base:
 
 def _base_of(path: Path, spec: BaseSpec, own: int) -> Base:
     """The base in the program's file or, as a device keeps it, in one of its own beside that."""
-    if path.stat().st_size == own and (apart := base_path(path.parent, spec)).exists():
+    if path.stat().st_size == own and (apart := base_path(path.parent, spec.digest)).exists():
         return MappedBase(apart, spec.digest, 0, spec.size, trailer=None)
     return MappedBase(path, spec.digest, _start_of_base(own), spec.size, trailer=SEAL)
 

@@ -38,6 +38,7 @@ def as_program(program: ProgramLike) -> Program:
 def find(digest: str) -> Program | None:
     """The program with this digest, if it is loaded."""
     with _cache_lock:
+        _drop_changed()
         return next((each.source for each in _cache.values() if each.digest == digest), None)
 
 
@@ -45,6 +46,13 @@ def clear() -> None:
     """Drop every loaded program. One that is still in use is freed when its last user lets go."""
     with _cache_lock:
         _cache.clear()
+
+
+def _drop_changed() -> None:
+    """A program whose base was written to cannot run, so a sound copy must take its place."""
+    for key, loaded in list(_cache.items()):
+        if (base := loaded.source.base) and base.has_changed():
+            del _cache[key]
 
 
 class _SharedTrainer(Trainer):
@@ -100,6 +108,7 @@ class LoadedProgram:
             raise ConfigError(f"method is {method!r:.80}, but must be one of {program.methods}.")
         key = (program.digest, program.manifest_of(method).method)
         with bindings.thread_pool(threads), _cache_lock:
+            _drop_changed()
             loaded = _cache.pop(key) if key in _cache else cls(program, method)
             _cache[key] = loaded
             if len(_cache) > _KEPT:

@@ -82,7 +82,8 @@ def server_app(
         keep_best: The score by which to keep the best round's model, as `result.best`: `"loss"`,
             `"accuracy"`, or any other as `"max:NAME"` or `"min:NAME"`.
         min_clients: How many nodes to wait for before the first round.
-        timeout: The seconds to wait for those nodes, and for the replies to each request.
+        timeout: The seconds to wait for those nodes, and for the replies to each request. All
+            the pieces of a program's base count as one request.
         on_round: Called with each round's `RoundRecord`, whose `state_dict` is that round's model.
             If it returns True, the run ends there.
         method: The program's joint method, if it has several.

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 from fedet.algorithms import FedBuff
 from fedet.aliases import Tensors
 from fedet.errors import FedetError, NonFiniteError
+from fedet.server.delivery import Delivery
 from fedet.server.exchange import Exchange
 from fedet.server.fleet import wait_for_nodes
 from fedet.server.history import Failure, RoundRecord
@@ -48,6 +49,7 @@ class BufferedTraining:
         self._channel = self._timeline or run.fleet.open()
         self._tasks: dict[int, _Task] = {}  # By node, in the order in which they were made.
         self._models: dict[int, ArrayRecord] = {}  # By round, while a task has that model.
+        self._deliveries: dict[int, Delivery] = {}
         self._version = 0
 
     def train(self, number: int) -> RoundRecord:
@@ -142,7 +144,8 @@ class BufferedTraining:
         return None
 
     def _exchange(self) -> Exchange:
-        return Exchange(self._channel, "train", self._run.requests.program, self._run.plan.timeout)
+        program, timeout = self._run.requests.program, self._run.plan.timeout
+        return Exchange(self._channel, "train", program, timeout, self._deliveries)
 
     def _now(self) -> float:
         return 0.0 if self._timeline is None else self._timeline.now

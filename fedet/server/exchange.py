@@ -7,10 +7,11 @@ from flwr.app import Message, RecordDict
 
 from fedet.aliases import Stage
 from fedet.errors import FedetError
+from fedet.server.delivery import Delivery
 from fedet.server.fleet import Channel
 from fedet.server.history import Failure
 from fedet.wire import messages
-from fedet.wire.delivery import ProgramSender, wants_program
+from fedet.wire.delivery import ProgramSender
 
 T = TypeVar("T")
 
@@ -19,14 +20,22 @@ class Exchange:
     """Sends requests, sends the program after them where it is wanted, and counts the bytes.
 
     It keeps no reply, so that a caller who keeps none needs the memory of one.
+
+    Args:
+        deliveries: Those under way, by node, if the channel's requests outlast one exchange.
     """
 
     def __init__(
-        self, channel: Channel, stage: Stage, program: ProgramSender, timeout: float
+        self,
+        channel: Channel,
+        stage: Stage,
+        program: ProgramSender,
+        timeout: float,
+        deliveries: dict[int, Delivery] | None = None,
     ) -> None:
         self._channel, self._program, self._timeout = channel, program, timeout
         self._stage = stage
-        self._originals: dict[int, Message] = {}  # By node, while a request is being repeated.
+        self._deliveries = {} if deliveries is None else deliveries
         self._failures: list[Failure] = []
         self.bytes_down = self.bytes_up = 0
 
@@ -35,12 +44,12 @@ class Exchange:
         """The nodes that gave nothing usable, in order of id."""
         return tuple(sorted(self._failures, key=lambda failure: failure.client))
 
-    def send(self, requests: Sequence[Message]) -> None:
+    def send(self, requests: Sequence[Message], timeout: float | None = None) -> None:
         contents = {id(request.content): request.content for request in requests}
         sizes = {key: messages.size(content) for key, content in contents.items()}
         self.bytes_down += sum(sizes[id(request.content)] for request in requests)
         if requests:
-            self._channel.send(requests, self._timeout)
+            self._channel.send(requests, timeout or self._timeout)
 
     def receive(self, read: Callable[[Message, RecordDict], T]) -> Iterator[T | Failure]:
         """What `read` makes of each request and its reply, as they come.
@@ -50,13 +59,13 @@ class Exchange:
         while (answer := self._channel.receive()) is not None:
             request, reply = answer
             node = request.metadata.dst_node_id
-            if node in self._originals:
-                request = self._originals.pop(node)
-            elif reply is not None and wants_program(reply):
-                self._originals[node] = request
-                self.send([self._program.attached_to(request)])
-                continue
-            yield self._read(request, reply, read)
+            delivery = self._deliveries.pop(node, None)
+            delivery = delivery or Delivery(request, self._program, self._timeout)
+            if step := delivery.next(reply):
+                self._deliveries[node] = delivery
+                self.send([step[0]], step[1])
+            else:
+                yield self._read(delivery.request, delivery.outcome(reply), read)
 
     def _read(
         self, request: Message, reply: Message | None, read: Callable[[Message, RecordDict], T]

@@ -10,8 +10,10 @@ from flwr.app import Context, Message, MessageType
 
 from fedet.client import ExecuTorchClient, client_app
 from fedet.client.clock import SimulatedClock
+from fedet.client.programs import lending
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.mods import Protections
+from fedet.program.base import Base
 from fedet.simulation.clock import stamp
 from fedet.simulation.grid import App
 from fedet.wire import messages
@@ -20,10 +22,15 @@ from fedet.wire.config import RoundConfig, derive_seed
 
 @dataclass(frozen=True, kw_only=True)
 class Clients:
-    """All that a worker needs to answer for any client: a `client_fn` or an app, and their pace."""
+    """All that a worker needs to answer for any client: a `client_fn` or an app, and their pace.
+
+    Attributes:
+        base: The server's, for clients that run the program which it sends.
+    """
 
     client_fn: Callable[[Context], ExecuTorchClient] | None
     app: App | None
+    base: Base | None
     protections: Protections
     seed: int
     dropout_rates: np.ndarray | None
@@ -33,6 +40,7 @@ class Clients:
         client_fn: Any = self.client_fn
         app = self.app or client_app(client_fn, **self.protections._asdict())
 
+        @lending(self.base)
         def answer(message: Message, context: Context) -> Message:
             if self._drops_out(message, context.node_id):
                 return messages.error_reply(message, "The client dropped out.")

@@ -126,6 +126,7 @@ def simulate(
     clients = Clients(
         client_fn=client_fn,
         app=client_app,
+        base=program.base,
         protections=protections,
         seed=seed,
         dropout_rates=per_client("dropout_rates", dropout_rates, population, rates=True),

@@ -14,6 +14,7 @@ import fedet
 from fedet.algorithms import FedBuff, Scaffold
 from tests import fleet
 from tests.deployment.conftest import APP, EXAMPLE, FEDET
+from tests.device import based
 from tests.fleet import assert_close
 
 pytestmark = pytest.mark.slow
@@ -94,6 +95,36 @@ def test_a_stock_supernode_in_the_same_run(link):
     result = link.train(["files", "stock"], rounds=2)
     link.kill("stock")
     assert_close(result.state_dict, fleet.fedavg(fleet.mlp, [PARTS[0], extra], 2)[0])
+
+
+def test_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
+    first, second = (based.program(rank, vocabulary=300_000) for rank in (2, 4))
+    size, nodes = first.base.size, ["reader", "stock-reader"]
+    for node, text in zip(nodes, based.TEXTS, strict=True):
+        link.add(node, text)
+    link.start_own("reader")
+
+    # The owner's check comes after each piece is written, and holds the node there.
+    (device := link.folder / "reader" / "device").mkdir(exist_ok=True)
+    part = device / "cache" / f"{first.base.digest}.part"
+    (device / "device.toml").write_text(f"ready = 'if [ -s {part} ]; then sleep 25; fi'")
+    link.begin(["reader"], first)
+    link.wait_until(lambda: part.exists() and part.stat().st_size == 2**22)
+    link.kill("reader")
+    with pytest.raises(RuntimeError, match="Nothing was trained"):
+        link.outcome()
+    (device / "device.toml").unlink()
+
+    link.start_own("reader")
+    link.start_node("stock-reader", supernode=True, port=link.proxy)
+    result = link.train(nodes, first)
+    assert_close(result.state_dict, based.expected(first))
+    assert 0 < result.history[0].bytes_down - (2 * size - 2**22) < 2**20
+    result = link.train(nodes, second)
+    assert_close(result.state_dict, based.expected(second))
+    assert result.history[0].bytes_down < 2**20
+    for node in nodes:
+        link.kill(node)
 
 
 def test_a_stock_server(link):

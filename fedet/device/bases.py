@@ -1,0 +1,114 @@
+"""Folders of bases, each file named after its digest. A base may arrive a piece at a time."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from fedet.errors import DeclinedError, FedetError, ProgramError
+from fedet.program.base import Base, BaseSpec, MappedBase, base_path, note_of
+from fedet.storage import write_pieces
+
+_NAME = "[0-9a-f]" * 64
+
+
+class BaseFolder:
+    """The bases in one folder. One that is on its way has another name until it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def digests(self) -> set[str]:
+        """The bases here, whole or not."""
+        patterns = f"{_NAME}.base", f"{_NAME}.part"
+        return {path.stem for pattern in patterns for path in self.path.glob(pattern)}
+
+    def whole(self, digest: str) -> Path:
+        return base_path(self.path, digest)
+
+    def partial(self, digest: str) -> Path:
+        return self.whole(digest).with_suffix(".part")
+
+    def size(self, digest: str) -> int:
+        """The bytes that are here of a base."""
+        return _size(self.whole(digest)) + _size(self.partial(digest))
+
+    def get(self, spec: BaseSpec) -> Base | None:
+        """The base, or None if it is absent or damaged. One that cannot be read is an error."""
+        try:
+            return MappedBase(self.whole(spec.digest), spec.digest, 0, spec.size, trailer=None)
+        except ProgramError as error:
+            if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError | None):
+                return None
+            raise
+
+    def is_sound(self, digest: str) -> bool:
+        """Whether the file has its digest. This reads all of it, even if it was verified before."""
+        with contextlib.suppress(OSError), self.whole(digest).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == digest
+        return False
+
+    def put(self, base: Base, spec: BaseSpec) -> None:
+        if not self.is_sound(spec.digest):
+            write_pieces(self.whole(spec.digest), base.pieces())
+        with contextlib.suppress(OSError):
+            self.partial(spec.digest).unlink()
+        self.get(spec)  # It leaves the note, for readers who may not write here.
+
+    def begin(self, spec: BaseSpec) -> None:
+        """Start a download in the place of any damaged file, unless one is under way."""
+        if not (partial := self.partial(spec.digest)).exists():
+            try:
+                self.remove(spec.digest)
+                partial.touch()
+            except OSError as error:
+                raise _cannot_write(partial, error) from error
+
+    def append(self, spec: BaseSpec, start: int, data: bytes | memoryview) -> int:
+        """Add the piece at `start`, if it is the next. Returns the bytes that are then here.
+
+        With the last piece the base is verified. If it proves damaged, none of it stays.
+        """
+        partial = self.partial(spec.digest)
+        try:
+            with partial.open("ab") as file:
+                self._require_space(spec.size - file.tell())
+                if start == file.tell():
+                    file.write(data[: max(spec.size - start, 0)])
+                    file.flush()
+                    os.fsync(file.fileno())
+                if file.tell() < spec.size:
+                    return file.tell()
+            partial.replace(self.whole(spec.digest))
+            if self.get(spec) is not None:
+                return spec.size
+            self.remove(spec.digest)
+        except OSError as error:
+            raise _cannot_write(partial, error) from error
+        return 0
+
+    def remove(self, digest: str) -> None:
+        for path in (self.whole(digest), note_of(self.whole(digest)), self.partial(digest)):
+            path.unlink(missing_ok=True)
+
+    def _require_space(self, size: int) -> None:
+        if size > (free := shutil.disk_usage(self.path).free):
+            raise DeclinedError(
+                f"The program's base needs {size:,} more bytes, and {self.path} has {free:,} "
+                "free. Free some space."
+            )
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _cannot_write(path: Path, error: OSError) -> FedetError:
+    return FedetError(
+        f"Cannot write {path}: {error.strerror or error}. Free some space, or give the folder to "
+        "the node's user. The download then goes on from where it is."
+    )
