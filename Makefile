@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
-.PHONY: benchmark benchmark-scaling benchmark-device benchmark-simulation benchmark-inference benchmark-streaming
+.PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation benchmark-inference benchmark-streaming
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -68,6 +68,9 @@ benchmark-scaling: .venv/pretrained
 
 benchmark-streaming: .venv/ready
 	$(BIN)/python -m benchmarks.streaming $(ARGS)
+
+benchmark-language: .venv/pretrained
+	$(BIN)/python -m benchmarks.language $(ARGS)
 
 benchmark-simulation: .venv/ready
 	$(BIN)/python -m benchmarks.simulation $(ARGS)

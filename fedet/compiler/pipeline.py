@@ -111,6 +111,9 @@ def export(
         traces = _trace_both(task, facts, report)
     except MoreBuffers as more:
         names = (*facts.buffers, *more.args)
+        for name in more.args:
+            task.thaw(name)
+        rounding = rounding if task.frozen else None
         facts = replace(facts, buffers=tuple(name for name in task.tensors() if name in names))
         traces = _trace_both(task, facts, report)
     facts = replace(facts, accuracy=reports_accuracy(task, traces[False]), rounding=rounding)

@@ -126,6 +126,13 @@ class Task:
             own, hollow = self.model.get_parameter(name), torch.tensor(torch.nan)
             self._stand_ins[id(own)] = own, nn.Parameter(hollow.expand(own.shape), False)
 
+    def thaw(self, name: str) -> None:
+        """Undo `freeze`, if it was called."""
+        if self.frozen.pop(name, None):
+            own = self.model.get_parameter(name)
+            plain = precision.stand_in(own)
+            self._stand_ins[id(own)] = own, own if plain is None else plain
+
     def scratch(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A copy of one of `tensors` that a run may write to. It lasts until the next run."""
         if name not in self.frozen and (tensor.requires_grad or tensor.numel() < _WORTH_REUSING):

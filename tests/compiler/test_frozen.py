@@ -102,6 +102,24 @@ def test_convolutions_and_weights_that_are_not_multiplied_are_rounded_too():
     assert program.base.size >= 16 * 16 * 9 + 80 * 16
 
 
+def test_a_frozen_weight_that_training_writes_to_is_not_rounded():
+    class Averaged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student = nn.Linear(32, 32, bias=False)
+            self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+        def forward(self, x):  # At first this changes no value.
+            if self.training:
+                self.teacher.weight.data.lerp_(self.student.weight.data, 0.5)
+            return self.student(x) + self.teacher(x)
+
+    model, x = Averaged(), torch.randn(2, 32)
+    program = fedet.export(model, nn.MSELoss(), (x, x), quantize="int8")
+    fleet.assert_same(fedet.Trainer(program).state_dict(), fleet.state_of(model))
+    assert program.manifest.rounding is None
+
+
 @pytest.mark.parametrize("optimize", [True, False])
 def test_torchaos_own_int8_values_are_kept(optimize):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_

@@ -149,10 +149,9 @@ def _run(
         tensor = tensors[name]
         recorder.declare(tensor, given(f"state {name}", tensor.shape, tensor.dtype))
     for name, weight in task.frozen.items():
-        if name not in buffers:
-            scale = None if weight.scale is None else graph.constant(weight.scale)
-            node = Stored(mapped(graph, weight.values), scale).weight()
-            recorder.declare(tensors[name], Value.of(node))
+        scale = None if weight.scale is None else graph.constant(weight.scale)
+        node = Stored(mapped(graph, weight.values), scale).weight()
+        recorder.declare(tensors[name], Value.of(node))
     inputs = []
     for spec, example in zip(task.inputs, task.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))
