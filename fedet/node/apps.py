@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +61,9 @@ def read_node_config(text: str | None, device: Path | None) -> dict[str, Any]:
         config[DEVICE_KEY] = str(device)
     NodeContext.of(Context(0, 0, config, RecordDict(), {}))
     return config
+
+
+def home(node_config: Mapping[str, Any]) -> Path:
+    """The device's folder, or Flower's on a node that has none."""
+    device = NodeContext.of(Context(0, 0, dict(node_config), RecordDict(), {})).device
+    return device.folder if device else Path(flower.core_utils.get_flwr_home())

@@ -12,7 +12,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedet.errors import FedetError
-from fedet.node import memory
+from fedet.node import apps, memory
 from fedet.node.connection import CallError, Connection, Settings, UnreachableError
 from fedet.node.membership import Membership
 from fedet.node.pacing import Shutdown, Stopped, poll_pause, retry_pause
@@ -42,7 +42,7 @@ class Node:
     ) -> None:
         self._app, self._idle_seconds, self._shutdown = app, idle_seconds, shutdown
         self._connection = Connection(settings, shutdown)
-        self._membership = Membership(self._connection, shutdown)
+        self._membership = Membership(self._connection, shutdown, apps.home(node_config))
         self._runs = Runs(self._connection, node_config)
         self._last_reply, self._last_release = -math.inf, time.monotonic()
 

@@ -37,6 +37,7 @@ _NODE_MODULES = {
     "api_errors": "flwr.supercore.error",
     "app_config": "flwr.common.config",
     "asymmetric": "flwr.supercore.primitives.asymmetric",
+    "core_utils": "flwr.supercore.utils",
     "fab_pb2": "flwr.proto.fab_pb2",
     "fleet_client": "flwr.supernode.fleet_http_client",
     "fleet_pb2": "flwr.proto.fleet_pb2",

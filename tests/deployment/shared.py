@@ -40,10 +40,10 @@ class SharedFleet(Fleet):
         self.ids, self.proxy, self.jobs = {}, free_port(), self._home("run")
         self.start_link(database=False)
         self.start_proxy()
+        self.start_run({"colour": "blue"}, app=APP)
         for node, part in zip(NODES, PARTS, strict=True):
             self.add(node, part)
             self.start_own(node)
-        self.start_run({"colour": "blue"}, app=APP)
 
     def add(self, node, part):
         for split in ("train", "test"):
@@ -107,9 +107,9 @@ class SharedFleet(Fleet):
         self.begin(*arguments, **options)
         return self.outcome()
 
-    def hold(self, node, seconds):
+    def hold(self, node, seconds, steps=()):
         """Make the node's next request take longer. Returns a check that it has begun."""
-        (path := self.folder / node / "hold").write_text(str(seconds))
+        (path := self.folder / node / "hold").write_text(" ".join(map(str, [seconds, *steps])))
         return lambda: not path.exists()
 
     def failures(self, record):

@@ -150,8 +150,8 @@ def test_a_failed_request_costs_that_request_alone(link):
 
 
 def test_the_timeout_bounds_the_round_and_a_late_reply_is_dropped(link):
-    link.hold("app1", 11)
-    (record,) = link.train(["files", "app1"], timeout=10).history
+    link.hold("app1", 7)
+    (record,) = link.train(["files", "app1"], timeout=6).history
     assert link.failures(record) == {"app1": "No reply came in time."}
     link.wait_until(lambda: "no longer waits" in link.log("app1"), 60)
 
@@ -183,43 +183,38 @@ def test_sigterm_ends_a_fit_and_frees_the_key_at_once(link):
     assert "refuses" not in link.log("app1")
 
 
-def test_a_long_fit_stays_online_while_a_killed_node_rejoins_and_a_stranger_is_refused(link):
+def test_a_long_fit_stays_online_while_a_killed_node_rejoins_and_mistakes_are_refused(link):
     """They share the 20 s in which a node that sends no heartbeat goes offline."""
-    begun = link.hold("app1", 24), link.hold("app2", 100)
-    link.start_node("stranger", "--train", link.folder, "--heartbeat", 10)
+    begun = link.hold("app1", 0, steps=[4] * 6), link.hold("app2", 100)
     link.begin()
     link.wait_until(lambda: all(check() for check in begun))
     link.kill("app2")
     link.start_own("app2")
+
+    (other := link.folder / "other").mkdir()
+    importlib.import_module("keys").write_certificates(other)
+    trusting = "--root-certificates", link.folder / "ca.crt", "--auth-supernode-private-key"
+    twin = link.folder / "files" / "key"
+    mistakes = {
+        "certificate is not trusted": ["--root-certificates", other / "ca.crt"],
+        "wants a key": trusting[:2],
+        "Cannot reach": ["--insecure", "--max-retries", 0],
+        "it is not registered": [*trusting, link._key("stranger")],
+        "another node with that key": [*trusting, twin],
+        "on this machine": [*trusting, twin, "--device", twin.with_name("device")],
+    }
+    for text, flags in mistakes.items():
+        address = f"127.0.0.1:{link.port if '--insecure' in flags else link.proxy}"
+        link.start(text, FEDET, "node", "--train", ".", "--superlink", address, *flags)
+        assert link.processes[text].wait(100) == 1
+        (line,) = lines(link.log(text))
+        assert line.startswith("error: ") and text in line
+
     (record,) = link.outcome().history
     assert list(link.failures(record)) == ["app2"]
     assert "The SuperLink says: Error: Node Unavailable" in link.failures(record)["app2"]
     assert link.train(["app2"]).history[0].updated
-
-    assert link.processes["stranger"].wait(60) == 1
-    waiting, last = lines(link.log("stranger"))
-    assert "not registered" in waiting and re.match("error: .* not registered", last)
-
-
-@pytest.mark.parametrize(
-    ("flags", "text"),
-    [
-        (["--root-certificates", "other/ca.crt"], "certificate is not trusted"),
-        (["--root-certificates", "ca.crt"], "wants a key"),
-        (["--insecure", "--max-retries", "0"], "Cannot reach"),
-    ],
-    ids=["certificate", "no key", "no TLS"],
-)
-def test_a_mistake_gives_one_line(link, flags, text):
-    (other := link.folder / "other").mkdir(exist_ok=True)
-    importlib.import_module("keys").write_certificates(other)
-    address = f"127.0.0.1:{link.port}"
-    flags = [link.folder / flag if flag.endswith(".crt") else flag for flag in flags]
-    link.start("mistaken", FEDET, "node", "--train", ".", "--superlink", address, *flags)
-    assert link.processes["mistaken"].wait(100) == 1
-    (line,) = lines(link.log("mistaken"))
-    (link.folder / "mistaken" / "log.txt").write_text("")
-    assert line.startswith("error: ") and text in line
+    assert "refuses" not in link.log("app2")
 
 
 def test_the_app_gets_each_runs_config_and_state(link):

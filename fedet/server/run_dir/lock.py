@@ -1,6 +1,5 @@
 """Keeps a second run out of a folder."""
 
-import fcntl
 import os
 import tempfile
 import weakref
@@ -13,6 +12,8 @@ class FolderLock:
     """The kernel's lock on a writable folder. It is no file, so it ends with the process."""
 
     def __init__(self, folder: Path) -> None:
+        import fcntl  # Windows has none, and only a run with a folder needs it.
+
         try:
             folder.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
@@ -43,4 +44,5 @@ def _close_copies() -> None:
         lock.release()
 
 
-os.register_at_fork(after_in_child=_close_copies)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_copies)

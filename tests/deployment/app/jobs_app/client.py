@@ -1,5 +1,6 @@
 """A client that a test steers through files in its node's folder."""
 
+import ctypes
 import sys
 import time
 from pathlib import Path
@@ -19,9 +20,11 @@ def steered(message, context, call_next):
     names = [name for record in message.content.array_records.values() for name in record]
     (home / "seen").write_text(" ".join(names))
     if (hold := home / "hold").exists():
-        seconds = float(hold.read_text())
+        seconds, *steps = map(int, hold.read_text().split())
         hold.unlink()
         time.sleep(seconds)
+        for step in steps:
+            ctypes.PyDLL(None).sleep(step)  # It keeps the GIL, as a step in ExecuTorch does.
     if (fail := home / "fail").exists():
         how = fail.read_text()
         fail.unlink()

@@ -1,0 +1,68 @@
+"""Keeping a node online while it trains. ExecuTorch holds the GIL for the whole of a step."""
+
+import _thread
+import logging
+import signal
+import threading
+import time
+
+from fedet.node.connection import Connection
+from fedet.node.pacing import jittered, retry_pause
+from fedet.wire import flower
+
+_log = logging.getLogger("flwr")
+_LONGEST_INTERVAL = 1800  # Flower's limit.
+_LONGEST_YIELD = 2.0
+
+
+class Heartbeat:
+    """A thread that tells the SuperLink that a node is alive. Build it on the main thread."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.interval = connection.settings.heartbeat
+        self._node = 0
+        self._beating = threading.Lock()
+        signal.signal(signal.SIGURG, self._make_way)
+        threading.Thread(target=self._run, name="fedet-heartbeat", daemon=True).start()
+
+    def keep(self, node: int) -> None:
+        """Beat for `node`, or for nobody if it is 0. No earlier beat is then still on its way."""
+        with self._beating:
+            self._node = node
+
+    def _run(self) -> None:
+        failures = 0
+        while True:
+            pause = jittered(self._connection.settings.heartbeat / 2)
+            pause = min(pause, retry_pause(failures)) if failures else pause
+            due = time.monotonic() + pause
+            time.sleep(pause)
+            with self._beating:
+                # A call gives up the GIL dozens of times, and would wait out a step for each.
+                _thread.interrupt_main(signal.SIGURG)
+                self._allow_for(time.monotonic() - due)
+                failures = 0 if self._beat() else failures + 1
+
+    def _make_way(self, *_: object) -> None:
+        """Hold the main thread, between two steps, until the beat has left."""
+        if self._beating.acquire(timeout=_LONGEST_YIELD):
+            self._beating.release()
+
+    def _allow_for(self, delay: float) -> None:
+        """A step that kept this thread waiting will be followed by others as long."""
+        if self.interval < (needed := min(2 * delay, _LONGEST_INTERVAL)):
+            self.interval = min(2 * needed, _LONGEST_INTERVAL)
+            _log.warning(
+                "A step held up the heartbeat for %.0f s, so it is now %.0f s. To start with that, "
+                "pass --heartbeat.",
+                delay,
+                self.interval,
+            )
+
+    def _beat(self) -> bool:
+        request = flower.heartbeat_pb2.SendNodeHeartbeatRequest(
+            node={"node_id": self._node}, heartbeat_interval=self.interval
+        )
+        # If the SuperLink has forgotten the node, the next look for a request finds out.
+        return not self._node or self._connection.try_once("SendNodeHeartbeat", request)
