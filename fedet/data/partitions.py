@@ -2,14 +2,14 @@
 
 import contextlib
 import math
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from fedet.checks import require_positive, whole
 from fedet.data.source import Source, Subset, as_array, as_source, leaves
 from fedet.data.tables import split_off, without
-from fedet.errors import ConfigError, DataError
+from fedet.errors import DataError
 
 _ATTEMPTS = 100
 _CHUNK = 1024
@@ -46,8 +46,7 @@ def dirichlet(
             as in Li et al., "Federated Learning on Non-IID Data Silos", 2022.
         labels: One class for each example. By default they are read from `data`.
     """
-    if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
-        raise ConfigError(f"alpha is {alpha!r}, but must be a number above 0.")
+    require_positive("alpha", alpha)
     source = as_source(data)
     rng = _generator(source, clients, min_size, seed)
     members = _shuffled_classes(source, labels, rng)
@@ -75,7 +74,7 @@ def by_label(
     The classes have equally many holders, give or take one, who share their examples equally.
     The other arguments are those of `dirichlet`.
     """
-    _require_whole("labels_per_client", labels_per_client, 1)
+    whole("labels_per_client", labels_per_client, 1)
     source = as_source(data)
     rng = _generator(source, clients, labels_per_client, seed)
     members = _shuffled_classes(source, labels, rng)
@@ -199,15 +198,10 @@ def _split(source: Source, owners: np.ndarray, clients: int) -> list[Subset]:
 
 def _generator(source: Source, clients: int, min_size: int, seed: int) -> np.random.Generator:
     for name, value, low in (("clients", clients, 1), ("min_size", min_size, 0), ("seed", seed, 0)):
-        _require_whole(name, value, low)
+        whole(name, value, low)
     if max(clients * min_size, 1) > len(source):
         raise DataError(
             f"{len(source)} examples cannot give {clients} clients {min_size} or more each. "
             "Use fewer clients."
         )
     return np.random.default_rng(seed)
-
-
-def _require_whole(name: str, value: Any, low: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < low:
-        raise ConfigError(f"{name} is {value!r}, but must be a whole number of {low} or more.")

@@ -51,8 +51,8 @@ def profile(
     data, epochs = _as_data(manifest, batch), whole("steps", steps, 1) + 2
     trainer.fit(data, epochs=epochs, lr=0.0, momentum=0.9, should_stop=mark)
     seconds = float(np.median(np.diff(marks)))
-    inside = min(_program_seconds(trainer._session, batch, noise, steps) / seconds, 1.0)
     del trainer
+    inside = min(_program_seconds(Session(program, manifest), batch, noise, steps) / seconds, 1.0)
 
     labels = _labels(program)
     times: dict[tuple[str, str], float] = defaultdict(float)

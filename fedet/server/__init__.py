@@ -1,8 +1,9 @@
 """What wraps a stock Flower strategy: screening, privacy, checkpoints and a history."""
 
 from fedet.server.app import server_app
-from fedet.server.history import BestModel, Failure, RoundRecord, RunResult
+from fedet.server.history import Failure, RoundRecord
 from fedet.server.model import initial_arrays
+from fedet.server.results import BestModel, RunResult
 from fedet.server.run_dir import SavedRun, load_run
 
 __all__ = [

@@ -21,10 +21,10 @@ from fedet.server.flower.replies import for_strategy
 from fedet.server.history import Failure
 from fedet.server.mean import Mean, Spool
 from fedet.server.plausible import implausible
+from fedet.server.reply import Reply, Update
 from fedet.server.rules import NoUpdateError as NoUpdateError
 from fedet.server.rules import rule_for
 from fedet.server.run import Run
-from fedet.server.screening import Reply, Update
 from fedet.wire.algorithm import UPLOAD_PREFIX
 from fedet.wire.arrays import as_float, to_local_record
 

@@ -21,8 +21,9 @@ from fedet.server import failing
 from fedet.server.coordinator import Coordinator
 from fedet.server.fleet import Fleet
 from fedet.server.flower.strategies import Strategy, default_strategy
-from fedet.server.history import RoundRecord, RunResult, showing_model
+from fedet.server.history import RoundRecord, showing_model
 from fedet.server.plan import ConfigLike, OnRound, Plan
+from fedet.server.results import RunResult
 from fedet.server.run import OnUpdate, Run
 from fedet.server.superlink import SuperLinkFleet
 from fedet.server.warnings import about_plan

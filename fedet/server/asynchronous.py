@@ -16,8 +16,8 @@ from fedet.server.exchange import Exchange
 from fedet.server.fleet import wait_for_nodes
 from fedet.server.history import Failure, RoundRecord
 from fedet.server.mean import Mean
+from fedet.server.reply import Reply, Update
 from fedet.server.run import Run
-from fedet.server.screening import Reply, Update
 from fedet.server.training import training_record
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import RoundConfig, derive_seed

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from fedet.errors import ConfigError, FedetWarning
 from fedet.server.goal import Goal, scores_of
-from fedet.server.history import BestModel, RoundRecord
+from fedet.server.history import RoundRecord
+from fedet.server.results import BestModel
 from fedet.server.run import Run
 
 

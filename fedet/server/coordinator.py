@@ -11,7 +11,8 @@ from fedet.errors import ConfigError, FedetError
 from fedet.server import evaluation, failing
 from fedet.server.asynchronous import BufferedTraining
 from fedet.server.best import BestKeeper
-from fedet.server.history import RoundRecord, RunResult, summarize
+from fedet.server.history import RoundRecord, summarize
+from fedet.server.results import RunResult
 from fedet.server.run import Run
 from fedet.server.run_dir import RunDir
 from fedet.server.training import SynchronousTraining, Training

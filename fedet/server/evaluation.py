@@ -12,8 +12,8 @@ from fedet.runtime.results import EvalResult
 from fedet.server.flower.replies import for_strategy
 from fedet.server.history import RoundRecord, numbers, weighted_means
 from fedet.server.notes import notes_on
+from fedet.server.reply import Reply
 from fedet.server.run import Run
-from fedet.server.screening import Reply
 from fedet.wire.messages import EVAL_LOSS
 
 

@@ -1,4 +1,4 @@
-"""What a run leaves behind: a record of each round, and the model."""
+"""The record of a round."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +10,6 @@ import numpy as np
 
 from fedet.aliases import Stage, Tensors
 from fedet.errors import FedetError
-from fedet.server.frames import Frames
 from fedet.wire.messages import COUNT
 
 _shown: ContextVar[tuple["RoundRecord", Callable[[], Tensors]]] = ContextVar("shown")
@@ -118,48 +117,6 @@ def showing_model(record: RoundRecord, read: Callable[[], Tensors]) -> Iterator[
         yield
     finally:
         _shown.reset(token)
-
-
-@dataclass(frozen=True, kw_only=True)
-class BestModel:
-    """The model that `keep_best` chose.
-
-    Attributes:
-        round: The round that gave it.
-        name: The score by which it was chosen.
-        score: Its value.
-        state_dict: The model, by its own names, as in `RunResult`.
-    """
-
-    round: int
-    name: str
-    score: float
-    state_dict: Tensors = field(repr=False, compare=False)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunResult(Frames):
-    """The end of a run.
-
-    Attributes:
-        state_dict: The global model, ready for `Trainer.load_state_dict`. Personal tensors
-            have their initial values.
-        history: One record for each round, those before a resume included.
-        personal: In a simulation, the personal tensors of each client that has trained.
-        best: The model of the best round, if the run has `keep_best` and a round had that score.
-        names: The user that each client stands for, if the partitions came from `by_user`.
-    """
-
-    state_dict: dict[str, np.ndarray] = field(repr=False)
-    history: tuple[RoundRecord, ...]
-    personal: Mapping[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
-    best: BestModel | None = None
-    names: dict[int, str] = field(default_factory=dict, repr=False)
-
-    @property
-    def epsilon(self) -> float | None:
-        """The privacy that the run spent, or None if it had no accountant."""
-        return self.history[-1].epsilon if self.history else None
 
 
 def summarize(failures: Iterable[Failure], *, limit: int = 3) -> list[str]:

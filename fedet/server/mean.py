@@ -15,7 +15,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.server.history import Failure
-from fedet.server.screening import Update
+from fedet.server.reply import Update
 from fedet.wire.arrays import Shape, shapes
 
 # How many updates may wait for their turn in memory.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from fedet.server.flower.replies import unlike_metrics
-from fedet.server.screening import Reply
+from fedet.server.reply import Reply
 
 
 def notes_on(replies: Sequence[Reply]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +10,11 @@ from fedet.aliases import Tensors
 from fedet.privacy.dp import clip, clip_exactly, distance, nonzero
 from fedet.server.flower import strategies, strategy_state
 from fedet.server.plan import Plan
+from fedet.server.reply import Reply, Update
 from fedet.wire.algorithm import UPLOAD_PREFIX
 from fedet.wire.config import WEIGHT_KEY
 from fedet.wire.flower import differential_privacy
 from fedet.wire.messages import COUNT
-
-if TYPE_CHECKING:
-    from fedet.server.screening import Reply, Update
 
 # Any equal weight would do. A large one keeps SecAgg+'s rounding small.
 _EQUAL_WEIGHT = 1024
@@ -42,7 +40,7 @@ class PrivateRound:
         self._shared = frozenset(plan.schema.shared)
         self._clipped: dict[int, bool] = {}
 
-    def clip(self, update: "Update") -> Tensors:
+    def clip(self, update: Update) -> Tensors:
         """An update's arrays, within the norm of what the client was sent.
 
         This is done even if the client should have done it, so that ε does not rest on the clients.
@@ -55,7 +53,7 @@ class PrivateRound:
         model = {n: a for n, a in update.before.items() if not n.startswith(UPLOAD_PREFIX)}
         return clipped | self._schema.mirror(model, clipped)
 
-    def why_no_release(self, replies: Sequence["Reply"], asked: int) -> str | None:
+    def why_no_release(self, replies: Sequence[Reply], asked: int) -> str | None:
         """Why the round must leave the model as it is, if it must."""
         name = type(self._wrapper).__name__
         if self._denominator:
@@ -66,7 +64,7 @@ class PrivateRound:
             return f"{name} needs to hear which updates were clipped. Add adaptiveclipping_mod."
         return None
 
-    def release(self, before: Tensors, mean: Tensors, replies: Sequence["Reply"]) -> Tensors:
+    def release(self, before: Tensors, mean: Tensors, replies: Sequence[Reply]) -> Tensors:
         """`mean` with its noise. This also sets the next round's norm."""
         wrapper, secret = self._wrapper, np.random.default_rng()
         count = self._denominator or len(replies)
@@ -89,7 +87,7 @@ class PrivateRound:
         wrapper.clipping_norm = max(norm, _SMALLEST_NORM)
         strategy_state.note_adapted(wrapper)
 
-    def _was_clipped(self, reply: "Reply") -> bool | None:
+    def _was_clipped(self, reply: Reply) -> bool | None:
         told = reply.metrics.get(differential_privacy.KEY_NORM_BIT) if self._on_clients else None
         return self._clipped.get(reply.client) if told is None else bool(told)
 
@@ -120,7 +118,7 @@ def weighs_equally(plan: Plan) -> bool:
     return strategies.setting(plan.strategy, "accountant") is not None
 
 
-def weight_of(plan: Plan, reply: "Reply") -> float:
+def weight_of(plan: Plan, reply: Reply) -> float:
     if weighs_equally(plan):
         return 1
     return float(reply.metrics[COUNT] if plan.secagg else reply.weight or reply.metrics[COUNT])
@@ -136,7 +134,7 @@ def request_keys(plan: Plan) -> dict[str, Any]:
     return keys
 
 
-def for_hidden_wrapper(plan: Plan, update: "Update") -> Tensors:
+def for_hidden_wrapper(plan: Plan, update: Update) -> Tensors:
     """An update's arrays, made fit for a DP wrapper that runs as Flower wrote it, if there is one.
 
     A client-side wrapper takes it on trust that clients clip. A server-side one clips in float32,
@@ -151,7 +149,7 @@ def for_hidden_wrapper(plan: Plan, update: "Update") -> Tensors:
 
 
 def beyond_bound(
-    plan: Plan, replies: Sequence["Reply"], before: Tensors, mean: Tensors
+    plan: Plan, replies: Sequence[Reply], before: Tensors, mean: Tensors
 ) -> str | None:
     """Why a SecAgg+ mean, which the server cannot clip, is unfit for the DP wrapper, if it is."""
     wrapper = strategies.dp_wrapper(plan.strategy)

@@ -16,7 +16,7 @@ from fedet.privacy.dp import distance
 from fedet.server.flower import strategies
 from fedet.server.flower.parts import MEANS, Parts
 from fedet.server.mean import Mean
-from fedet.server.screening import Update
+from fedet.server.reply import Update
 from fedet.wire.messages import TRAIN_LOSS
 
 Evaluate = Callable[[Tensors], tuple[float, Any] | None]

@@ -12,8 +12,9 @@ from fedet.server.flower import strategies, strategy_state
 from fedet.server.flower.drivers import driver_for
 from fedet.server.model import GlobalModel
 from fedet.server.plan import Plan
+from fedet.server.reply import Update
 from fedet.server.requests import Requests
-from fedet.server.screening import Screen, Update
+from fedet.server.screening import Screen
 from fedet.server.warnings import Warnings
 
 OnUpdate = Callable[[Update], object]

@@ -10,7 +10,8 @@ from fedet.privacy.secagg import MaskedSum, SecAgg, check_step, secure_mean
 from fedet.server.aggregation import NoUpdateError
 from fedet.server.exchange import Exchange
 from fedet.server.history import Failure
-from fedet.server.screening import Reply, Screen
+from fedet.server.reply import Reply
+from fedet.server.screening import Screen
 from fedet.wire import legacy_form, messages
 from fedet.wire.algorithm import UPLOAD_PREFIX
 from fedet.wire.config import WEIGHT_KEY

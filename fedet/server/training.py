@@ -16,8 +16,8 @@ from fedet.server.flower import strategy_state
 from fedet.server.history import RoundRecord, weighted_means
 from fedet.server.mean import in_order
 from fedet.server.notes import notes_on
+from fedet.server.reply import Reply
 from fedet.server.run import Run
-from fedet.server.screening import Reply
 from fedet.server.secure import train_securely
 from fedet.wire.messages import COUNT, TRAIN_LOSS
 

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 from fedet.aliases import Config, Stage, Tensors
 from fedet.errors import FedetWarning
@@ -13,14 +12,12 @@ from fedet.server.flower import strategies
 from fedet.server.flower.parts import MEANS
 from fedet.server.history import RoundRecord, summarize
 from fedet.server.plan import Plan
+from fedet.server.reply import Reply
 from fedet.wire import messages
 from fedet.wire.arrays import listing
 from fedet.wire.config import RoundConfig, canonical
 from fedet.wire.details import PROTOCOL
 from fedet.wire.messages import COUNT
-
-if TYPE_CHECKING:
-    from fedet.server.screening import Reply
 
 _STAGES: tuple[Stage, ...] = ("train", "evaluate")
 
@@ -92,7 +89,7 @@ class Warnings:
                     f"{own!r}. Set it on the strategy.",
                 )
 
-    def about_updates(self, replies: Sequence["Reply"], *, complete: bool) -> None:
+    def about_updates(self, replies: Sequence[Reply], *, complete: bool) -> None:
         self._about_clients(replies)
         plan, key = self._plan, strategies.weight_key(self._plan.strategy)
         lacking = [reply.client for reply in replies if reply.weight is None]
@@ -142,7 +139,7 @@ class Warnings:
                 "Standardise the data, use GroupNorm, or make those layers personal.",
             )
 
-    def about_scores(self, replies: Sequence["Reply"]) -> None:
+    def about_scores(self, replies: Sequence[Reply]) -> None:
         for name in replies[0].undefined:
             if all(name in reply.undefined for reply in replies):
                 why = replies[0].why_undefined(name)
@@ -156,7 +153,7 @@ class Warnings:
                 text = f"No client could {stage} in round {record.round}:"
                 self._once(f"cannot {stage}", "\n  ".join([text, *reasons]))
 
-    def _about_clients(self, replies: Sequence["Reply"]) -> None:
+    def _about_clients(self, replies: Sequence[Reply]) -> None:
         ours = [(reply, reply.details) for reply in replies if reply.details is not None]
         for reply, details in ours:
             if extra := sorted(set(details.personal) - self._plan.schema.personal):
@@ -186,5 +183,5 @@ class Warnings:
             warnings.warn(text, FedetWarning, stacklevel=3)
 
 
-def _settings(reply: "Reply") -> RoundConfig:
+def _settings(reply: Reply) -> RoundConfig:
     return RoundConfig.parse(messages.read_config(reply.request.content))

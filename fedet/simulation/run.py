@@ -7,7 +7,7 @@ from typing import Any
 
 from fedet.algorithms import Algorithm, FedBuff
 from fedet.aliases import Tensors
-from fedet.checks import flag, whole
+from fedet.checks import flag, patterns_in, whole
 from fedet.client.handler import ClientFn
 from fedet.client.store import ClientState, ContextStore
 from fedet.data.partitions import user_names
@@ -26,7 +26,6 @@ from fedet.simulation.grid import App, LocalGrid, context_of, quiet_flower
 from fedet.simulation.partitions import Partitioned, central_test, datasets_of
 from fedet.simulation.progress import show_progress
 from fedet.simulation.states import IN_MEMORY, ReadOnDemand
-from fedet.wire.schema import patterns_of
 
 _TIMEOUT = 3600
 
@@ -98,7 +97,7 @@ def simulate(
         >>> result.history[-1].participants
         (0, 1, 2)
     """
-    program, personal = as_program(program), patterns_of(personal)
+    program, personal = as_program(program), patterns_in("personal", personal)
     metrics = check_metrics(
         metrics, has_accuracy=LoadedProgram.of(program, method=method).manifest.accuracy
     )

@@ -14,7 +14,7 @@ from fedet.client.app import FedetClientApp
 from fedet.errors import ConfigError, FedetError
 from fedet.runtime.cache import ProgramLike
 from fedet.server import RoundRecord, server_app
-from fedet.server.screening import Update
+from fedet.server.reply import Update
 from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
 from fedet.testing.faults import FAULTS, FaultMod
@@ -66,6 +66,7 @@ class Federation:
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:
+        """A record of each round so far."""
         return tuple(self._coordinator.history)
 
     def state_dict(self) -> Tensors:

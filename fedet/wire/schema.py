@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fedet.aliases import Tensors
+from fedet.checks import patterns_in
 from fedet.errors import ConfigError, StateError
 from fedet.wire.arrays import Shape, as_float, differences, listing, shapes
 
@@ -21,21 +22,10 @@ _schemas = weakref.WeakKeyDictionary()
 
 def schema_of(program: "LoadedProgram", personal: object) -> "Schema":
     """The schema of a program with these personal patterns. It is worked out once."""
-    known, patterns = _schemas.setdefault(program, {}), patterns_of(personal)
+    known, patterns = _schemas.setdefault(program, {}), patterns_in("personal", personal)
     if patterns not in known:
         known[patterns] = Schema(program.manifest, patterns)
     return known[patterns]
-
-
-def patterns_of(personal: object) -> tuple[str, ...]:
-    """The patterns in a `personal` argument: one, several or None."""
-    given = () if personal is None else [personal] if isinstance(personal, str) else personal
-    patterns = tuple(given) if isinstance(given, Iterable) else (given,)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ConfigError(
-            f"personal is {personal!r:.80}, but must be a pattern such as 'head.*', or a list."
-        )
-    return patterns
 
 
 class Schema:

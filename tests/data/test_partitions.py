@@ -63,7 +63,7 @@ def test_labels_may_come_from_a_data_set_or_be_given():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: iid((X, Y), 0), "clients is 0"),
+        (lambda: iid((X, Y), 0), "clients must be a whole number of at least 1, not 0"),
         (lambda: iid((X, Y), 2001), "fewer clients"),
         (lambda: dirichlet((X, Y), 3, alpha=0), "alpha is 0"),
         (lambda: dirichlet((X, X / 7), 3), "labels="),

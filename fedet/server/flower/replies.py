@@ -9,7 +9,7 @@ from fedet.server import privacy
 from fedet.server.flower import strategies
 from fedet.server.history import Failure
 from fedet.server.plan import Plan
-from fedet.server.screening import Reply
+from fedet.server.reply import Reply
 from fedet.wire import messages
 from fedet.wire.arrays import to_record
 from fedet.wire.messages import COUNT

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedet.aliases import Tensors
-from fedet.server.history import BestModel
+from fedet.server.results import BestModel
 from fedet.server.run_dir.packing import pack, unpack
 from fedet.storage import read_tensors, write_tensors
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, FedetError
-from fedet.server.frames import Frames
-from fedet.server.history import BestModel, RoundRecord
+from fedet.server.history import RoundRecord
+from fedet.server.results import BestModel, Frames
 from fedet.server.run_dir import checkpoint as files
 from fedet.server.run_dir.history import FILE_NAME, REBUILD, Line, read_lines
 

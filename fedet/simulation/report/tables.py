@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from fedet.server import RoundRecord, SavedRun
-from fedet.server.frames import client_rows
 from fedet.server.goal import Goal
+from fedet.server.results import client_rows
 from fedet.simulation.report.groups import Group
 
 _REASONS = 10

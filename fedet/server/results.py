@@ -1,20 +1,23 @@
-"""A history as tables: by round, and by client."""
+"""What a run gives: its models, and its history as tables by round and by client."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from fedet.aliases import Tensors
 from fedet.errors import FedetError
+from fedet.server.history import RoundRecord
 
 if TYPE_CHECKING:
     import pandas
-
-    from fedet.server.history import RoundRecord
 
 
 class Frames:
     """The tables of a run that has ended, or of one that was saved."""
 
-    history: "tuple[RoundRecord, ...]"
+    history: tuple[RoundRecord, ...]
     names: dict[int, str]
 
     def to_frame(self) -> "pandas.DataFrame":
@@ -32,7 +35,49 @@ class Frames:
         return _frame(client_rows(self.history, self.names), "client")
 
 
-def client_rows(history: "Iterable[RoundRecord]", names: Mapping[int, str]) -> list[dict[str, Any]]:
+@dataclass(frozen=True, kw_only=True)
+class BestModel:
+    """The model that `keep_best` chose.
+
+    Attributes:
+        round: The round that gave it.
+        name: The score by which it was chosen.
+        score: Its value.
+        state_dict: The model, by its own names, as in `RunResult`.
+    """
+
+    round: int
+    name: str
+    score: float
+    state_dict: Tensors = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult(Frames):
+    """The end of a run.
+
+    Attributes:
+        state_dict: The global model, ready for `Trainer.load_state_dict`. Personal tensors
+            have their initial values.
+        history: One record for each round, those before a resume included.
+        personal: In a simulation, the personal tensors of each client that has trained.
+        best: The model of the best round, if the run has `keep_best` and a round had that score.
+        names: The user that each client stands for, if the partitions came from `by_user`.
+    """
+
+    state_dict: dict[str, np.ndarray] = field(repr=False)
+    history: tuple[RoundRecord, ...]
+    personal: Mapping[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
+    best: BestModel | None = None
+    names: dict[int, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def epsilon(self) -> float | None:
+        """The privacy that the run spent, or None if it had no accountant."""
+        return self.history[-1].epsilon if self.history else None
+
+
+def client_rows(history: Iterable[RoundRecord], names: Mapping[int, str]) -> list[dict[str, Any]]:
     """A row for each client that has a name or was asked, in order."""
     counts = {client: [0, 0] for client in names}
     scores: dict[int, dict[str, float]] = {}
