@@ -1,8 +1,10 @@
 """The two halves of a federated algorithm."""
 
-from typing import ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 from fedet.algorithms.client_round import ClientRound
+from fedet.algorithms.fedbuff import FedBuff
 from fedet.algorithms.server_round import ServerRound
 from fedet.errors import ConfigError
 from fedet.runtime import EvalResult
@@ -49,9 +51,21 @@ class Algorithm:
         """After the strategy has aggregated, use `server.mean` and prepare the next round."""
 
 
+def call(method: Callable[[Any], Any], view: ClientRound | ServerRound) -> None:
+    """Call an algorithm's method. Weights that it returns would be lost, so they are refused."""
+    if isinstance(method(view), Mapping):
+        owner = "client" if isinstance(view, ClientRound) else "server"
+        raise ConfigError(
+            f"{method.__qualname__} returned a dict, which nothing reads. To change the model, "
+            f"assign to {owner}.weights."
+        )
+
+
 def check_algorithm(algorithm: object) -> Algorithm | None:
     if algorithm is None or isinstance(algorithm, Algorithm):
         return algorithm
+    if isinstance(algorithm, FedBuff):
+        raise ConfigError("FedBuff decides when clients work, so pass it as strategy=.")
     raise ConfigError(
         f"algorithm is {algorithm!r:.80}, but must be an instance of a fedet.Algorithm, such as "
         "fedet.algorithms.Scaffold()."

@@ -67,6 +67,12 @@ class ClientRound:
         send: What goes to the server with the update. It must match `server.expect`.
     """
 
+    # So that a mistyped assignment is an error.
+    __slots__ = (
+        "_names", "_train_data", "_work", "config", "data", "options", "received", "round",
+        "send", "start", "state",
+    )  # fmt: skip
+
     def __init__(
         self,
         work: LocalWork,
@@ -75,11 +81,12 @@ class ClientRound:
         options: Mapping[str, Any],
         round: int | None,
         data: Examples,
+        train_data: Callable[[], Examples],
         start: Arrays,
         received: dict[str, Any],
         state: dict[str, Any],
     ) -> None:
-        self._work = work
+        self._work, self._train_data = work, train_data
         self._names: Sequence[str] = list(start)
         self.config, self.options, self.round, self.data = config, options, round, data
         self.start = read_only(start)
@@ -87,10 +94,15 @@ class ClientRound:
         self.send: dict[str, Any] = {}
 
     @property
+    def train_data(self) -> Examples:
+        """The examples to train on, also in `evaluate`."""
+        return self._train_data()
+
+    @property
     def weights(self) -> Weights:
-        """A copy of the shared trainable weights as they are now. Assign to it to change them."""
+        """A read-only copy of the shared trainable weights. Assign to it to change them."""
         live = self._work.trainer.weights
-        return Weights({name: live[name].copy() for name in self._names})
+        return read_only({name: live[name].copy() for name in self._names})
 
     @weights.setter
     def weights(self, weights: Arrays) -> None:
@@ -110,10 +122,10 @@ class ClientRound:
         """Train the model as the round config says, within the device's limits.
 
         Args:
-            data: In place of `self.data`.
+            data: In place of `self.train_data`.
             **options: Those of `Trainer.fit`, such as `transform`. They win over the config.
         """
-        return self._work.fit(self._or_own(data), options, reported=True)
+        return self._work.fit(self._or_train_data(data), options, reported=True)
 
     def fit_copy(self, weights: Arrays, data: Any = None, **options: Any) -> Weights:
         """Train another model, and return its whole state. The update is left as it was.
@@ -125,14 +137,14 @@ class ClientRound:
         own = self._work.trainer.state_dict()
         try:
             self.load_state_dict(weights)
-            self._work.fit(self._or_own(data), options, reported=False)
+            self._work.fit(self._or_train_data(data), options, reported=False)
             return self.state_dict()
         finally:
             self._work.trainer.load_state_dict(own)
 
     def gradients(self, data: Any = None, *, weights: Arrays | None = None) -> Weights:
-        """The mean gradient of the shared weights over the data, at `weights` if they are given."""
-        gradients = self._work.gradients(self._or_own(data), weights)
+        """The shared weights' mean gradient over the training data, at `weights` if given."""
+        gradients = self._work.gradients(self._or_train_data(data), weights)
         return Weights({name: gradients[name] for name in self._names})
 
     def predict(
@@ -143,7 +155,7 @@ class ClientRound:
 
     def evaluate(self, data: Any = None, *, weights: Arrays | None = None) -> EvalResult:
         """Score the model, or `weights`, with the client's metrics."""
-        return self._work.evaluate(self._or_own(data), weights)
+        return self._work.evaluate(self.data if data is None else data, weights)
 
-    def _or_own(self, data: Any) -> Any:
-        return self.data if data is None else data
+    def _or_train_data(self, data: Any) -> Any:
+        return self.train_data if data is None else data

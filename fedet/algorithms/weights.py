@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -20,7 +20,10 @@ def _elementwise(function: Callable[[Any, Any], Any]) -> Callable[["Weights", An
             number = other.item() if np.ndim(other) == 0 and hasattr(other, "item") else other
             return self.map(lambda array: function(array, number))
         if odd := sorted(self.keys() ^ other.keys()):
-            raise StateError(f"Only one of two sets of weights has {odd[:6]}.")
+            raise StateError(
+                f"Only one of two sets of weights has {odd[:6]}. To leave out what the other "
+                "lacks, use weights.only(other)."
+            )
         return Weights({name: np.asarray(function(self[name], other[name])) for name in self})
 
     return method
@@ -56,6 +59,14 @@ class Weights(dict[str, np.ndarray]):
         """Apply `function` to each array."""
         return Weights({name: np.asarray(function(array)) for name, array in self.items()})
 
+    def copy(self) -> "Weights":
+        """Copies of the arrays, which may be changed."""
+        return self.map(np.copy)
+
+    def only(self, names: Iterable[str]) -> "Weights":
+        """The arrays of these names, which may be the keys of other weights."""
+        return Weights({name: self[name] for name in names})
+
     def zeros(self) -> "Weights":
         """Zeros with these names and shapes."""
         return self.map(np.zeros_like)
@@ -69,9 +80,26 @@ class Weights(dict[str, np.ndarray]):
         return math.sqrt(self.dot(self))
 
 
+class _ReadOnly(Weights):
+    """Weights in which a change would have no effect, so that it is refused."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise StateError(
+            "These weights are read-only. Change a weights.copy(), and assign that as a whole."
+        )
+
+    __setitem__ = update = _refuse
+
+    def __ior__(self, other: Any) -> Weights:  # type: ignore[override, misc]
+        return Weights(self | other)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Weights, (dict(self),)
+
+
 def read_only(tensors: Mapping[str, np.ndarray]) -> Weights:
     """Views of `tensors` through which nothing can be written."""
-    return Weights({name: np.broadcast_to(array, array.shape) for name, array in tensors.items()})
+    return _ReadOnly({name: np.broadcast_to(array, array.shape) for name, array in tensors.items()})
 
 
 def flatten(values: Mapping[str, Any], where: str) -> Tensors:

@@ -1,19 +1,24 @@
 """Runs the client half of the `Algorithm` that a request calls for, and keeps its state."""
 
-from collections.abc import Mapping
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from fedet.algorithms import BUILT_IN, Algorithm
+from fedet.algorithms.base import call
 from fedet.algorithms.client_round import ClientRound, Examples
 from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Config, Tensors
 from fedet.client.context import NodeContext
 from fedet.client.store import ClientState
 from fedet.client.work import Work
-from fedet.errors import ConfigError, StateError
+from fedet.errors import ConfigError, FedetError, StateError
 from fedet.runtime import EvalResult
 from fedet.runtime.state import require_finite
 from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
@@ -41,8 +46,8 @@ class ClientHalf:
     def train(self, work: Work) -> Tensors:
         """Train, and keep the algorithm's state. Returns what it sends beside the model."""
         client = self._round(work)
-        with np.errstate(all="ignore"):
-            self._algorithm.train(client)
+        with np.errstate(all="ignore"), _naming_the_line(self._algorithm.train):
+            call(self._algorithm.train, client)
         uploads = _checked_uploads(client.send, self._spec)
         if self.name:
             require_finite({**work.trainer.weights, **uploads}, f"After {self.name},")
@@ -50,7 +55,8 @@ class ClientHalf:
         return uploads
 
     def evaluate(self, work: Work) -> EvalResult:
-        score = self._algorithm.evaluate(self._round(work))
+        with _naming_the_line(self._algorithm.evaluate):
+            score = self._algorithm.evaluate(self._round(work))
         if not isinstance(score, EvalResult):
             raise ConfigError(
                 f"{self.name}.evaluate returned {score!r:.80}, but must return what "
@@ -65,10 +71,27 @@ class ClientHalf:
             options=MappingProxyType(work.settings.fit_options()),
             round=work.settings.server_round,
             data=Examples(work.data),
+            train_data=lambda: Examples(work.train_data()),
             start=work.start,
             received=nest(self._node.received),
             state=self._state.of_algorithm(self.name, self._run) if self.name else {},
         )
+
+
+@contextlib.contextmanager
+def _naming_the_line(method: Callable[..., Any]) -> Iterator[None]:
+    """Only the text of an error reaches the server, so it must say where a user's code failed."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, FedetError) or method.__module__.startswith("fedet."):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        file = inspect.getfile(inspect.unwrap(method))
+        line = next((frame.lineno for frame in reversed(frames) if frame.filename == file), "?")
+        raise FedetError(
+            f"{type(error).__name__}: {error} (in {Path(file).name}, line {line})"
+        ) from error
 
 
 def _choose(own: Algorithm | None, spec: AlgorithmSpec | None, node: NodeContext) -> Algorithm:

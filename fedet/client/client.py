@@ -121,6 +121,7 @@ class ExecuTorchClient(NumPyClient):
         return LegacyClient(self)
 
     def get_properties(self, config: Config | None = None) -> dict[str, Scalar]:
+        """The version of fedet, the program's digest and batch size, and the example counts."""
         return {
             "fedet-version": __version__,
             "program-digest": self._program.digest,
@@ -200,6 +201,7 @@ class ExecuTorchClient(NumPyClient):
             work = Work(
                 trainer=trainer,
                 data=self._examples(stage, config),
+                train_data=lambda: self._examples("train", config),
                 start={name: sent[name] for name in schema.weights},
                 personal=sorted(schema.personal & schema.trainable),
                 settings=settings,

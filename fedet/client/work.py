@@ -1,7 +1,7 @@
 """One round's use of the trainer, as the round config says and the device's limits allow."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class Work:
 
     Attributes:
         trainer: It holds the request's model.
+        train_data: Gives the examples to train on, which in an evaluation are not `data`.
         start: The shared trainable weights of that model.
         personal: The names that FedProx's term leaves alone.
         fits: The results of the calls of `fit` that trained the update.
@@ -37,6 +38,7 @@ class Work:
 
     trainer: Trainer
     data: Source
+    train_data: Callable[[], Source]
     start: Arrays
     personal: Collection[str]
     settings: RoundConfig

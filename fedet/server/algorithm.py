@@ -10,6 +10,7 @@ import numpy as np
 from flwr.app import RecordDict
 
 from fedet.algorithms import BUILT_IN, Algorithm, ServerRound, Weights
+from fedet.algorithms.base import call
 from fedet.algorithms.weights import flatten, nest, read_only
 from fedet.aliases import Stage, Tensors
 from fedet.errors import ConfigError, NonFiniteError, StateError
@@ -35,7 +36,7 @@ class ServerHalf:
         self.spec: wire.AlgorithmSpec | None = None
         if (algorithm := plan.algorithm) is not None:
             name = type(algorithm).__name__
-            options = _options(algorithm) if BUILT_IN.get(name) is type(algorithm) else None
+            options = dict(vars(algorithm)) if BUILT_IN.get(name) is type(algorithm) else None
             self.spec = wire.AlgorithmSpec(
                 name=name, options=options, run=secrets.token_hex(8), uploads={}
             )
@@ -49,7 +50,7 @@ class ServerHalf:
         if self._plan.algorithm is None:
             return arrays
         server = self._round(0, arrays, arrays, population)
-        self._plan.algorithm.start(server)
+        call(self._plan.algorithm.start, server)
         return self._take(server, arrays)
 
     def update(
@@ -81,7 +82,7 @@ class ServerHalf:
             unseen = max(server.population / len(examples), 1)
             server.population_examples = sum(examples.values()) * unseen
         with np.errstate(all="ignore"):
-            self._plan.algorithm.update(server)
+            call(self._plan.algorithm.update, server)
         arrays = self._take(server, after)
         self._examples = examples
         return arrays
@@ -121,7 +122,7 @@ class ServerHalf:
             round=number,
             config=self._plan.round_config(max(number, 1)),
             start=read_only(self._weights(before)),
-            weights=self._weights(after).map(np.copy),
+            weights=self._weights(after).copy(),
             state=nest(_copied(self._state)),
             send=nest(_copied(self._sent)),
             expect=nest({name: np.broadcast_to(0.0, shape) for name, shape in uploads.items()}),
@@ -150,10 +151,6 @@ class ServerHalf:
         self._state, self._sent = _copied(state), _copied(sent)
         self.spec = dataclasses.replace(self.spec, uploads=uploads)
         return arrays | {name: array.reshape(arrays[name].shape) for name, array in weights.items()}
-
-
-def _options(algorithm: Any) -> dict[str, Any]:
-    return dataclasses.asdict(algorithm)
 
 
 def _copied(tensors: Tensors) -> Tensors:
