@@ -84,7 +84,7 @@ def _naming_the_line(method: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, FedetError) or method.__module__.startswith("fedet."):
+        if isinstance(error, FedetError) or str(method.__module__).startswith("fedet."):
             raise
         frames = traceback.extract_tb(error.__traceback__)
         file = inspect.getfile(inspect.unwrap(method))
