@@ -37,6 +37,10 @@ def node(
     require_secagg: Annotated[
         bool, Option("--require-secagg", help="With no app: send updates only through SecAgg+.")
     ] = False,
+    require_strong_masks: Annotated[
+        bool,
+        Option("--require-strong-masks", help="With no app: the same, and never Flower's masks."),
+    ] = False,
     idle_seconds: Annotated[
         float, Option(min=1, help="Unload the program after this long with no request.")
     ] = 60,
@@ -61,9 +65,10 @@ def node(
     from fedet.node.loop import Node
     from fedet.runtime import bindings
 
-    if app and (train or test or personal or require_secagg):
+    protections = {"require_secagg": require_secagg, "require_strong_masks": require_strong_masks}
+    if app and (train or test or personal or any(protections.values())):
         raise ConfigError(
-            "--train, --test, --personal and --require-secagg are for a node with no --app. "
+            "--train, --test, --personal and the flags for privacy are for a node with no --app. "
             "An app sets its own."
         )
     if not (app or train or test):
@@ -82,5 +87,5 @@ def node(
     if app:
         served = apps.installed_app(app)
     else:
-        served = apps.app_on_files(train, test, personal or (), require_secagg)
+        served = apps.app_on_files(train, test, personal or (), **protections)
     Node(served, settings, config, idle_seconds, shutdown).run()

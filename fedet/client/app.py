@@ -6,8 +6,10 @@ from dataclasses import replace
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedet.client.context import answering
+from fedet.checks import flag
+from fedet.client.context import NodeContext, answering
 from fedet.client.handler import AppOptions, ClientFn, Handler
+from fedet.device import Device, Limits
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
 from fedet.privacy.mods import Mod, read_mods
@@ -23,6 +25,7 @@ def client_app(
     client_fn: ClientFn,
     *,
     require_secagg: bool = False,
+    require_strong_masks: bool = False,
     local_dp: LocalDP | None = None,
     metric_names: Mapping[str, str] | None = None,
     mods: Iterable[Mod] = (),
@@ -36,6 +39,7 @@ def client_app(
     Args:
         client_fn: Builds the node's `ExecuTorchClient` from its `Context`, once per message.
         require_secagg: Refuse every message that would return weights outside SecAgg+.
+        require_strong_masks: The same, and refuse Flower's masks, whose seeds can be searched.
         local_dp: Clip and noise every update, and refuse to return weights in any other way.
         metric_names: New names for metrics, to match the other clients of a mixed fleet.
         mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
@@ -53,10 +57,12 @@ def client_app(
     require_secagg, local_dp, mods = read_mods(
         mods, require_secagg=require_secagg, local_dp=local_dp
     )
+    strong = flag("require_strong_masks", require_strong_masks)
     return FedetClientApp(
         AppOptions(
             client_fn=client_fn,
-            require_secagg=require_secagg,
+            require_secagg=require_secagg or strong,
+            require_strong_masks=strong,
             local_dp=local_dp,
             metric_names=dict(metric_names or {}),
             mods=mods,
@@ -86,7 +92,7 @@ class FedetClientApp(ClientApp):
             handle = self._serve if kind in _LEGACY_QUERIES else super().__call__
             reply = handle(message, context)
             if kind != MessageType.TRAIN and reply.has_content() and reply.content.array_records:
-                self._refuse_if_private(kind)
+                self._refuse_if_private(kind, NodeContext.of(context).device)
         except ProgramWantedError as wanted:
             return wanted.reply(message)
         except FedetError as error:
@@ -107,11 +113,12 @@ class FedetClientApp(ClientApp):
         with answering(message, context, has_mods=bool(self._options.mods)) as node:
             return Handler(self._options, node, context).answer(message)
 
-    def _refuse_if_private(self, kind: str) -> None:
-        options = self._options
-        if options.require_secagg or options.local_dp:
+    def _refuse_if_private(self, kind: str, device: Device | None) -> None:
+        options, limits = self._options, Limits() if device is None else device.limits
+        masks = options.require_secagg or limits.require_secagg or limits.require_strong_masks
+        if masks or options.local_dp:
             raise ConfigError(
-                f"This client requires {'SecAgg+' if options.require_secagg else 'local DP'}, so "
+                f"This client requires {'SecAgg+' if masks else 'local DP'}, so "
                 f"it returns no arrays to a {kind!r} message. Give the server its initial "
                 "weights with fedet.initial_arrays(program)."
             )

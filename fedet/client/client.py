@@ -192,6 +192,8 @@ class ExecuTorchClient(NumPyClient):
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(logged(device, stage))
             limits = limits_if_ready(device, program.source)
+            if limits is not None and stage == "train":
+                self._node.protection.check_masks(limits)
             sent, threads = schema.to_state(request), allowed_threads(device, self._threads)
             # A request's personal entries are only where a client starts from.
             trainer = stack.enter_context(program.use(sent | self._personal(), threads=threads))

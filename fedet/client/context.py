@@ -10,6 +10,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedet.aliases import Config, Tensors
+from fedet.client.protection import Protection
 from fedet.client.store import ContextStore, Store
 from fedet.device import Device
 from fedet.errors import ConfigError
@@ -35,6 +36,7 @@ class NodeContext:
         received: What the server half of an algorithm sent.
         is_own_app: Whether `client_app` is answering, which protects all that a client returns.
         has_mods: Whether mods of the user's see the message.
+        protection: What `client_app` will do to this message's update.
     """
 
     context: Context | None = None
@@ -47,6 +49,7 @@ class NodeContext:
     received: Tensors = field(default_factory=dict)
     is_own_app: bool = False
     has_mods: bool = False
+    protection: Protection = field(default_factory=Protection)
 
     @classmethod
     def of(cls, context: Context) -> "NodeContext":

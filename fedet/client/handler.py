@@ -18,10 +18,11 @@ from fedet.aliases import Tensors
 from fedet.client import programs
 from fedet.client.client import ExecuTorchClient
 from fedet.client.context import NodeContext
+from fedet.client.protection import Protection
 from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError, FedetError, StateError
 from fedet.privacy.dp import LocalDP, clip
-from fedet.privacy.masking import answer_masked, is_first_step, is_secure
+from fedet.privacy.masking import answer_masked, is_first_step, is_secure, is_strong
 from fedet.privacy.mods import Mod
 from fedet.wire import messages
 from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
@@ -45,6 +46,7 @@ class AppOptions:
 
     client_fn: ClientFn
     require_secagg: bool
+    require_strong_masks: bool
     local_dp: LocalDP | None
     metric_names: dict[str, str]
     mods: tuple[Mod, ...]
@@ -61,9 +63,11 @@ class Handler:
         if self._node.piece is not None:
             _ = self._client  # It takes the piece for its device, and raises what it wants next.
             raise ConfigError("A piece of a base came, but this client has a program of its own.")
+        masked = is_secure(message)
+        self._node.protection = Protection(masked=masked, strongly_masked=is_strong(message))
         if message.metadata.message_type != MessageType.TRAIN:
             reply = self._through_mods(message)
-        elif is_secure(message):
+        elif masked:
             reply = self._answer_masked(message)
         elif self._options.require_secagg:
             raise ConfigError(
@@ -113,26 +117,40 @@ class Handler:
         return Message(content, reply_to=message)
 
     def _answer_masked(self, message: Message) -> Message:
+        is_first = is_first_step(message)
+        if is_first:
+            self._check_masks()
         if message.content.array_records:
             _ = self._client  # A step that comes again, with the program, must find no trace.
-        elif self._node.device is not None and is_first_step(message):
+        elif self._node.device is not None and is_first:
             require_ready(self._node.device.limits)  # Leaving later costs the others a share.
 
-        def train(request: Message) -> tuple[RecordDict, Tensors]:
-            _, content, update = self._protected_update(request, masked=True)
+        def train(request: Message) -> tuple[Tensors, RecordDict, Tensors]:
+            self._check_masks()
+            before, content, update = self._protected_update(request, masked=True)
             # Counters would outgrow SecAgg+'s range. fedet's server also puts back the frozen and
             # tied entries, so those need no sum either.
             schema = self._client._schema
             unsummed = set(schema.counters)
             if PROGRAM_KEY in self._node.config:
                 unsummed = {n for n in update if not n.startswith(UPLOAD_PREFIX)} - {*schema.floats}
-            return content, {n: np.zeros_like(a) if n in unsummed else a for n, a in update.items()}
+            zeros = {name: np.zeros_like(update[name]) for name in unsummed if name in update}
+            return before | zeros, content, update | zeros
 
-        is_first = is_first_step(message)
         reply = answer_masked(message, self._context, train)
         if is_first:
             announce(reply.content)  # So that even a first round's masked update is packed.
         return reply
+
+    def _check_masks(self) -> None:
+        protection = self._node.protection
+        if self._options.require_strong_masks and not protection.strongly_masked:
+            raise ConfigError(
+                "This client requires strong masks, and the round has Flower's. They need "
+                "fedet.server_app, and a current fedet.client_app on every client of the round."
+            )
+        if self._node.device is not None:
+            protection.check_masks(self._node.device.limits)
 
     def _protects(self) -> bool:
         clips = differential_privacy.KEY_CLIPPING_NORM in self._node.config

@@ -44,6 +44,8 @@ class Limits:
         ready: The owner's own check. A function returns True to work, and False or a reason not
             to. A string is a shell command, which exits with 0 to work and may print a reason.
         programs: The digests of the only programs to run.
+        require_secagg: Send updates only through SecAgg+.
+        require_strong_masks: The same, and only with the masks that cannot be searched.
     """
 
     threads: int | None = None
@@ -57,6 +59,8 @@ class Limits:
     max_temperature: float | None = None
     ready: Callable[[], bool | str] | str | None = None
     programs: Collection[str] | None = None
+    require_secagg: bool = False
+    require_strong_masks: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -220,4 +224,6 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "max_temperature": _between(0, 150),
     "ready": _check,
     "programs": _digests,
+    "require_secagg": flag,
+    "require_strong_masks": flag,
 }

@@ -34,7 +34,7 @@ def installed_app(reference: str) -> ClientApp:
 
 
 def app_on_files(
-    train: Path | None, test: Path | None, personal: Sequence[str], require_secagg: bool
+    train: Path | None, test: Path | None, personal: Sequence[str], **protections: Any
 ) -> ClientApp:
     """An app for the server's program. It opens the files for each request, so they may grow."""
     train, test = (path and path.expanduser() for path in (train, test))
@@ -43,7 +43,7 @@ def app_on_files(
             raise ConfigError(f"There is no data at {path}.")
     return client_app(
         lambda _: ExecuTorchClient(train=train, test=test, personal=personal),
-        require_secagg=require_secagg,
+        **protections,
     )
 
 

@@ -9,11 +9,12 @@ from flwr.client.mod import secaggplus_mod
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, DataError
+from fedet.privacy import strong_masks
 from fedet.wire import legacy_form, messages
 from fedet.wire.config import WEIGHT_KEY
 from fedet.wire.flower import secaggplus_constants as constants
 
-Train = Callable[[Message], tuple[RecordDict, Tensors]]
+Train = Callable[[Message], tuple[Tensors, RecordDict, Tensors]]
 
 
 def is_secure(message: Message) -> bool:
@@ -26,20 +27,31 @@ def is_first_step(message: Message) -> bool:
     return bool(step.get(constants.Key.STAGE) == constants.Stage.SETUP)
 
 
+def is_strong(message: Message) -> bool:
+    """Whether a first step offers the strong masks, or a third step uses them."""
+    step: Any = message.content.config_records.get(constants.RECORD_KEY_CONFIGS, {})
+    return bool(step.get(strong_masks.FORM_KEY) == strong_masks.FORM)
+
+
 def answer_masked(message: Message, context: Context, train: Train) -> Message:
     """Answer one SecAgg+ step. `train` gets the strategy's request, in the step that holds it.
 
+    It returns the arrays that it started from, its reply, and the arrays that it ended with.
     The server cannot screen a masked update, so `train` must. One that fails raises, which makes
     this client a dropout and leaves the sum of the others right.
     """
-    _check_terms(message.content.config_records[constants.RECORD_KEY_CONFIGS])
+    record = message.content.config_records[constants.RECORD_KEY_CONFIGS]
+    _check_terms(record)
+    strong, added = is_strong(message), dict[str, Any]()
+    if strong and is_first_step(message):
+        added[strong_masks.FORM_KEY] = strong_masks.FORM
 
     def fit(step: Message, context: Context) -> Message:
         if not messages.is_legacy(step.content):
             raise ConfigError("SecAgg+ carries only legacy requests, and this one is not.")
         weight = messages.read_config(step.content).get(WEIGHT_KEY)
         step.content = legacy_form.original_request(step.content)
-        content, update = train(step)
+        before, content, update = train(step)
         content = legacy_form.as_fitres(content)
         count = messages.read_metrics(content)[messages.COUNT]
         if count < 1:
@@ -48,12 +60,19 @@ def answer_masked(message: Message, context: Context, train: Train) -> Message:
             count = weight
             _hide_count(content, weight)
         terms = context.state.config_records[constants.RECORD_KEY_STATE]
-        _check_range(max(float(np.abs(a).max(initial=0)) for a in update.values()), count, terms)
+        if strong:  # Flower's mod is left with nothing to mask, and its result is replaced.
+            data = strong_masks.masked(before, update, count, record, terms)
+            added[constants.Key.MASKED_PARAMETERS], update = [data], {}
+        else:
+            largest = max(float(np.abs(array).max(initial=0)) for array in update.values())
+            _check_range(largest, count, terms)
         # Flower quantises in the dtype that it is given, and float32 has too few bits.
         messages.write_arrays(content, {k: v.astype(np.float64) for k, v in update.items()})
         return Message(content, reply_to=step)
 
-    return secaggplus_mod(message, context, fit)
+    reply = secaggplus_mod(message, context, fit)
+    reply.content.config_records[constants.RECORD_KEY_CONFIGS].update(added)
+    return reply
 
 
 def _hide_count(reply: RecordDict, weight: int) -> None:
@@ -77,6 +96,10 @@ def _check_terms(step: Mapping[str, Any]) -> None:
                 f"A SecAgg+ sum of {step[key.SAMPLE_NUMBER]} clients with {levels} levels would "
                 f"overflow (the modulus is {modulus}). Lower the workflow's quantization_range."
             )
+    elif stage == constants.Stage.COLLECT_MASKED_VECTORS:
+        sources = step.get(key.SOURCE_LIST, [])
+        if len(set(sources)) < len(sources):
+            raise ConfigError("The server names a neighbour twice, so there may be too few masks.")
     elif stage == constants.Stage.UNMASK:
         both = set(step[key.ACTIVE_NODE_ID_LIST]) & set(step[key.DEAD_NODE_ID_LIST])
         if both:

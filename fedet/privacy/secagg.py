@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.common import FitIns
 from flwr.server import LegacyContext
 from flwr.server.workflow import SecAggPlusWorkflow
@@ -16,9 +16,10 @@ from flwr.server.workflow import SecAggPlusWorkflow
 from fedet.aliases import Tensors
 from fedet.checks import require_positive, whole
 from fedet.errors import ConfigError, StateError
+from fedet.privacy.strong_masks import StrongSum, levels
 from fedet.wire import legacy_form
 from fedet.wire.arrays import from_npy, to_npy
-from fedet.wire.flower import secaggplus_constants, workflow_constants
+from fedet.wire.flower import combine_shares, secaggplus_constants, workflow_constants
 
 # Flower quantises to int32 and masks in int64 whatever these are, so wide ones cost nothing.
 _LEVELS = 2**30
@@ -37,8 +38,9 @@ class SecAgg:
             those sampled. The cost for a client grows with it.
         threshold: How many of those must stay to the end of the round: a number or a fraction.
         max_examples: The size of the largest client.
-        max_value: The largest magnitude of a value on such a client. A smaller client has
-            more room in proportion. One that has too little drops out, and says so.
+        max_value: The largest change of a value on such a client or, under Flower's masks, the
+            largest value. A smaller client has more room in proportion. One that has too little
+            drops out, and says so.
     """
 
     shares: int | float = 1.0
@@ -75,9 +77,15 @@ class SecAgg:
                 "as its threshold. Sample more clients, or lower the threshold."
             )
 
-    def error_bound(self, mean_examples: float) -> float:
-        """How far rounding can move a value of the mean, given the mean size of the clients."""
-        return 2 * self.max_value * self._max_weight / _LEVELS / mean_examples
+    def error_bound(self, mean_examples: float, clients: int = 2) -> float:
+        """How far rounding can move a value of the mean, in a round of `clients` of that size."""
+        steps = min(_LEVELS // 2, levels(whole("clients", clients, 1, _LEVELS // 2)))
+        return self.largest_product / steps / mean_examples
+
+    @property
+    def largest_product(self) -> float:
+        """The bound on a client's number of examples times a value, or times its change."""
+        return self.max_value * self._max_weight
 
     @property
     def _max_weight(self) -> float:
@@ -95,7 +103,7 @@ class SecAgg:
             threshold = round(threshold * shares)
         return max(threshold, 2) <= min(shares, clients)
 
-    def _workflow(self) -> SecAggPlusWorkflow:
+    def _workflow(self) -> "_Workflow":
         # Flower gives each client an odd number of neighbours, and needs a share for each.
         try:
             return _Workflow(
@@ -113,11 +121,16 @@ class SecAgg:
 
 
 def secure_mean(
-    settings: SecAgg, requests: Sequence[Message], send: Send, server_round: int
+    settings: SecAgg,
+    requests: Sequence[Message],
+    send: Send,
+    server_round: int,
+    strong_sum: Callable[[], StrongSum | None],
 ) -> list[np.ndarray] | None:
     """The weighted mean of the updates that answer `requests`, or None if too few clients stay.
 
-    The requests may be of either API. `send` delivers each of the protocol's four steps.
+    The requests may be of either API. `send` delivers each of the protocol's four steps. After
+    the third, `strong_sum` gives the sum if the round has the strong masks.
     """
     strategy = _Relay(requests)
     state = RecordDict(
@@ -130,7 +143,9 @@ def secure_mean(
     )
     context = LegacyContext(Context(0, 0, {}, state, {}), strategy=cast(Any, strategy))
     grid = SimpleNamespace(send_and_receive=lambda step, timeout: send(step))
-    settings._workflow()(cast(Any, grid), context)
+    workflow = settings._workflow()
+    workflow.strong_sum = strong_sum
+    workflow(cast(Any, grid), context)
     return strategy.mean
 
 
@@ -151,7 +166,7 @@ def check_step(request: RecordDict, reply: RecordDict) -> None:
 
 
 class MaskedSum:
-    """Adds up masked updates of `before` as they come, which Flower's workflow would all keep.
+    """Adds up updates of `before` under Flower's masks, which its workflow would all keep.
 
     Each reply is left with zeros that they all share, until `release` gives one of them the sum.
     Integers wrap at a multiple of the modulus, so the order does not matter.
@@ -183,6 +198,8 @@ class MaskedSum:
 
 
 class _Workflow(SecAggPlusWorkflow):
+    strong_sum: Callable[[], StrongSum | None]
+
     def share_keys_stage(self, grid: Any, context: Any, state: Any) -> bool:
         """Forget the clients that left before they shared keys.
 
@@ -193,6 +210,46 @@ class _Workflow(SecAggPlusWorkflow):
         for neighbours in state.nid_to_neighbours.values():
             neighbours &= state.active_node_ids
         return enough
+
+    def unmask_stage(self, grid: Any, context: Any, state: Any) -> bool:
+        if (total := self.strong_sum()) is None:
+            return super().unmask_stage(grid, context, state)
+        summed, shares = state.active_node_ids, self._collect_shares(grid, context, state)
+        if any(len(held) < state.threshold for held in shares.values()):
+            return False
+        for node, held in shares.items():
+            secret = combine_shares(held[: state.threshold])
+            if node in summed:
+                total.remove_private_mask(secret)
+            else:
+                others = state.nid_to_neighbours[node] & summed
+                keys = {other: state.nid_to_publickeys[other][0] for other in others}
+                total.cancel_pairwise_masks(node, secret, keys)
+        context.strategy.mean = total.mean()
+        return True
+
+    def _collect_shares(self, grid: Any, context: Any, state: Any) -> dict[int, list[bytes]]:
+        """The shares of each summed client's seed, and of each other client's private key."""
+        key, record = secaggplus_constants.Key, secaggplus_constants.RECORD_KEY_CONFIGS
+        number = context.state[workflow_constants.MAIN_CONFIGS_RECORD][
+            workflow_constants.Key.CURRENT_ROUND
+        ]
+        summed, steps = state.active_node_ids, []
+        for node in summed:
+            step = {
+                key.STAGE: secaggplus_constants.Stage.UNMASK,
+                key.ACTIVE_NODE_ID_LIST: list(state.nid_to_neighbours[node] & summed),
+                key.DEAD_NODE_ID_LIST: list(state.nid_to_neighbours[node] - summed),
+            }
+            content = RecordDict({record: ConfigRecord(cast(Any, step))})
+            steps.append(Message(content, node, MessageType.TRAIN, group_id=str(number)))
+        shares: dict[int, list[bytes]] = {node: [] for node in state.sampled_node_ids}
+        for reply in grid.send_and_receive(steps, timeout=None):
+            if reply.has_content():
+                own = reply.content[record]
+                for owner, share in zip(own[key.NODE_ID_LIST], own[key.SHARE_LIST], strict=True):
+                    shares[owner].append(share)
+        return shares
 
 
 class _Relay:

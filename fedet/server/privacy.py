@@ -156,7 +156,7 @@ def beyond_bound(
     if wrapper is None or plan.secagg is None:
         return None
     examples = float(np.mean([reply.metrics[COUNT] for reply in replies]))
-    slack = _rounding(before, plan.secagg.error_bound(examples))
+    slack = _rounding(before, plan.secagg.error_bound(examples, len(replies)))
     if distance(before, mean) <= wrapper.clipping_norm * (1 + 1e-5) + slack:
         return None
     return (

@@ -145,10 +145,8 @@ class SynchronousTraining:
             raise NoUpdateError(
                 f"SecAgg+ needs {secagg.min_clients} clients, and the round has {len(requests)}."
             )
-        before, summed = run.requests.starting_point(requests[0]), run.plan.schema.floats
-        replies, mean = train_securely(
-            secagg, exchange, run.screen, requests, before, summed, number
-        )
+        before = run.requests.starting_point(requests[0])
+        replies, mean = train_securely(secagg, run, exchange, requests, before, number)
         aggregator.add_mean(replies, before, mean)
         return replies
 

@@ -113,6 +113,14 @@ class Warnings:
                     "fedet.central_dp, which weighs all alike and samples as many as it should.",
                 )
 
+    def about_weak_masks(self, client: int) -> None:
+        self._once(
+            "weak masks",
+            f"Client {client} cannot make fedet's strong masks, so each round that it is in has "
+            "Flower's. Those come from a 32-bit seed, which a server can search, and take twice "
+            "the bytes. Run a current fedet.client_app on every client.",
+        )
+
     def about_population(self, nodes: int) -> None:
         if privacy.sample_rate(self._plan) is None:
             return

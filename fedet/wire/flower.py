@@ -6,6 +6,8 @@ from typing import Any
 from flwr.common import serde
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 from flwr.common.secure_aggregation import secaggplus_constants
+from flwr.common.secure_aggregation.crypto.shamir import combine_shares
+from flwr.common.secure_aggregation.crypto.symmetric_encryption import generate_shared_key
 from flwr.compat.common import recorddict_compat
 from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
@@ -24,7 +26,9 @@ __all__ = [
     "Run",
     "RunNotRunningException",
     "TaskIdentity",
+    "combine_shares",
     "differential_privacy",
+    "generate_shared_key",
     "recorddict_compat",
     "secaggplus_constants",
     "serde",
