@@ -14,7 +14,6 @@ import fedet
 from fedet.algorithms import FedBuff, Scaffold
 from tests import fleet
 from tests.deployment.conftest import APP, EXAMPLE, FEDET
-from tests.device import based
 from tests.fleet import assert_close
 
 pytestmark = pytest.mark.slow
@@ -97,11 +96,20 @@ def test_a_stock_supernode_in_the_same_run(link):
     assert_close(result.state_dict, fleet.fedavg(fleet.mlp, [PARTS[0], extra], 2)[0])
 
 
+def wide(rank):
+    """A program whose base takes three pieces."""
+    torch.manual_seed(0)
+    frozen = torch.nn.Sequential(torch.nn.Linear(4, 3000), torch.nn.Linear(3000, 3000))
+    head = torch.nn.Linear(3000, rank), torch.nn.Linear(rank, 3)
+    model = torch.nn.Sequential(frozen.requires_grad_(False), *head)
+    return fedet.export(model, torch.nn.CrossEntropyLoss(), fleet.examples(8), quantize="int8")
+
+
 def test_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
-    first, second = (based.program(rank, vocabulary=300_000) for rank in (2, 4))
+    first, second = map(wide, (2, 4))
     size, nodes = first.base.size, ["reader", "stock-reader"]
-    for node, text in zip(nodes, based.TEXTS, strict=True):
-        link.add(node, text)
+    for node, part in zip(nodes, PARTS, strict=False):
+        link.add(node, part)
     link.start_own("reader")
 
     # The owner's check comes after each piece is written, and holds the node there.
@@ -117,12 +125,11 @@ def test_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
 
     link.start_own("reader")
     link.start_node("stock-reader", supernode=True, port=link.proxy)
-    result = link.train(nodes, first)
-    assert_close(result.state_dict, based.expected(first))
-    assert 0 < result.history[0].bytes_down - (2 * size - 2**22) < 2**20
-    result = link.train(nodes, second)
-    assert_close(result.state_dict, based.expected(second))
-    assert result.history[0].bytes_down < 2**20
+    for program, pieces in ((first, 2 * size - 2**22), (second, 0)):
+        result = link.train(nodes, program)
+        alone = fedet.simulate(program, PARTS[:2], rounds=1, config=fleet.IN_ORDER, workers=0)
+        assert_close(result.state_dict, alone.state_dict)
+        assert 0 < result.history[0].bytes_down - pieces < 2**20
     for node in nodes:
         link.kill(node)
 
