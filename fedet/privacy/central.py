@@ -205,6 +205,10 @@ def _drawn(nodes: list[int], rate: float) -> list[int]:
     return [nodes[index] for index in np.flatnonzero(uniform < rate)]
 
 
+class ExposedDraw(GaussianPrivacyEvent):
+    """A round whose model can show whether a client was drawn."""
+
+
 class ClientAccountant:
     """Flower's `PrivacyAccountant`, on a `Ledger` of rounds."""
 
@@ -249,6 +253,8 @@ class ClientAccountant:
             self.compose(GaussianPrivacyEvent(**entry["event"]), entry["count"])
 
     def _release(self, event: GaussianPrivacyEvent) -> Release:
+        if isinstance(event, ExposedDraw):
+            return Release(event.noise_multiplier)
         if self.sample_rate is not None:
             return Release(event.noise_multiplier, self.sample_rate)
         is_sample = event.sample_size < event.population_size

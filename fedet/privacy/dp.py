@@ -50,7 +50,7 @@ class LocalDP:
 def clip(before: Tensors, after: Tensors, norm: float) -> tuple[Tensors, bool]:
     """`after`, moved to within `norm` of `before`, and whether it had to move."""
     clipped, moved = clip_exactly(before, after, norm)
-    return {name: as_float(array) for name, array in clipped.items()}, moved
+    return {name: _rounded_towards(as_float(before[name]), a) for name, a in clipped.items()}, moved
 
 
 def clip_exactly(before: Tensors, after: Tensors, norm: float) -> tuple[Tensors, bool]:
@@ -95,6 +95,13 @@ def secret_noise() -> Iterator[None]:
         yield
     finally:
         np.random.set_state(state)
+
+
+def _rounded_towards(start: np.ndarray, exact: np.ndarray) -> np.ndarray:
+    """`exact` in float32. Rounding to the nearest could double a small change of a large value."""
+    rounded = as_float(exact)
+    beyond = np.where(exact > start, rounded > exact, rounded < exact)
+    return np.where(beyond, np.nextafter(rounded, start), rounded)
 
 
 def _deltas(before: Tensors, after: Tensors) -> list[np.ndarray]:

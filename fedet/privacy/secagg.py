@@ -126,11 +126,13 @@ def secure_mean(
     send: Send,
     server_round: int,
     strong_sum: Callable[[], StrongSum | None],
+    at_threshold: Callable[[], None],
 ) -> list[np.ndarray] | None:
     """The weighted mean of the updates that answer `requests`, or None if too few clients stay.
 
     The requests may be of either API. `send` delivers each of the protocol's four steps. After
-    the third, `strong_sum` gives the sum if the round has the strong masks.
+    the third, `strong_sum` gives the sum if the round has the strong masks. `at_threshold` is
+    called if one client more or fewer could have decided whether there is a sum.
     """
     strategy = _Relay(requests)
     state = RecordDict(
@@ -142,10 +144,17 @@ def secure_mean(
         }
     )
     context = LegacyContext(Context(0, 0, {}, state, {}), strategy=cast(Any, strategy))
-    grid = SimpleNamespace(send_and_receive=lambda step, timeout: send(step))
-    workflow = settings._workflow()
+    workflow, spares = settings._workflow(), []
     workflow.strong_sum = strong_sum
-    workflow(cast(Any, grid), context)
+
+    def send_and_receive(steps: list[Message], timeout: None) -> list[Message]:
+        answers = send(steps)
+        spares.append(workflow.spare({a.metadata.src_node_id for a in answers if a.has_content()}))
+        return answers
+
+    workflow(cast(Any, SimpleNamespace(send_and_receive=send_and_receive)), context)
+    if min(spares, default=1) in (-1, 0):
+        at_threshold()
     return strategy.mean
 
 
@@ -199,6 +208,16 @@ class MaskedSum:
 
 class _Workflow(SecAggPlusWorkflow):
     strong_sum: Callable[[], StrongSum | None]
+
+    def setup_stage(self, grid: Any, context: Any, state: Any) -> bool:
+        self._round = state
+        return super().setup_stage(grid, context, state)
+
+    def spare(self, stayed: set[int]) -> int:
+        """How many holders of shares beyond the threshold the worst served client has left."""
+        state = self._round
+        holders = (len(state.nid_to_neighbours[node] & stayed) for node in state.sampled_node_ids)
+        return int(min(holders) - state.threshold)
 
     def share_keys_stage(self, grid: Any, context: Any, state: Any) -> bool:
         """Forget the clients that left before they shared keys.

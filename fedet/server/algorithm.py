@@ -74,7 +74,6 @@ class ServerHalf:
             }
         )
         if expected := privacy.denominator(self._plan):  # The true counts have no noise.
-            server.population = self._plan.parts.wrapper.accountant.config.population_size
             server.clients, server.examples = math.ceil(expected), expected
             server.population_examples = server.population
         else:
@@ -118,6 +117,8 @@ class ServerHalf:
 
     def _round(self, number: int, before: Tensors, after: Tensors, population: int) -> ServerRound:
         uploads = self.spec.uploads if self.spec else {}
+        if privacy.denominator(self._plan):
+            population = self._plan.parts.wrapper.accountant.config.population_size
         return ServerRound(
             round=number,
             config=self._plan.round_config(max(number, 1)),

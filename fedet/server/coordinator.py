@@ -53,9 +53,7 @@ class Coordinator:
             self.history.append(self._training.train(len(self.history) + 1))
         except PrivacyBudgetExhausted as error:
             if not self.history:
-                raise ConfigError(
-                    "One round would spend more than max_epsilon. Raise it, or the noise."
-                ) from error
+                raise ConfigError(f"Not even one round fits the budget. {error}") from error
             return None
         if self.history[-1].epsilon is not None:
             # Evaluation shows the clients the new model, so its ε must be on disk first.

@@ -1,6 +1,6 @@
 """A round's training requests through SecAgg+: replies with no arrays, and one mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ def train_securely(
     requests: Sequence[Message],
     before: Tensors,
     number: int,
+    at_threshold: Callable[[], None],
 ) -> tuple[list[Reply], Tensors]:
     """The replies in order of node id, and the weighted mean of their updates of `before`.
 
@@ -75,7 +76,7 @@ def train_securely(
         return sorted(answers, key=lambda answer: answer.metadata.src_node_id)
 
     try:
-        arrays = secure_mean(settings, requests, send, number, lambda: masks.strong)
+        arrays = secure_mean(settings, requests, send, number, lambda: masks.strong, at_threshold)
         reason = f"too few of the {len(requests)} clients stayed to the end"
     except (KeyError, TypeError, ValueError) as error:
         arrays, reason = None, f"a client's keys or shares were malformed ({error!r})"

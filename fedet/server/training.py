@@ -8,7 +8,6 @@ from typing import Any, Protocol
 from flwr.app import Message
 
 from fedet.errors import NonFiniteError
-from fedet.privacy import SecAgg
 from fedet.server import budget, privacy
 from fedet.server.aggregation import Aggregate, Aggregator, NoUpdateError, aggregator_for
 from fedet.server.exchange import Exchange
@@ -73,19 +72,19 @@ class SynchronousTraining:
         requests = run.requests.sample("train", number)
         if not requests and privacy.sample_rate(run.plan) is None:
             return RoundRecord(round=number, updated=False, epsilon=budget.spent(run.plan))
-        pay = budget.reserve(run)
+        charge = budget.Charge(run)
         exchange, aggregator = run.exchange("train"), aggregator_for(run, number, requests)
         replies: list[Reply] = []
         metrics, problem, notes = {}, None, []
         try:
             try:
-                replies = self._gather(number, requests, exchange, aggregator)
+                replies = self._gather(number, requests, exchange, aggregator, charge)
             except NoUpdateError as error:
                 if not privacy.denominator(run.plan):
                     raise
                 # A model that stood still would show, with no noise, that nobody is in it.
                 notes.append(f"The round added only noise: {error}")
-            pay()
+            charge.pay()
             with self._all_or_nothing():
                 aggregate = aggregator.finish(exchange.failures)
                 self._advance(number, aggregate, replies)
@@ -101,7 +100,7 @@ class SynchronousTraining:
             simulated_seconds=run.fleet.lap(),
             epsilon=budget.spent(run.plan),
         )
-        return replace(record, notes=(*record.notes, *notes))
+        return replace(record, notes=(*record.notes, *notes, *charge.notes))
 
     def state_dict(self) -> None:
         """Nothing is under way between two rounds."""
@@ -110,14 +109,19 @@ class SynchronousTraining:
         pass
 
     def _gather(
-        self, number: int, requests: Sequence[Message], exchange: Exchange, aggregator: Aggregator
+        self,
+        number: int,
+        requests: Sequence[Message],
+        exchange: Exchange,
+        aggregator: Aggregator,
+        charge: budget.Charge,
     ) -> list[Reply]:
         """Give the aggregator each usable update as it comes."""
         if not requests:
             raise NoUpdateError("no client was drawn.")
         run, replies = self._run, []
         if run.plan.secagg is not None:
-            replies = self._gather_masked(run.plan.secagg, number, requests, exchange, aggregator)
+            replies = self._gather_masked(number, requests, exchange, aggregator, charge)
         else:
             exchange.send(requests)
             clients = [request.metadata.dst_node_id for request in requests]
@@ -132,21 +136,26 @@ class SynchronousTraining:
 
     def _gather_masked(
         self,
-        secagg: SecAgg,
         number: int,
         requests: Sequence[Message],
         exchange: Exchange,
         aggregator: Aggregator,
+        charge: budget.Charge,
     ) -> list[Reply]:
-        run = self._run
+        run, secagg = self._run, self._run.plan.secagg
+        assert secagg is not None
         if number == 1 and privacy.sample_rate(run.plan) is None:
             secagg.check(len(requests))  # Later, too few may be a passing state of the fleet.
+        if len(requests) == secagg.min_clients - 1:
+            charge.expose_draw()
         if len(requests) < secagg.min_clients:
             raise NoUpdateError(
                 f"SecAgg+ needs {secagg.min_clients} clients, and the round has {len(requests)}."
             )
         before = run.requests.starting_point(requests[0])
-        replies, mean = train_securely(secagg, run, exchange, requests, before, number)
+        replies, mean = train_securely(
+            secagg, run, exchange, requests, before, number, charge.expose_draw
+        )
         aggregator.add_mean(replies, before, mean)
         return replies
 

@@ -47,25 +47,25 @@ def about_plan(plan: Plan) -> Iterator[str]:
             f"of {type(inner).__name__} further than that. The run is less private than "
             "noise_multiplier suggests. Wrap FedAvg, as fedet.central_dp does."
         )
-    if (chance := _chance_to_tip_secagg(plan)) and chance > wrapper.accountant.config.target_delta:
+    if (chance := _chance_to_tip_secagg(plan)) > 0.01:
         yield (
-            "SecAgg+ gives no sum from too few clients, so in a small sample one client can decide "
-            "whether the others count. ε does not cover that, and the chance of it in this run is "
-            f"up to {chance:.2g}, which is above δ. Raise sample_rate, or add clients."
+            f"With a chance of {chance:.0%}, some round draws so few clients that SecAgg+ is "
+            "within one of its threshold. Such a round gets no credit for sampling, so ε grows "
+            "faster, and a budget ends the run early. Raise sample_rate, or add clients."
         )
 
 
 def _chance_to_tip_secagg(plan: Plan) -> float:
-    """The chance that some round draws a given client, and with it just enough for SecAgg+."""
+    """The chance that some round draws just enough clients for SecAgg+, or one too few."""
     if plan.secagg is None or (rate := privacy.sample_rate(plan) or 1) == 1:
         return 0
-    others = plan.parts.wrapper.accountant.config.population_size - 1
-    needed = plan.secagg.min_clients - 1
-    if needed > others:
-        return 0
-    ways = math.log(math.comb(others, needed))
-    exactly = math.exp(ways + needed * math.log(rate) + (others - needed) * math.log1p(-rate))
-    return min(plan.rounds * rate * exactly, 1)
+    clients, least = plan.parts.wrapper.accountant.config.population_size, plan.secagg.min_clients
+    logs = (
+        math.log(math.comb(clients, n)) + n * math.log(rate) + (clients - n) * math.log1p(-rate)
+        for n in (least - 1, least)
+        if n <= clients
+    )
+    return 1 - (1 - sum(map(math.exp, logs))) ** plan.rounds
 
 
 class Warnings:

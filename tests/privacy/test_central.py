@@ -18,7 +18,7 @@ from tests import fleet
 from tests.privacy.support import pushing, wide
 from tests.privacy.test_dp import Delegating
 
-pytestmark = pytest.mark.filterwarnings("ignore:SecAgg. gives no sum")
+pytestmark = pytest.mark.filterwarnings("ignore:With a chance of")
 
 NORM = 0.5
 PARTS = fleet.partitions(8, 9, 40, 12, 10, 16)
@@ -104,11 +104,49 @@ def test_one_client_moves_the_model_by_its_norm_over_a_fixed_denominator(start, 
         moved = np.linalg.norm(step(record))
         assert moved == pytest.approx(len(record.participants) * NORM / expected, abs=1e-3)
     fed = start(private(sample_rate=rate), **options)
-    for count in (1, 2):
+    true = Ledger()
+    for _ in range(2):
         record = fed.run_round()
         noise = step(record).std() / (NORM / expected)
-        true = Ledger({Release(float(noise), rate or 1): count}).epsilon(1e-5)
-        assert record.epsilon == pytest.approx(true, rel=0.03)
+        is_exposed = any("no credit" in note for note in record.notes)
+        true = true.plus(Release(float(noise), 1 if is_exposed else rate or 1))
+        assert record.epsilon == pytest.approx(true.epsilon(1e-5), rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("secagg", "drawn", "dropped", "is_exposed"),
+    [
+        ({}, 1, 0, True),
+        ({}, 2, 0, True),
+        ({}, 3, 0, False),
+        ({}, 6, 1, False),
+        ({}, 6, 2, True),
+        ({}, 6, 3, True),
+        ({}, 6, 4, False),
+        ({"shares": 3, "threshold": 2}, 6, 0, False),
+        ({"shares": 3, "threshold": 2}, 6, 1, True),
+    ],
+    ids=str,
+)
+def test_where_one_client_decides_whether_secagg_gives_a_sum_its_draw_is_no_secret(
+    start, monkeypatch, secagg, drawn, dropped, is_exposed
+):
+    monkeypatch.setattr("fedet.privacy.central._drawn", lambda nodes, _: nodes[:drawn])
+    fed = start(private(sample_rate=0.5), secagg=fedet.SecAgg(**secagg))
+    for client in range(dropped):
+        fed.fail(client, "drop")
+    record = fed.run_round()
+    assert record.updated
+    assert record.epsilon == Ledger().plus(Release(1, 1 if is_exposed else 0.5)).epsilon(1e-5)
+    assert any("no credit" in note for note in record.notes) == is_exposed
+
+
+def test_an_exposed_round_that_the_budget_cannot_pay_for_gives_no_model(monkeypatch):
+    sizes = iter([6, 2])
+    monkeypatch.setattr("fedet.privacy.central._drawn", lambda nodes, _: nodes[: next(sizes)])
+    strategy = private(sample_rate=0.1, max_epsilon=4)
+    result = fleet.simulate(PARTS, rounds=5, strategy=strategy, **SECAGG)
+    assert len(result.history) == strategy.privacy_spent().num_releases == 1
 
 
 @pytest.mark.parametrize("options", [{}, SECAGG], ids=["plain", "SecAgg+"])
@@ -270,7 +308,7 @@ def test_a_fixed_sample_is_accounted_for_under_a_stock_server():
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        (lambda: {"strategy": private(sample_rate=0.3), **SECAGG}, "up to 0.11, which is above δ"),
+        (lambda: {"strategy": private(sample_rate=0.3), **SECAGG}, "With a chance of 63%"),
         (lambda: {"strategy": private(60, sample_rate=0.05)}, "clients=60, but 6 are online"),
     ],
 )

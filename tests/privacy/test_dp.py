@@ -7,6 +7,7 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 
 import fedet
+from fedet.privacy import dp
 from fedet.wire.arrays import from_record, to_record
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, normed
@@ -243,3 +244,10 @@ def test_local_dp_covers_either_api(federation, family):
 def test_settings_that_would_not_protect_are_refused(call, text):
     with pytest.raises(fedet.ConfigError, match=text):
         call()
+
+
+def test_rounding_takes_no_clipped_update_beyond_the_norm():
+    before = {"mean": np.full(100, 5000, np.float32)}
+    for push in (1, -1):
+        clipped, _ = dp.clip(before, {"mean": before["mean"] + push}, 0.008)
+        assert 0.004 < dp.distance(before, clipped) <= 0.008

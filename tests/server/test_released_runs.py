@@ -22,13 +22,14 @@ def test_a_released_run_resumes_to_the_released_result(tmp_path, name):
     assert_close(result.state_dict, dict(np.load(HERE / f"{name}.npz")), 1e-6)
 
 
-def test_a_released_run_keeps_the_privacy_that_it_spent(tmp_path):
-    folder = shutil.copytree(HERE / "private", tmp_path / "private")
-    resumed, whole = (
-        RUNS["private"](rounds=4, run_dir=folder, resume=True),
-        RUNS["private"](rounds=4),
-    )
-    assert resumed.epsilon == pytest.approx(whole.epsilon)
+@pytest.mark.parametrize("name", ["private", "sampled", "accountant"])
+def test_a_released_run_resumes_with_the_epsilon_that_it_truly_spent(tmp_path, name):
+    folder = shutil.copytree(HERE / name, tmp_path / name)
+    true = [record.epsilon for record in RUNS[name](rounds=4).history]
+    for rounds in (2, 3, 4):  # The first has no round left to run.
+        resumed = RUNS[name](rounds=rounds, run_dir=folder, resume=True)
+        assert [record.epsilon for record in resumed.history] == pytest.approx(true[:rounds])
+        assert fedet.load_run(folder).history == resumed.history
 
 
 def test_a_released_fleet_has_its_history_in_the_checkpoint():

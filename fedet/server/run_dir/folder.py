@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedet.errors import ConfigError
+from fedet.server import budget
 from fedet.server.best import BestKeeper
 from fedet.server.history import RoundRecord
 from fedet.server.run import Run
@@ -104,7 +105,8 @@ class RunDir:
         if (states := self._run.fleet.states) is not None:
             for node, state in saved.state["nodes"].items():
                 states[node] = state
-        return [RoundRecord.from_dict(fields) for fields in saved.state["history"]]
+        history = [RoundRecord.from_dict(fields) for fields in saved.state["history"]]
+        return budget.recount(self._run.plan, saved.state["strategy"], history)
 
     def _save_best(self) -> None:
         if (best := self._best.best) is not None and best.round != self._best_saved:

@@ -48,6 +48,7 @@ class HistoryWriter:
                 # After a gap the rounds are written again, so that they stay in order.
                 if written == len(done) or line.get("round") != written + 1:
                     continue
+                line["epsilon"] = done[written].epsilon  # An upgrade may have counted afresh.
                 written += 1
             elif line["type"] == "client":
                 self._known.add(line.get("client", -1))

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 from flwr.app import Context, RecordDict
-from flwr.serverapp.strategy import FedAdam
+from flwr.serverapp import NeighboringRelation, PrivacyConfig, RdpAccountant, SamplingMethod
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAdam, FedAvg
 
 import fedet
 from fedet.simulation.grid import LocalGrid
@@ -38,17 +39,30 @@ def served(strategy, **options):
     return server.result
 
 
+def flowers_accountant():
+    relation, sampling = NeighboringRelation.ADD_OR_REMOVE_ONE, SamplingMethod.NO_AMPLIFICATION
+    accountant = RdpAccountant(PrivacyConfig(1e-5, 4, relation, sampling))
+    return DifferentialPrivacyServerSideFixedClipping(
+        FedAvg(0.5), 1.0, 0.1, 2, accountant=accountant
+    )
+
+
 RUNS = {
     "personal": simulated,
     "adam": lambda **options: served(FedAdam(), **options),
     "private": lambda **options: served(
         fedet.central_dp(clients=4, noise_multiplier=1.0, clipping_norm=0.1), **options
     ),
+    "sampled": lambda **options: served(
+        fedet.central_dp(clients=4, clients_per_round=2, noise_multiplier=1.0, clipping_norm=0.1),
+        **options,
+    ),
+    "accountant": lambda **options: served(flowers_accountant(), **options),
 }
 
 if __name__ == "__main__":
     fleet.program().save(HERE / "model.pte")
     for name, run in RUNS.items():
         run(rounds=2, run_dir=HERE / name)
-        if name != "private":
+        if name in ("personal", "adam"):
             np.savez(HERE / f"{name}.npz", **run(rounds=4).state_dict)
