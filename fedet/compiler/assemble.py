@@ -15,6 +15,7 @@ from fedet.compiler.dry_run import DryRun
 from fedet.compiler.frozen import build_base
 from fedet.compiler.ir.graph import needed
 from fedet.compiler.ir.sizes import Varying, number, spread
+from fedet.compiler.per_example.clipping import COUNTED, NORM, SCALE, Clipping
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task, dtype_name
 from fedet.data.batch import InputSpec
@@ -28,6 +29,7 @@ def assemble(
     facts: DryRun,
     training: Sequence[Trace],
     evaluation: Sequence[Trace],
+    clipping: Sequence[Clipping] = (),
     *,
     delegate: bool,
 ) -> Program:
@@ -35,8 +37,9 @@ def assemble(
     tensors = task.tensors()
     batch = [_batch_argument(spec, task.batch_size) for spec in manifest.inputs]
     live = needed(node for t in evaluation for node in t.outputs.values())
-    live |= needed(node for t in (*training, *evaluation) for node in t.results)
-    nodes = (node for t in (*training, *evaluation) for node in t.graph.nodes if node in live)
+    everything: list[Trace | Clipping] = [*training, *evaluation, *clipping]
+    live |= needed(node for t in everything for node in t.results)
+    nodes = (node for t in everything for node in t.graph.nodes if node in live)
     base, spec, keys = build_base(task, nodes) or (None, None, [])
     mapped = [
         Argument(key, tensor.shape, getattr(torch, tensor.dtype), borrowed=True)
@@ -74,6 +77,12 @@ def assemble(
     branches = [(trace.graph, list(trace.outputs.values())) for trace in evaluation]
     emit_method(container, m.PREDICT, [*features, *rest], {}, branches, delegate=delegate)
 
+    if clipping:
+        manifest = replace(manifest, clip_rows=clipping[0].graph.sizes[-1])
+        arguments = _clipping_arguments(manifest, [*state, *mapped])
+        clipped = emit_method(container, m.CLIP, arguments, {}, clipping, delegate=delegate)
+        cost.delegate_bytes = max(cost.delegate_bytes, clipped.delegate_bytes)
+
     manifest = replace(
         manifest,
         base=spec,
@@ -90,6 +99,24 @@ def assemble(
 def _batch_argument(spec: InputSpec, batch_size: int) -> Argument:
     shape = spec.shape_for(number(range(1, batch_size + 1)), spec.lengths and number(spec.lengths))
     return Argument(spec.name, shape, getattr(torch, spec.dtype), is_sequence=bool(spec.lengths))
+
+
+def _clipping_arguments(manifest: m.Manifest, weights: Sequence[Argument]) -> list[Argument]:
+    """Each example has the noise of a step with one row."""
+    rows = range(1, (manifest.clip_rows or 1) + 1)
+    noise = [
+        replace(
+            s, counts=tuple(n * count for count in s.counts[:: manifest.batch_size] for n in rows)
+        )
+        for s in manifest.noise
+    ]
+    return [
+        *(_batch_argument(spec, len(rows)) for spec in manifest.inputs),
+        *_noise_arguments(noise),
+        *weights,
+        *(Argument(key, (1,), torch.float32) for key in (NORM, SCALE)),
+        Argument(COUNTED, (len(manifest.parameters), 1), torch.float32),
+    ]
 
 
 def _describe(
@@ -126,7 +153,7 @@ def _describe(
         rounding=facts.rounding,
         loss_only=task.recompute,
         counts_tokens=task.counts_tokens,
-        per_example="rows" if task.per_example else None,
+        per_example=task.per_example,
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
         noise=_noise(training, task.batch_size),

@@ -10,7 +10,7 @@ from fedet.compiler.diagnosis import first_difference
 from fedet.compiler.eager import Arrays, InFloat64, run_eager
 from fedet.compiler.task import Task
 from fedet.errors import FedetError, ProgramError
-from fedet.program import Program
+from fedet.program import Manifest, Program
 from fedet.program.manifest import EVALUATE, PREDICT
 from fedet.runtime.bindings import quiet
 from fedet.runtime.session import Session, draw
@@ -50,7 +50,7 @@ class Checker:
         position = manifest.position([tensor.numpy() for tensor in task.batch(rows)], rows)
         if self._load_error and rows != manifest.min_rows:  # Loading runs the smallest batch.
             return []
-        for state in (self._exported, self._other_weights()):
+        for state in (self._exported, without_zeros(self._exported, manifest, self._rng)):
             for attempt in range(_ATTEMPTS):
                 state = nudged(state, 1e-3, self._rng) if attempt else state
                 noise = draw(
@@ -135,13 +135,14 @@ class Checker:
         results += [session.state[spec.name] for spec in manifest.buffers]
         return results + list(session.module.gradients().values())
 
-    def _other_weights(self) -> Arrays:
-        """Weights with no zeros left, since a zero hides the gradients of the layers before it."""
-        state = nudged(self._exported, 0.05, self._rng)
-        for spec in self._manifest.parameters:
-            weight = state[spec.name]
-            weight += (weight == 0) * self._rng.normal(0, 0.02, spec.shape).astype(np.float32)
-        return state
+
+def without_zeros(state: Arrays, manifest: Manifest, rng: np.random.Generator) -> Arrays:
+    """Other weights, with no zeros, since a zero hides the gradients of the layers before it."""
+    state = nudged(state, 0.05, rng)
+    for spec in manifest.parameters:
+        weight = state[spec.name]
+        weight += (weight == 0) * rng.normal(0, 0.02, spec.shape).astype(np.float32)
+    return state
 
 
 def _cannot_run(cause: BaseException | None) -> str:

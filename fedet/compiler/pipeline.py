@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,16 +16,22 @@ from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
 from fedet.compiler.lengths import at_each_length, vary_lengths, warn_if_padding_counts
-from fedet.compiler.mixing import require_separate_rows
+from fedet.compiler.per_example.check import first_mismatch
+from fedet.compiler.per_example.clipping import trace_clipping
+from fedet.compiler.per_example.mixing import require_separate_rows
 from fedet.compiler.problems import Problems
 from fedet.compiler.progress import Progress
 from fedet.compiler.scoring import reports_accuracy
 from fedet.compiler.task import Task
-from fedet.errors import ConfigError
+from fedet.errors import ConfigError, FedetWarning
 from fedet.program import Program
+from fedet.program.manifest import CLIP, TRAIN
+from fedet.program.methods import read_methods
 
 Traces = dict[bool, list[Trace]]
 """Those for training under True and those for evaluation under False, each from the largest."""
+_SMALL_ARENA = 2**28
+"""Compiled clipping may take these bytes, or else a few times what a plain step takes."""
 
 
 @contextlib.contextmanager
@@ -126,6 +133,33 @@ def export(
         program, mismatches = _build(task, facts, traces, optimize, report)
     if mismatches:
         raise Problems(next(iter(mismatches.values())))
+    if task.per_example:
+        try:
+            return _with_clipping(task, facts, traces, optimize, report)
+        except NotImplementedError as reason:
+            warnings.warn(
+                "DP-SGD will run this model one example at a time, which is exact but slower. "
+                f"Clipping a whole batch at once is ruled out by {reason}.",
+                FedetWarning,
+                stacklevel=3,
+            )
+    return program
+
+
+def _with_clipping(
+    task: Task, facts: DryRun, traces: Traces, optimize: bool, report: Progress
+) -> Program:
+    """The program with compiled clipping, or a `NotImplementedError` with what rules it out."""
+    report.stage("compiling the clipping")
+    clipping = [trace_clipping(each) for each in at_each_length(task)]
+    program = assemble(task, facts, traces[True], traces[False], clipping, delegate=optimize)
+    methods = read_methods(program.pte)
+    size, plain = methods[CLIP].arena_bytes, methods[TRAIN].arena_bytes
+    if size > max(_SMALL_ARENA, plain * (2 if task.recompute else 4)):
+        raise NotImplementedError(f"the {size >> 20} MiB that it would take")
+    report.stage("checking the clipping against PyTorch")
+    if mismatch := first_mismatch(task, program):
+        raise NotImplementedError(f"its check: {mismatch}")
     return program
 
 

@@ -16,7 +16,7 @@ from fedet.errors import ProgramError
 from fedet.program import recipe
 from fedet.program.base import ALIGNMENT, Base, BaseSpec, MappedBase, base_path
 from fedet.program.headers import SEAL, TRAILER, end_of_methods, read_ptd, read_pte
-from fedet.program.manifest import GRADIENTS_INDEX, MANIFEST, Manifest
+from fedet.program.manifest import CLIP, GRADIENTS_INDEX, MANIFEST, Manifest
 from fedet.program.methods import Method, read_methods
 from fedet.storage import write_atomic, write_pieces
 
@@ -124,7 +124,8 @@ class Program:
     @property
     def working_memory(self) -> int:
         """Bytes that a step needs for weights, gradients and activations, known before loading."""
-        return max(
+        clipping = self._methods[CLIP].arena_bytes if CLIP in self._methods else 0
+        return clipping + max(
             self._methods[name].arena_bytes + manifest.delegate_bytes
             for name, manifest in self._manifests.items()
         )

@@ -18,6 +18,7 @@ FORMAT = 2
 TRAIN = "forward"
 EVALUATE = "fedet_evaluate"
 PREDICT = "fedet_predict"
+CLIP = "fedet_clip"
 BUFFERS = "fedet_buffers"
 MANIFEST = "fedet_manifest"
 LABELS = "fedet_labels"
@@ -123,8 +124,10 @@ class Manifest:
     """Whether training and evaluation leave out the model's outputs. Prediction has them."""
     counts_tokens: bool = False
     """Whether training and evaluation return, after the outputs, how many targets the loss has."""
-    per_example: str | None = None
-    """How DP-SGD clips, if the model allows it: ``"compiled"``, or ``"rows"`` for one at a time."""
+    per_example: bool = False
+    """Whether each example has a gradient of its own, as DP-SGD needs."""
+    clip_rows: int | None = None
+    """The most rows that the method `CLIP` takes. Without it, DP-SGD runs one row at a time."""
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -207,7 +210,7 @@ _RECORDS = {
 }
 
 
-_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "per_example"}
+_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "per_example", "clip_rows"}
 _SINCE_FORMAT_2 |= {"columns", "lengths", "pad"}
 
 

@@ -77,14 +77,16 @@ class Batches:
             by_steps = number in (options.steps, options.max_steps)
             self.skipped += self._used < count and not options.drop_last and not by_steps
 
-    def read(self, rows: np.ndarray, size: int | None = None) -> Iterator[Batch]:
+    def read(self, rows: np.ndarray) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
-        size = size or self._size
-        for start in range(0, len(rows), size):
-            x, y = self._source.take(rows[start : start + size])
-            arrays, count = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
+        for start in range(0, len(rows), self._size):
+            arrays, count = self._take(rows[start : start + self._size])
             position = self._manifest.position(arrays, count)
             yield Batch(arrays, draw(self._manifest.noise, position, self._noise), count)
+
+    def _take(self, rows: np.ndarray) -> tuple[list[np.ndarray], int]:
+        x, y = self._source.take(rows)
+        return conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

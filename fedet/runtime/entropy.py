@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -33,24 +34,37 @@ class Entropy:
         )
         return np.concatenate([*parts])
 
-    def add_noise(self, array: np.ndarray, deviation: float) -> None:
-        """Add Gaussian noise to a contiguous float32 array, by Box and Muller's method."""
-        flat = array.reshape(-1)
-        for start in range(0, flat.size, _CHUNK):
-            part = flat[start : start + _CHUNK]
-            half = (part.size + 1) // 2
-            words = self._words(2 * half, np.uint32)
-            radius, angle = (words >> 1).view(np.int32).astype(np.float32).reshape(2, half)
-            tail = np.flatnonzero(words[:half] < _COARSE)
-            radius[tail] += (self._words(tail.size, np.uint32) + 0.5) / 2**32
-            radius *= 2.0**-31
-            np.log(radius, out=radius)
-            radius *= -2
-            np.sqrt(radius, out=radius)
-            radius *= deviation
-            angle *= 2 * math.pi / 2**31
-            part[:half] += radius * np.cos(angle)
-            part[half:] += (radius * np.sin(angle))[: part.size - half]
+    def add_noise(self, arrays: Sequence[np.ndarray], deviation: float) -> None:
+        """Add Gaussian noise to contiguous float32 arrays."""
+        left, noise = sum(array.size for array in arrays), np.empty(0, np.float32)
+        for array in arrays:
+            rest = array.reshape(-1)
+            assert np.may_share_memory(rest, array) or not array.size
+            while rest.size:
+                noise = noise if noise.size else self._gaussian(min(left, _CHUNK), deviation)
+                count = min(rest.size, noise.size)
+                rest[:count] += noise[:count]
+                rest, noise, left = rest[count:], noise[count:], left - count
+
+    def _gaussian(self, count: int, deviation: float) -> np.ndarray:
+        """At least ``count`` values, by Box and Muller's method."""
+        half = (count + 1) // 2
+        words = self._words(2 * half, np.uint32)
+        pairs = (words >> 1).view(np.int32).astype(np.float32).reshape(2, half)
+        radius, angle = pairs
+        tail = np.flatnonzero(words[:half] < _COARSE)
+        radius[tail] += (self._words(tail.size, np.uint32) + 0.5) / 2**32
+        radius *= 2.0**-31
+        np.log(radius, out=radius)
+        radius *= -2
+        np.sqrt(radius, out=radius)
+        radius *= deviation
+        angle *= 2 * math.pi / 2**31
+        cosine = np.cos(angle)
+        np.sin(angle, out=angle)
+        angle *= radius
+        radius *= cosine
+        return pairs.reshape(-1)
 
     def _words(self, count: int, dtype: type[np.unsignedinteger]) -> np.ndarray:
         return np.frombuffer(self._cipher.update(_ZEROS[: count * dtype().itemsize]), dtype)

@@ -2,18 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
 from fedet.aliases import Tensors
+from fedet.checks import all_finite
 from fedet.data.source import Source
 from fedet.errors import ConfigError, FedetWarning
 from fedet.program import Manifest
-from fedet.runtime.batches import Batch, Batches
+from fedet.program.manifest import NoiseSpec
+from fedet.runtime.batches import Batches
 from fedet.runtime.entropy import Entropy
 from fedet.runtime.options import FitOptions
-from fedet.runtime.session import Session
+from fedet.runtime.session import Session, draw
 
 
 class PoissonBatches(Batches):
@@ -46,24 +48,75 @@ class PoissonBatches(Batches):
 
     def noised_mean(self, session: Session, rows: np.ndarray, names: Sequence[str]) -> Tensors:
         """The sum of the clipped gradients of ``rows`` and the noise, over the expected size."""
-        sums = {name: np.zeros_like(session.state[name]) for name in names}
-        for batch in self.read(rows, 1):
-            self._add_row(session, batch, sums)
-        for total in sums.values():
-            self._entropy.add_noise(total, self.spending.noise_multiplier * self._norm)
-            total /= self.expected
-        return sums
+        means: Tensors = {}
+        for part, is_last in self._parts(session, rows, dict.fromkeys(names)):
+            for name, mean in part.items():
+                if name in means:
+                    means[name] += mean
+                else:  # The program's own memory lasts until its next call.
+                    means[name] = mean if is_last else mean.copy()
+        means = means or {name: np.zeros_like(session.state[name]) for name in names}
+        deviation = self.spending.noise_multiplier * self._norm / self.expected
+        self._entropy.add_noise([*means.values()], deviation)
+        return means
 
-    def _add_row(self, session: Session, batch: Batch, sums: Tensors) -> None:
+    def _parts(
+        self, session: Session, rows: np.ndarray, names: Collection[str]
+    ) -> Iterator[tuple[Tensors, bool]]:
+        """The shares of the mean, each with whether it is known to be the last."""
+        left = len(rows)
+        for arrays, count in self._alike(rows):
+            left -= count
+            if self._manifest.clip_rows:
+                noise, scale = self._masks(arrays, count), 1 / self.expected
+                squares, part = session.clipped_sum(arrays, noise, names, self._norm, scale)
+                if all_finite(squares):
+                    yield part, not left
+                    continue
+            for row in range(count):
+                pairs = zip(self._manifest.inputs, arrays, strict=True)
+                one = [array[row : row + 1] if spec.batched else array for spec, array in pairs]
+                yield self._of_one(session, one, names), False
+
+    def _alike(self, rows: np.ndarray) -> Iterator[tuple[list[np.ndarray], int]]:
+        """Checked batches. None pads a row more than it would be padded alone.
+
+        Otherwise a long example could change the gradients of the others, by more than one norm.
+        """
+        manifest = self._manifest
+        most = manifest.clip_rows or manifest.batch_size
+        if not manifest.lengths:
+            yield from (self._take(rows[i : i + most]) for i in range(0, len(rows), most))
+            return
+        waiting: dict[int, list[list[np.ndarray]]] = {}
+        for i in range(len(rows)):
+            arrays, _ = self._take(rows[i : i + 1])
+            waiting.setdefault(length := manifest.position(arrays, 1), []).append(arrays)
+            if len(waiting[length]) == most:
+                yield self._joined(waiting.pop(length))
+        yield from map(self._joined, waiting.values())
+
+    def _joined(self, examples: list[list[np.ndarray]]) -> tuple[list[np.ndarray], int]:
+        pairs = zip(self._manifest.inputs, zip(*examples, strict=True), strict=True)
+        return [np.concatenate(all_) if s.batched else all_[0] for s, all_ in pairs], len(examples)
+
+    def _masks(self, arrays: list[np.ndarray], count: int) -> list[np.ndarray]:
+        """The random inputs of ``count`` steps of one row."""
+        at = self._manifest.position(arrays, 1)
+        specs = [NoiseSpec(s.distribution, (count * s.counts[at],)) for s in self._manifest.noise]
+        return draw(specs, 0, self._noise)
+
+    def _of_one(self, session: Session, row: list[np.ndarray], names: Collection[str]) -> Tensors:
         """An error would tell that this example was drawn, so a bad gradient counts as zero."""
-        session.forward_backward(batch.arrays, batch.noise)
-        gradients = session.module.gradients()
-        norm = math.sqrt(sum(np.square(gradients[name], dtype=float).sum() for name in sums))
+        session.forward_backward(row, self._masks(row, 1))
+        latest = session.module.gradients()
+        norm = math.sqrt(sum(np.square(latest[name], dtype=float).sum() for name in names))
         if not math.isfinite(norm):
             self._left_out += 1
-            return
-        for name, total in sums.items():
-            total += gradients[name] * (self._norm / max(norm, self._norm))
+            return {}
+        for name in names:
+            latest[name] *= self._norm / max(norm, self._norm) / self.expected
+        return {name: latest[name] for name in names}
 
     def warn_of_skipped(self) -> None:
         if self._left_out:

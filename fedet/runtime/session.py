@@ -1,7 +1,7 @@
 """One loaded training method and its live state."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import DataError, ProgramError
 from fedet.program import Manifest, Program
-from fedet.program.manifest import BUFFERS, NoiseSpec
+from fedet.program.manifest import BUFFERS, CLIP, NoiseSpec
 from fedet.runtime import bindings
 from fedet.runtime.lean_module import LeanModule
 
@@ -106,6 +106,23 @@ class Session:
             state = self.state | {name: _as_input(a) for name, a in (weights or {}).items()}
             inputs = [*batch, *state.values(), *noise, *self._frozen]
             return self._guard(lambda module: module.run(method, inputs))
+
+    def clipped_sum(
+        self,
+        batch: list[np.ndarray],
+        noise: list[np.ndarray],
+        names: Collection[str],
+        norm: float,
+        scale: float,
+    ) -> tuple[np.ndarray, Tensors]:
+        """Each row's squared norm over ``names``, and the clipped sum times ``scale``."""
+        counted = [[name in names] for name in self._names]
+        own = [np.array(values, np.float32) for values in ([norm], [scale], counted)]
+        with bindings.thread_pool():
+            inputs = [*batch, *noise, *self.state.values(), *self._frozen, *own]
+            squares, *sums = self._guard(lambda module: module.run(CLIP, inputs))
+        pairs = zip(self._names, sums, strict=True)
+        return squares, {name: total for name, total in pairs if name in names}
 
     def _last(self, active: bool) -> list[np.ndarray]:
         """The training method's last inputs: a base, and whether to compute anything."""

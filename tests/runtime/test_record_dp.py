@@ -109,7 +109,7 @@ def test_no_seed_repeats_the_samples_or_the_noise(counter):
 
 def test_the_noise_is_gaussian_and_independent():
     noise = np.zeros(2**21 + 1, np.float32)
-    Entropy().add_noise(noise, 3.0)
+    Entropy().add_noise([noise[:100], noise[100:]], 3.0)
     assert stats.kstest(noise[::7] / 3, "norm").pvalue > 1e-7
     assert 70 < (np.abs(noise) > 12).sum() < 210
     first, second = noise[:-1].reshape(-1, 2, 2**14).transpose(1, 0, 2).reshape(2, -1)

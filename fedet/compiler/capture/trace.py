@@ -67,10 +67,12 @@ def trace_all(
     *,
     training: bool,
     rules: dict[Any, Any] | None = None,
+    rearranged: bool = True,
 ) -> list[Trace]:
     """Traces that cover ``sizes`` between them, largest batch first. Mostly one does.
 
-    ``rules`` take the place of the usual ones for their operators.
+    ``rules`` take the place of the usual ones for their operators. Unless ``rearranged``, the
+    graphs are left for the caller to `rearrange`.
     """
     traces, left = [], tuple(sizes)
     attempt, patched = left, False
@@ -83,7 +85,17 @@ def trace_all(
             fewer = narrowed.sizes if 0 < len(narrowed.sizes) < len(attempt) else attempt[-1:]
             # Suspect len(x) first, which can be helped.
             attempt, patched = fewer if patched else attempt, True
+    for trace in traces if rearranged else ():
+        rearrange(task, trace.graph, trace.results, training=training)
     return traces
+
+
+def rearrange(task: Task, graph: Graph, results: list[Node], *, training: bool) -> None:
+    """Apply the passes that trade time for memory."""
+    if training and task.recompute:
+        recompute_activations(graph, results)
+    if task.frozen:
+        recompute_weights(graph)
 
 
 def _trace(
@@ -125,10 +137,6 @@ def _trace(
     dynamic = (size for node in live for size in node.shape if isinstance(size, Varying))
     if sizes[0] == 1 and any(size.values[0] < 1 for size in dynamic):
         raise Narrowed(sizes[1:])
-    if training and task.recompute:
-        recompute_activations(trace.graph, trace.results)
-    if task.frozen:
-        recompute_weights(trace.graph)
     return trace
 
 

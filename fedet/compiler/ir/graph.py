@@ -119,7 +119,7 @@ class Graph:
         self.lowered: list[Any] = []
         """Each operator that the recorder turned into nodes, to find the cause of a mismatch."""
         self._seen: dict[Any, Node] = {}
-        self._has_forgotten = False
+        self.has_forgotten = False
 
     def add(
         self,
@@ -154,9 +154,9 @@ class Graph:
 
     def forget_forward(self) -> None:
         """Reuse no result of the forward pass from now on, so that it need not be kept."""
-        if not self._has_forgotten:
+        if not self.has_forgotten:
             self._seen = {k: n for k, n in self._seen.items() if n.op in (INPUT, CONSTANT)}
-            self._has_forgotten = True
+            self.has_forgotten = True
 
     def constant(self, tensor: torch.Tensor) -> Node:
         with real_tensors():
