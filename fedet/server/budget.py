@@ -68,7 +68,7 @@ def recount(
     Args:
         layers: The saved state of each layer of the strategy.
     """
-    saved = next((layer["accountant"] for layer in layers if "accountant" in layer), {})
+    saved: Any = next((layer["accountant"] for layer in layers if "accountant" in layer), {})
     if "compositions" not in saved:
         return list(history)
     wrapper = strategies.dp_wrapper(plan.strategy)

@@ -240,3 +240,8 @@ def test_the_users_of_by_user_keep_their_names(tmp_path):
     assert frame.equals(result.client_frame())
     assert (frame.name.tolist(), frame.updates.tolist()) == (["zoë", "amy"], [2, 2])
     assert frame.loss[1] == result.history[-1].client_scores[1]["loss"]
+
+
+def test_only_a_run_dir_needs_fcntl():
+    code = "import sys; sys.modules['fcntl'] = None; import fedet.server"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
