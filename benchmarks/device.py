@@ -84,7 +84,10 @@ def train(fleet, rounds, node="node0", *options, supernode=False):
 
     fleet.wait_until(is_done, 600 + 60 * rounds)
     fleet.wait_for_run()
-    if failures := [failure for record in fleet.rounds(run) for failure in record["failures"]]:
+    failures = [failure for record in fleet.rounds(run) for failure in record["failures"]]
+    if "--record-dp" in options:  # Such a node gives no scores.
+        failures = [failure for failure in failures if failure["stage"] == "train"]
+    if failures:
         sys.exit(f"A round failed: {failures[0]}")
     return usage, marks
 
@@ -134,6 +137,28 @@ def larger_model(env, args):
     yield "The same node after an idle minute", f"{idle:.0f} MiB", "", ""
 
 
+def under_dp(env, args):
+    """The example's model with GroupNorm, with and without a target ε and the owner's cap."""
+    layers = OrderedDict(
+        conv=nn.Conv2d(1, 8, 3, padding=1, bias=False), norm=nn.GroupNorm(2, 8), relu=nn.ReLU(),
+        flatten=nn.Flatten(), head=nn.Linear(8 * 8 * 8, 10),
+    )  # fmt: skip
+    batch = torch.randn(32, 1, 8, 8), torch.arange(32) % 10
+    program = fedet.export(nn.Sequential(layers), nn.CrossEntropyLoss(), batch, per_example=True)
+    with running(env) as fleet:
+        program.save(fleet.folder / "model.pte")
+        plain = train(fleet, args.rounds)[0].peak()
+        fleet.processes["node0"].terminate()
+        fleet.processes["node0"].wait(60)
+        (device := fedet.Device(fleet.folder / "node1" / "device")).install(program)
+        (device.folder / "device.toml").write_text("max-epsilon = 4")
+        options = ["--train", fleet.folder / "node1/data/train", "--personal", "norm.*"]
+        options += ["--record-dp", "clipping-norm=1 target-epsilon=3"]
+        private, spent = train(fleet, args.rounds, "node1", *options)[0].peak(), device.epsilon
+    outcome = f"{private:.0f} MiB, and {plain:.0f} MiB without"
+    yield f"Peak RSS under record-level DP, to ε = {spent:.2f}", outcome, "", "20 MiB more"
+
+
 def long_run(env, args):
     with running(env) as fleet:
         _, marks = train(fleet, args.long_rounds)
@@ -163,6 +188,7 @@ def install(env, args):
 PARTS = {
     "round": beside_a_supernode,
     "large": larger_model,
+    "dp": under_dp,
     "long": long_run,
     "many": many_nodes,
     "install": install,

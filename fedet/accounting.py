@@ -7,7 +7,7 @@ brings SciPy with it, so it is imported only when a figure is asked for.
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -45,18 +45,22 @@ class Ledger:
     def __len__(self) -> int:
         return self._counts.total()
 
+    @property
+    def counts(self) -> "_Counts":
+        """Each kind of release with its number, in a fixed order."""
+        return tuple(sorted(self._counts.items()))
+
     def plus(self, release: Release, count: int = 1) -> "Ledger":
         """A new ledger, with `count` more of `release`."""
         return Ledger(self._counts + Counter({release: count}))
 
     def epsilon(self, delta: float) -> float:
         """An upper bound on the ε at `delta`."""
-        return _epsilon(tuple(sorted(self._counts.items())), delta) if self else 0.0
+        return _epsilon(self.counts, delta) if self else 0.0
 
     def delta(self, epsilon: float) -> float:
         """An upper bound on the δ at `epsilon`."""
-        counts = tuple(sorted(self._counts.items()))
-        return float(_composed(counts).get_delta_for_epsilon(epsilon)) if self else 0.0
+        return float(_composed(self.counts).get_delta_for_epsilon(epsilon)) if self else 0.0
 
     def state_dict(self) -> dict[str, Any]:
         """The ledger as JSON."""
@@ -76,6 +80,11 @@ def noise_for(epsilon: float, delta: float, *, sample_rate: float, count: int) -
     def suffices(noise: float) -> bool:
         return Ledger({Release(noise, sample_rate): count}).epsilon(delta) <= epsilon
 
+    return least_noise(suffices)
+
+
+def least_noise(suffices: Callable[[float], bool]) -> float:
+    """The least noise multiplier that `suffices`, within 0.1%. Some noise must."""
     high = 1.0
     while not suffices(high):
         high *= 2
@@ -85,6 +94,17 @@ def noise_for(epsilon: float, delta: float, *, sample_rate: float, count: int) -
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high
+
+
+def gaussian_delta(epsilon: float, noise_multiplier: float) -> float:
+    """The δ at `epsilon` of one release with no sampling (Balle and Wang, 2018, Theorem 8)."""
+
+    def cdf(x: float) -> float:
+        return math.erfc(-x / math.sqrt(2)) / 2
+
+    half, shift = 0.5 / noise_multiplier, epsilon * noise_multiplier
+    tail = cdf(-half - shift)
+    return cdf(half - shift) - (math.exp(epsilon + math.log(tail)) if tail else 0.0)
 
 
 def library() -> ModuleType:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -41,17 +42,32 @@ def status(
     rounds: Annotated[int, typer.Option(min=0, help="How many of the last rounds to show.")] = 10,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
-    """Show what a device holds, and its last rounds. Nothing is changed."""
+    """Show what a device holds, the privacy that it has spent, and its last rounds."""
     from fedet.device.inventory import held_bases, held_programs
 
     target = _device(folder, device)
     held, logged = held_programs(target), target.rounds.read()
     bases, last = held_bases(target), logged[-rounds:] if rounds else []
+    limits, releases = target.limits, len(target.ledger.read())
     if as_json:
+        privacy = {
+            "epsilon": target.epsilon if math.isfinite(target.epsilon) else None,
+            "delta": limits.delta,
+            "max_epsilon": limits.max_epsilon,
+            "require_dp": limits.requires_dp,
+            "releases": releases,
+        }
         found = {"folder": str(target.folder), "programs": held, "bases": bases, "rounds": last}
-        print(json.dumps(found, default=dataclasses.asdict, indent=2))
+        print(json.dumps(found | {"privacy": privacy}, default=dataclasses.asdict, indent=2))
         return
     print(f"{target.folder} holds {_total(held, bases)}.")
+    if releases or limits.requires_dp:
+        cap = "" if limits.max_epsilon is None else f" of {limits.max_epsilon:g}"
+        print(
+            f"It has spent epsilon {target.epsilon:.4g}{cap} at delta {limits.delta:g}, in "
+            f"{releases:,} noised step(s) and update(s). "
+            + ("DP is required." if limits.requires_dp else "Work without DP is not counted.")
+        )
     _print_table(("PROGRAM", "STATUS", "LAST USED", "HOLDS"), map(_program_row, held))
     _print_table(("BASE", "STATUS", "SIZE", "NEEDED BY"), map(_base_row, bases))
     _print_table(

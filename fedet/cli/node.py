@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+import fedet
 from fedet.errors import ConfigError
 
 
@@ -41,6 +42,14 @@ def node(
         bool,
         Option("--require-strong-masks", help="With no app: the same, and never Flower's masks."),
     ] = False,
+    record_dp: Annotated[
+        str | None,
+        Option(help="With no app: DP-SGD, as in 'clipping-norm=1 target-epsilon=3'."),
+    ] = None,
+    local_dp: Annotated[
+        str | None,
+        Option(help="With no app: noise each update, as in 'clipping-norm=1 epsilon=8'."),
+    ] = None,
     idle_seconds: Annotated[
         float, Option(min=1, help="Unload the program after this long with no request.")
     ] = 60,
@@ -65,7 +74,12 @@ def node(
     from fedet.node.loop import Node
     from fedet.runtime import bindings
 
-    protections = {"require_secagg": require_secagg, "require_strong_masks": require_strong_masks}
+    protections = {
+        "require_secagg": require_secagg,
+        "require_strong_masks": require_strong_masks,
+        "record_dp": apps.read_settings("--record-dp", record_dp, fedet.RecordDP),
+        "local_dp": apps.read_settings("--local-dp", local_dp, fedet.LocalDP),
+    }
     if app and (train or test or personal or any(protections.values())):
         raise ConfigError(
             "--train, --test, --personal and the flags for privacy are for a node with no --app. "

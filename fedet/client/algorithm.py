@@ -12,7 +12,7 @@ import numpy as np
 
 from fedet.algorithms import BUILT_IN, Algorithm
 from fedet.algorithms.base import call
-from fedet.algorithms.client_round import ClientRound, Examples
+from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Config, Tensors
 from fedet.client.context import NodeContext
@@ -70,8 +70,8 @@ class ClientHalf:
             config=self._config,
             options=MappingProxyType(work.settings.fit_options()),
             round=work.settings.server_round,
-            data=Examples(work.data),
-            train_data=lambda: Examples(work.train_data()),
+            data=work.examples(work.data),
+            train_data=lambda: work.examples(work.train_data()),
             start=work.start,
             received=nest(self._node.received),
             state=self._state.of_algorithm(self.name, self._run) if self.name else {},

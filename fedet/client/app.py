@@ -13,6 +13,7 @@ from fedet.device import Device, Limits
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
 from fedet.privacy.mods import Mod, read_mods
+from fedet.runtime import RecordDP
 from fedet.wire import messages, packing
 from fedet.wire.arrays import serialise
 from fedet.wire.delivery import ProgramWantedError
@@ -27,6 +28,7 @@ def client_app(
     require_secagg: bool = False,
     require_strong_masks: bool = False,
     local_dp: LocalDP | None = None,
+    record_dp: RecordDP | None = None,
     metric_names: Mapping[str, str] | None = None,
     mods: Iterable[Mod] = (),
 ) -> "FedetClientApp":
@@ -41,6 +43,8 @@ def client_app(
         require_secagg: Refuse every message that would return weights outside SecAgg+.
         require_strong_masks: The same, and refuse Flower's masks, whose seeds can be searched.
         local_dp: Clip and noise every update, and refuse to return weights in any other way.
+        record_dp: Train with DP-SGD, and send no other figure of the data: no loss, no score and
+            no text that may quote it. A `target_epsilon` covers all the rounds.
         metric_names: New names for metrics, to match the other clients of a mixed fleet.
         mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
 
@@ -54,18 +58,16 @@ def client_app(
         )
     if not isinstance(metric_names, Mapping | None):
         raise ConfigError(f"metric_names is {metric_names!r:.80}, but must be a dict of names.")
-    require_secagg, local_dp, mods = read_mods(
-        mods, require_secagg=require_secagg, local_dp=local_dp
-    )
     strong = flag("require_strong_masks", require_strong_masks)
+    protections = read_mods(
+        mods, require_secagg=require_secagg or strong, local_dp=local_dp, record_dp=record_dp
+    )
     return FedetClientApp(
         AppOptions(
             client_fn=client_fn,
-            require_secagg=require_secagg or strong,
             require_strong_masks=strong,
-            local_dp=local_dp,
             metric_names=dict(metric_names or {}),
-            mods=mods,
+            **protections._asdict(),
         )
     )
 
@@ -116,9 +118,10 @@ class FedetClientApp(ClientApp):
     def _refuse_if_private(self, kind: str, device: Device | None) -> None:
         options, limits = self._options, Limits() if device is None else device.limits
         masks = options.require_secagg or limits.require_secagg or limits.require_strong_masks
-        if masks or options.local_dp:
+        if masks or options.local_dp or options.record_dp or limits.requires_dp:
+            what = "SecAgg+" if masks else "local DP" if options.local_dp else "DP"
             raise ConfigError(
-                f"This client requires {'SecAgg+' if masks else 'local DP'}, so "
+                f"This client requires {what}, so "
                 f"it returns no arrays to a {kind!r} message. Give the server its initial "
                 "weights with fedet.initial_arrays(program)."
             )

@@ -18,7 +18,7 @@ from fedet.algorithms.base import Algorithm, check_algorithm
 from fedet.aliases import Config, Stage, Tensors
 from fedet.client import programs
 from fedet.client.algorithm import ClientHalf
-from fedet.client.context import NodeContext, find_node
+from fedet.client.context import NodeContext, current_protection, find_node
 from fedet.client.device import allowed_threads, keep_model, limits_if_ready, logged
 from fedet.client.legacy import LegacyClient
 from fedet.client.store import ClientState, Store
@@ -106,6 +106,7 @@ class ExecuTorchClient(NumPyClient):
         self._context, self._own_device, self._own_store = context, device, store
         self._id, self._threads, self._algorithm = client_id, threads, check_algorithm(algorithm)
         self._node = find_node(context) or NodeContext()
+        self._has_own_program = program is not None
         found = programs.find(program, self._node, self._device)
         threads = allowed_threads(self._device, threads)
         self._program = LoadedProgram.of(found, method=method, threads=threads)
@@ -192,8 +193,8 @@ class ExecuTorchClient(NumPyClient):
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(logged(device, stage))
             limits = limits_if_ready(device, program.source)
-            if limits is not None and stage == "train":
-                self._node.protection.check_masks(limits)
+            protection = current_protection()
+            protection.check(stage, device, None if self._has_own_program else program.digest)
             sent, threads = schema.to_state(request), allowed_threads(device, self._threads)
             # A request's personal entries are only where a client starts from.
             trainer = stack.enter_context(program.use(sent | self._personal(), threads=threads))
@@ -210,6 +211,7 @@ class ExecuTorchClient(NumPyClient):
                 limits=limits,
                 metrics=self._metrics,
                 seed=self._seed(settings, request),
+                budget=protection.budget if protection.record_dp else None,
             )
             yield half, work, log
 
@@ -218,11 +220,16 @@ class ExecuTorchClient(NumPyClient):
         return self._node.device_or(self._own_device)
 
     @property
-    def _state(self) -> ClientState:
+    def _store(self) -> Store:
         store, device = self._own_store, self._device
         if store is None:
             store = self._node.store if device is None else device.state
-        return ClientState(store, self._program.digest)
+        return store
+
+    @property
+    def _state(self) -> ClientState:
+        under_dp = current_protection().record_dp
+        return ClientState(self._store, self._program.digest, under_dp=under_dp)
 
     def _source(self, data: Any) -> Source | None:
         manifest = self._program.manifest

@@ -88,6 +88,12 @@ def answering(message: Message, context: Context, *, has_mods: bool) -> Iterator
         _answering.reset(token)
 
 
+def current_protection() -> Protection:
+    """That of the message which `client_app` is answering, whatever node a client was built for."""
+    node = _answering.get()
+    return Protection() if node is None else node.protection
+
+
 def find_node(context: Context | None) -> NodeContext | None:
     """The node of `context`. With none given, that of the app which is answering a message."""
     node = _answering.get() or _of_stock_app()

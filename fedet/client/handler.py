@@ -16,14 +16,17 @@ from flwr.common import GetParametersIns, GetPropertiesIns
 
 from fedet.aliases import Tensors
 from fedet.client import programs
+from fedet.client.budget import Budget
 from fedet.client.client import ExecuTorchClient
-from fedet.client.context import NodeContext
-from fedet.client.protection import Protection
+from fedet.client.context import NodeContext, current_protection
+from fedet.client.protection import Protection, withholding_errors
+from fedet.client.store import ClientState
 from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError, FedetError, StateError
 from fedet.privacy.dp import LocalDP, clip
 from fedet.privacy.masking import answer_masked, is_first_step, is_secure, is_strong
 from fedet.privacy.mods import Mod
+from fedet.runtime import RecordDP
 from fedet.wire import messages
 from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
 from fedet.wire.arrays import checked_update, to_local_record, to_record
@@ -48,6 +51,7 @@ class AppOptions:
     require_secagg: bool
     require_strong_masks: bool
     local_dp: LocalDP | None
+    record_dp: RecordDP | None
     metric_names: dict[str, str]
     mods: tuple[Mod, ...]
 
@@ -60,14 +64,22 @@ class Handler:
         self._details: Details | None = None
 
     def answer(self, message: Message) -> Message:
+        self._node.protection = Protection(
+            masked=is_secure(message),
+            strongly_masked=is_strong(message),
+            record_dp=self._options.record_dp is not None,
+            local_dp=self._options.local_dp is not None,
+        )
+        with withholding_errors(self._hides_figures):
+            return self._answer(message)
+
+    def _answer(self, message: Message) -> Message:
         if self._node.piece is not None:
             _ = self._client  # It takes the piece for its device, and raises what it wants next.
             raise ConfigError("A piece of a base came, but this client has a program of its own.")
-        masked = is_secure(message)
-        self._node.protection = Protection(masked=masked, strongly_masked=is_strong(message))
         if message.metadata.message_type != MessageType.TRAIN:
             reply = self._through_mods(message)
-        elif masked:
+        elif is_secure(message):
             reply = self._answer_masked(message)
         elif self._options.require_secagg:
             raise ConfigError(
@@ -103,13 +115,14 @@ class Handler:
                 content, {k: v.reshape(before[k].shape) for k, v in update.items()}
             )
             return Message(content, reply_to=message)
-        state, spec = self._client._state, AlgorithmSpec.read(config)
+        client, spec = self._client, AlgorithmSpec.read(config)
+        state = ClientState(client._store, client._program.digest, under_dp=self._hides_figures())
         # What a device still has in a first round belongs to another run's model.
         carries_over = method.fraction < 1 and RoundConfig.parse(config).server_round != 1
         content[messages.array_key(content)], residual = method.encode(
             before,
             update,
-            lossy=self._client._schema.trainable | (spec.compressible() if spec else set()),
+            lossy=client._schema.trainable | (spec.compressible() if spec else set()),
             residual=state.residual() if carries_over else {},
         )
         if residual:
@@ -152,15 +165,35 @@ class Handler:
         if self._node.device is not None:
             protection.check_masks(self._node.device.limits)
 
+    def _hides_figures(self) -> bool:
+        device = self._client._device if "_client" in vars(self) else self._node.device
+        return self._node.protection.hides_figures(device)
+
+    def _open_budget(self) -> Budget | None:
+        options, client, node = self._options, self._client, self._node
+        if options.record_dp is None and options.local_dp is None:
+            return None
+        if options.record_dp and getattr(client.fit, "__func__", None) is not ExecuTorchClient.fit:
+            raise ConfigError(
+                f"{type(client).__name__} has its own fit, so fedet cannot see to it that all of "
+                "the update is under record_dp. Put that code in a fedet.Algorithm."
+            )
+        node.protection.budget = budget = Budget(
+            options.record_dp, options.local_dp, client._device, node.store, node.config
+        )
+        budget.require_room_for_local_dp()
+        return budget
+
     def _protects(self) -> bool:
         clips = differential_privacy.KEY_CLIPPING_NORM in self._node.config
-        return clips or self._options.local_dp is not None
+        return clips or bool(self._options.local_dp or self._options.record_dp)
 
     def _protected_update(
         self, message: Message, *, masked: bool = False
     ) -> tuple[Tensors, RecordDict, Tensors]:
         """The request's arrays, the reply, and its arrays, screened, noised and clipped."""
         before = self._request(message.content) | self._upload_zeros()
+        budget = self._open_budget()
         reply = self._through_mods(message)
         if reply.has_error():
             raise FedetError(reply.error.reason)
@@ -178,8 +211,12 @@ class Handler:
             return before, content, update
         schema = self._client._schema
         update = schema.without_counts(before, update)
-        if (local_dp := self._options.local_dp) is not None:
-            update = schema.floored(local_dp.apply(before, update))
+        if budget is not None:
+            if (local_dp := self._options.local_dp) is not None:
+                budget.charge_local_dp()
+                update = schema.floored(local_dp.apply(before, update))
+            if self._details is not None:
+                self._details.epsilon = budget.epsilon()
         if (norm := self._node.config.get(differential_privacy.KEY_CLIPPING_NORM)) is not None:
             update, clipped = clip(before, update, norm)
             metrics = messages.metric_record(content)
@@ -210,14 +247,23 @@ class Handler:
         is_subclass = type(client) is not ExecuTorchClient or "fit" in vars(client)
         parameters = [array.copy() if is_subclass else array for array in ordered.values()]
         update = None
+        if (
+            self._options.record_dp is not None
+            and current_protection() is not self._node.protection
+        ):
+            raise ConfigError("Under record_dp a mod must call the client in its own thread.")
         if training:
             arrays, count, metrics = (client.fit if is_subclass else client._fit)(
                 parameters, config
             )
+            if self._hides_figures():
+                metrics = {key: value for key, value in metrics.items() if key in _NOT_METRICS}
             uploads = self._upload_zeros()
             trained = dict(zip([*ordered, *uploads], arrays, strict=True))
             update = {name: trained[name] for name in [*tensors, *uploads]}
         else:
+            if is_subclass:  # It may score in its own way.
+                self._node.protection.check("evaluate", client._device, None)
             loss, count, metrics = client.evaluate(parameters, config)
             metrics = {messages.EVAL_LOSS: loss, **metrics}
         others: Any = {field: metrics[key] for key, field in _NOT_METRICS.items() if key in metrics}

@@ -8,9 +8,11 @@ from flwr.app import Context
 
 from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
+from fedet.errors import DeclinedError
 from fedet.wire.arrays import from_record, to_record
 
 _LASTING = "personal"
+_MARK = "fedet/under-dp"
 
 
 @runtime_checkable
@@ -42,23 +44,28 @@ class ContextStore:
 
 
 class ClientState:
-    """What a client keeps in a store for one program. docs/formats.md gives the names."""
+    """What a client keeps in a store for one program. docs/formats.md gives the names.
 
-    def __init__(self, store: Store, digest: str) -> None:
-        self._store, self._digest = store, digest
+    Args:
+        under_dp: Mark what is kept, and use nothing that lacks the mark. What was learnt with no
+            noise would reach the update, and no ε would cover it.
+    """
+
+    def __init__(self, store: Store, digest: str, *, under_dp: bool = False) -> None:
+        self._store, self._digest, self._under_dp = store, digest, under_dp
 
     def personal(self) -> Tensors:
         return self._get("personal")
 
     def keep_personal(self, tensors: Tensors) -> None:
         # What another run's patterns made personal stays, for when they are used again.
-        self._store[f"{self._digest}.personal"] = self.personal() | tensors
+        self._put("personal", self.personal() | tensors)
 
     def residual(self) -> Tensors:
         return self._get("residual")
 
     def keep_residual(self, tensors: Tensors) -> None:
-        self._store[f"{self._digest}.residual"] = tensors
+        self._put("residual", tensors)
 
     def of_algorithm(self, name: str, run: str) -> dict[str, Any]:
         """A copy of an algorithm's state. Of one that another run left, only `"personal"`."""
@@ -76,7 +83,20 @@ class ClientState:
         tensors = {k: array for k, array in stored.items() if k.partition("/")[0] != name}
         tensors[name] = np.frombuffer(run.encode(), np.uint8)
         tensors |= {f"{name}/{k}": np.array(a) for k, a in flatten(state, "client.state").items()}
-        self._store[f"{self._digest}.algorithm"] = tensors
+        self._put("algorithm", tensors)
 
     def _get(self, kind: str) -> Tensors:
-        return self._store.get(f"{self._digest}.{kind}") or {}
+        stored = dict(self._store.get(f"{self._digest}.{kind}") or {})
+        if stored.pop(_MARK, None) is not None or not self._under_dp or not stored:
+            return stored
+        if kind == "personal" or any(key.split("/")[1:2] == [_LASTING] for key in stored):
+            raise DeclinedError(
+                "This client has personal tensors that were trained without record-level DP, and "
+                f"ε would not cover them. Move state/{self._digest}/{kind}.safetensors out of "
+                "its device's folder, or give it a new store."
+            )
+        return {}
+
+    def _put(self, kind: str, tensors: Tensors) -> None:
+        mark = {_MARK: np.ones(1, np.uint8)} if self._under_dp else {}
+        self._store[f"{self._digest}.{kind}"] = tensors | mark

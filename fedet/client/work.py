@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from fedet.algorithms.client_round import Examples
+from fedet.client.budget import Budget
 from fedet.client.clock import SimulatedClock
 from fedet.data.batch import source_for
 from fedet.data.source import Source, Wrapper
 from fedet.device import Limits
 from fedet.device.readiness import StopCondition
-from fedet.errors import DeclinedError
+from fedet.errors import ConfigError, DeclinedError
 from fedet.runtime import EvalResult, FitResult, Trainer
 from fedet.runtime.metrics import Metric, tolerant
 from fedet.runtime.options import overridden
@@ -31,6 +33,7 @@ class Work:
         train_data: Gives the examples to train on, which in an evaluation are not `data`.
         start: The shared trainable weights of that model.
         personal: The names that FedProx's term leaves alone.
+        budget: Under record-level DP, what runs and pays for each `fit`.
         fits: The results of the calls of `fit` that trained the update.
         stop_reason: Why training was cut short, if it was.
         undefined: Why a metric had no value, by its name.
@@ -45,6 +48,7 @@ class Work:
     limits: Limits | None
     metrics: Mapping[str, Metric]
     seed: int
+    budget: Budget | None = None
     fits: list[FitResult] = field(default_factory=list)
     stop_reason: str = ""
     undefined: dict[str, str] = field(default_factory=dict)
@@ -55,6 +59,10 @@ class Work:
             now = time.monotonic if self._clock is None else self._clock.seconds
             self._stop = StopCondition(self.limits, self.settings.deadline_seconds, now)
 
+    def examples(self, data: Source) -> Examples:
+        """The data, as an algorithm gets it."""
+        return Examples(data) if self.budget is None else _Sealed(data)
+
     def summary(self) -> tuple[int, dict[str, Any]]:
         """The examples that the update stands for, and the metrics of its training."""
         steps = sum(fit.steps for fit in self.fits)
@@ -63,7 +71,8 @@ class Work:
             "skipped": sum(fit.skipped for fit in self.fits),
             "stopped_early": bool(self.stop_reason),
         }
-        if not self.fits:  # An algorithm may move the weights by itself.
+        # An algorithm may move the weights by itself, and no noise protects the loss of DP-SGD.
+        if not self.fits or any(fit.spent for fit in self.fits):
             return len(self.data), metrics
         loss = sum(fit.loss * (fit.steps / steps) for fit in self.fits)
         return max(fit.num_examples for fit in self.fits), {TRAIN_LOSS: float(loss), **metrics}
@@ -79,7 +88,12 @@ class Work:
         allowed = self.limits and self.limits.max_epochs
         if allowed:
             options["max_epochs"] = min(allowed, options.get("max_epochs") or allowed)
-        result = self.trainer.fit(self._timed(data), **options)
+        if self.budget is None:
+            result = self.trainer.fit(self._timed(data), **options)
+        elif isinstance(data, _Sealed) and "record_dp" not in options:
+            result = self.budget.fit(self.trainer, self._timed(self.data), options)
+        else:
+            raise _not_covered("fit on other data than client.data, or with its own record_dp")
         if stop is not None and stop.reason:
             self.stop_reason = stop.reason
         elif result.stopped_early and allowed and own is None:
@@ -89,12 +103,16 @@ class Work:
         return result
 
     def gradients(self, data: Any, weights: Arrays | None) -> Arrays:
+        if self.budget is not None:
+            raise _not_covered("call client.gradients")
         source, size = self._whole_or_declined(self._timed(data)), self.settings.batch_size
         return self.trainer.gradients(
             source, weights=weights, batch_size=size, seed=self._next_seed()
         )
 
     def evaluate(self, data: Any, weights: Arrays | None) -> EvalResult:
+        if self.budget is not None:
+            raise _not_covered("call client.evaluate")
         source, metrics = self._whole_or_declined(data), tolerant(self.metrics, self.undefined)
         return self.trainer.evaluate(source, metrics=metrics, weights=weights)
 
@@ -112,6 +130,23 @@ class Work:
 
     def _source(self, data: Any) -> Source:
         return source_for(data, self.trainer.manifest.inputs)
+
+
+def _not_covered(what: str) -> ConfigError:
+    return ConfigError(
+        f"Under record_dp an algorithm cannot {what}, since ε would not cover the result. It can "
+        "use all that client.fit() gives."
+    )
+
+
+class _Sealed(Examples):
+    """Examples that only DP-SGD may read."""
+
+    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        raise _not_covered("read client.data")
+
+    def targets(self, indices: np.ndarray) -> Any:
+        raise _not_covered("read client.data")
 
 
 class _Interruptible(Wrapper):

@@ -115,6 +115,7 @@ class Doctor:
     def _state(self) -> str:
         device = _given(self._device)
         keys, problems = device.state.stored(), []
+        device.ledger.read()
         for key in keys:
             try:
                 device.state.read(key)

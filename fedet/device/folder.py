@@ -4,6 +4,8 @@ import os
 from functools import partial
 from pathlib import Path
 
+from fedet.device import accountant
+from fedet.device.ledger import LedgerFile
 from fedet.device.limits import Limits, load_within, with_file
 from fedet.device.program_store import ProgramStore
 from fedet.device.rounds import RoundLog
@@ -40,12 +42,18 @@ class Device:
         self.state = DiskStore(self.folder / "state")
         self.programs = ProgramStore(self.folder, self._read_limits, self.state)
         self.rounds = RoundLog(self.folder / "rounds.jsonl")
+        self.ledger = LedgerFile(self.folder / "ledger.safetensors")
         _ = self.limits
 
     @property
     def limits(self) -> Limits:
         """The limits as they are now: an edit of `device.toml` holds from the next round."""
         return self._read_limits()
+
+    @property
+    def epsilon(self) -> float:
+        """The ε that all runs have spent under DP, at the `delta` of the limits."""
+        return accountant.epsilon(self.ledger.read(), self.limits.delta)
 
     def install(self, program: Program | str | os.PathLike[str]) -> Program:
         """Keep a program for good, so that no server has to send it."""

@@ -46,6 +46,9 @@ class Limits:
         programs: The digests of the only programs to run.
         require_secagg: Send updates only through SecAgg+.
         require_strong_masks: The same, and only with the masks that cannot be searched.
+        require_dp: Send only updates under record-level or local DP, and no figure of the data.
+        max_epsilon: The most ε to spend over all runs and programs. It implies `require_dp`.
+        delta: The δ at which `max_epsilon` holds.
     """
 
     threads: int | None = None
@@ -61,11 +64,19 @@ class Limits:
     programs: Collection[str] | None = None
     require_secagg: bool = False
     require_strong_masks: bool = False
+    require_dp: bool = False
+    max_epsilon: float | None = None
+    delta: float = 1e-5
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None or field.default is not None:
                 object.__setattr__(self, field.name, _READERS[field.name](field.name, value))
+
+    @property
+    def requires_dp(self) -> bool:
+        """Whether `require_dp` is set, or implied."""
+        return self.require_dp or self.max_epsilon is not None
 
 
 def with_file(limits: Limits, path: Path) -> Limits:
@@ -226,4 +237,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "programs": _digests,
     "require_secagg": flag,
     "require_strong_masks": flag,
+    "require_dp": flag,
+    "max_epsilon": _between(0, 1e9),
+    "delta": _between(1e-15, 0.1),
 }

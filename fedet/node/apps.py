@@ -1,6 +1,8 @@
 """What a node runs: a `ClientApp` that is installed on the device, or one made from flags."""
 
+import dataclasses
 import importlib
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,6 +47,25 @@ def app_on_files(
         lambda _: ExecuTorchClient(train=train, test=test, personal=personal),
         **protections,
     )
+
+
+def read_settings(flag: str, text: str | None, kind: Any) -> Any:
+    """The dataclass `kind` of numbers, from a flag's `name=number name=number`."""
+    if text is None:
+        return None
+    names, given = [field.name for field in dataclasses.fields(kind)], {}
+    try:
+        for pair in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split():
+            key, _, value = pair.partition("=")
+            if (name := key.lower().replace("-", "_")) not in names or name in given:
+                raise ValueError(f"{key!r} is unknown, or comes twice")
+            given[name] = int(value) if value.isdecimal() else float(value)
+        return kind(**given)
+    except (TypeError, ValueError, ConfigError) as error:
+        raise ConfigError(
+            f"Cannot read {flag} {text!r:.200}: {str(error).rstrip('.')}. It takes name=number "
+            f"for {', '.join(names).replace('_', '-')}."
+        ) from error
 
 
 def read_node_config(text: str | None, device: Path | None) -> dict[str, Any]:

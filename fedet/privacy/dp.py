@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedet.accounting import Release, gaussian_delta
 from fedet.aliases import Tensors
 from fedet.checks import require_positive
 from fedet.wire.arrays import as_float
@@ -20,7 +21,7 @@ class LocalDP:
     """Makes each update (ε, δ)-differentially private before it leaves the client.
 
     The update is clipped to `clipping_norm`, so any two differ by at most twice that, and gets
-    Gaussian noise to match. The guarantee is for one round; rounds add up.
+    Gaussian noise to match. The guarantee is for one round; rounds add up in the client's ledger.
     """
 
     clipping_norm: float
@@ -36,6 +37,11 @@ class LocalDP:
     def stddev(self) -> float:
         """The standard deviation of the noise on each value."""
         return 2 * self.clipping_norm * _noise_multiplier(self.epsilon, self.delta)
+
+    @property
+    def release(self) -> Release:
+        """One update, as a ledger counts it."""
+        return Release(self.stddev / (2 * self.clipping_norm))
 
     def apply(self, before: Tensors, after: Tensors) -> Tensors:
         """`after`, with its difference from `before` clipped and noised."""
@@ -121,17 +127,8 @@ def _noise_multiplier(epsilon: float, delta: float) -> float:
     The classical formula, which Flower's `LocalDpMod` uses, is proven only for ε below 1, and
     adds too little noise for large ε.
     """
-
-    def cdf(x: float) -> float:
-        return math.erfc(-x / math.sqrt(2)) / 2
-
-    def delta_at(sigma: float) -> float:
-        tail = cdf(-1 / (2 * sigma) - epsilon * sigma)
-        scaled_tail = math.exp(epsilon + math.log(tail)) if tail else 0.0
-        return cdf(1 / (2 * sigma) - epsilon * sigma) - scaled_tail
-
     low, high = 1e-12, 1e12
     for _ in range(100):
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if delta_at(middle) > delta else (low, middle)
+        low, high = (middle, high) if gaussian_delta(epsilon, middle) > delta else (low, middle)
     return high

@@ -15,6 +15,7 @@ from flwr.clientapp import mod as current
 
 from fedet.errors import ConfigError
 from fedet.privacy.dp import LocalDP
+from fedet.runtime import RecordDP
 from fedet.wire import messages
 from fedet.wire.flower import differential_privacy
 
@@ -36,11 +37,16 @@ class Protections(NamedTuple):
 
     require_secagg: bool
     local_dp: LocalDP | None
+    record_dp: RecordDP | None
     mods: tuple[Mod, ...]
 
 
 def read_mods(
-    mods: Iterable[Mod] | None, *, require_secagg: bool = False, local_dp: LocalDP | None = None
+    mods: Iterable[Mod] | None,
+    *,
+    require_secagg: bool = False,
+    local_dp: LocalDP | None = None,
+    record_dp: RecordDP | None = None,
 ) -> Protections:
     """Check the privacy arguments of `client_app`, and fold Flower's mods into them."""
     given: Any = () if mods is None else mods
@@ -48,6 +54,8 @@ def read_mods(
         raise ConfigError(f"mods is {mods!r:.80}, but must be a list of Flower mods.")
     if local_dp is not None and not isinstance(local_dp, LocalDP):
         raise ConfigError(f"local_dp is {local_dp!r:.80}, but must be a fedet.LocalDP.")
+    if record_dp is not None and not isinstance(record_dp, RecordDP):
+        raise ConfigError(f"record_dp is {record_dp!r:.80}, but must be a fedet.RecordDP.")
     others: list[Mod] = []
     for mod in given:
         if mod in _MASKING:
@@ -58,7 +66,7 @@ def read_mods(
             local_dp = _settings_of(mod)
         else:
             raise ConfigError("Local DP is set twice, by local_dp= or a LocalDpMod. Keep one.")
-    return Protections(bool(require_secagg), local_dp, tuple(others))
+    return Protections(bool(require_secagg), local_dp, record_dp, tuple(others))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The record of a round."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ class RoundRecord:
         bytes_down: The size of all that the server sent.
         bytes_up: The size of all that it received.
         epsilon: The privacy spent so far, if the strategy has an accountant.
+        client_epsilons: All that each participant with record-level or local DP has spent so far.
         notes: Whatever else went otherwise than planned.
         seconds: The wall-clock time. It is left out when records are compared.
         simulated_seconds: In a simulation with `speeds`, how long the clients took to train.
@@ -67,6 +69,7 @@ class RoundRecord:
     bytes_down: int = 0
     bytes_up: int = 0
     epsilon: float | None = None
+    client_epsilons: dict[int, float] = field(default_factory=dict, repr=False)
     notes: tuple[str, ...] = ()
     seconds: float = field(default=0.0, compare=False)
     simulated_seconds: float | None = None
@@ -93,6 +96,10 @@ class RoundRecord:
             "participants": tuple(fields["participants"]),
             "failures": tuple(Failure(**failure) for failure in fields["failures"]),
             "client_scores": {int(node): s for node, s in fields["client_scores"].items()},
+            "client_epsilons": {
+                int(node): math.inf if spent is None else spent  # JSON has no infinity.
+                for node, spent in fields.get("client_epsilons", {}).items()
+            },
             "notes": tuple(fields["notes"]),
         }
         return cls(**{**fields, **restored})
@@ -100,6 +107,7 @@ class RoundRecord:
     def __str__(self) -> str:
         scores = {"train loss": self.train_loss, "loss": self.loss, **self.metrics}
         scores["ε"] = self.epsilon
+        scores["largest client ε"] = max(self.client_epsilons.values(), default=None)
         parts = [f"round {self.round}", f"{len(self.participants)} clients"]
         parts += [f"{name} {value:.4f}" for name, value in scores.items() if value is not None]
         parts.append(f"{self.seconds:.1f} s")

@@ -12,7 +12,7 @@ from fedet.server.flower import strategies, strategy_state
 from fedet.server.plan import Plan
 from fedet.server.reply import Reply, Update
 from fedet.wire.algorithm import UPLOAD_PREFIX
-from fedet.wire.config import WEIGHT_KEY
+from fedet.wire.config import ROUNDS_KEY, WEIGHT_KEY
 from fedet.wire.flower import differential_privacy
 from fedet.wire.messages import COUNT
 
@@ -125,8 +125,8 @@ def weight_of(plan: Plan, reply: Reply) -> float:
 
 
 def request_keys(plan: Plan) -> dict[str, Any]:
-    """Under SecAgg+ the clients weigh and clip their own updates, so they must be told how."""
-    keys: dict[str, Any] = {}
+    """The rounds that share a client's target ε and, under SecAgg+, how it must weigh and clip."""
+    keys: dict[str, Any] = {ROUNDS_KEY: int(plan.rounds)}
     if plan.secagg and weighs_equally(plan):
         keys[WEIGHT_KEY] = min(_EQUAL_WEIGHT, plan.secagg.max_examples)
     if plan.secagg and plan.parts.wrapper:

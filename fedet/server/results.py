@@ -1,6 +1,7 @@
 """What a run gives: its models, and its history as tables by round and by client."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,11 @@ class Frames:
     history: tuple[RoundRecord, ...]
     names: dict[int, str]
 
+    @property
+    def client_epsilons(self) -> dict[int, float]:
+        """The ε of each client that has record-level or local DP, as of its last update."""
+        return client_epsilons(self.history)
+
     def to_frame(self) -> "pandas.DataFrame":
         """The history as a pandas frame, with a row for each round and a column for each metric."""
         rows = []
@@ -31,7 +37,7 @@ class Frames:
         return _frame(rows, "round")
 
     def client_frame(self) -> "pandas.DataFrame":
-        """A pandas frame with a row for each client: its name, its counts and its last scores."""
+        """A pandas frame with a row for each client: its name, counts, ε and last scores."""
         return _frame(client_rows(self.history, self.names), "client")
 
 
@@ -77,7 +83,18 @@ class RunResult(Frames):
         return self.history[-1].epsilon if self.history else None
 
 
-def client_rows(history: Iterable[RoundRecord], names: Mapping[int, str]) -> list[dict[str, Any]]:
+def client_epsilons(history: Iterable[RoundRecord]) -> dict[int, float]:
+    """A client that also sent an update for which it gave no ε has an infinite one."""
+    spent: dict[int, float] = {}
+    uncounted: set[int] = set()
+    for record in history:
+        uncounted |= set(record.participants) - record.client_epsilons.keys()
+        for client, epsilon in record.client_epsilons.items():
+            spent[client] = max(epsilon, spent.get(client, 0))
+    return {client: math.inf if client in uncounted else spent[client] for client in sorted(spent)}
+
+
+def client_rows(history: Sequence[RoundRecord], names: Mapping[int, str]) -> list[dict[str, Any]]:
     """A row for each client that has a name or was asked, in order."""
     counts = {client: [0, 0] for client in names}
     scores: dict[int, dict[str, float]] = {}
@@ -87,10 +104,12 @@ def client_rows(history: Iterable[RoundRecord], names: Mapping[int, str]) -> lis
         for failure in record.failures:
             counts.setdefault(failure.client, [0, 0])[1] += 1
         scores |= record.client_scores
-    rows = []
+    rows, spent = [], client_epsilons(history)
     for client in sorted(counts.keys() | scores.keys()):
         row: dict[str, Any] = {"client": client} | ({"name": names.get(client)} if names else {})
         row["updates"], row["failures"] = counts.get(client, (0, 0))
+        if client in spent:
+            row["epsilon"] = spent[client]
         rows.append(_with_scores(row, scores.get(client, {})))
     return rows
 

@@ -57,6 +57,11 @@ def training_record(
         bytes_down=exchange.bytes_down,
         bytes_up=exchange.bytes_up,
         epsilon=epsilon,
+        client_epsilons={
+            reply.client: reply.details.epsilon
+            for reply in replies
+            if reply.details is not None and reply.details.epsilon is not None
+        },
         notes=(*notes_on(replies), *unchanged),
     )
 

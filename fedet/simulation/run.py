@@ -14,6 +14,7 @@ from fedet.data.partitions import user_names
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
 from fedet.privacy.mods import Mod, Protections, read_mods
+from fedet.runtime import RecordDP
 from fedet.runtime.cache import LoadedProgram, ProgramLike, as_program
 from fedet.runtime.metrics import Metric, check_metrics
 from fedet.server import RoundRecord, RunResult, server_app
@@ -49,6 +50,7 @@ def simulate(
     compression: str | None = None,
     secagg: SecAgg | None = None,
     local_dp: LocalDP | None = None,
+    record_dp: RecordDP | None = None,
     mods: Iterable[Mod] = (),
     dropout_rates: float | Sequence[float] | None = None,
     speeds: float | Sequence[float] | None = None,
@@ -89,7 +91,7 @@ def simulate(
         workers: How many clients run at once. The default is one for each core. With 0 they
             take turns in this process, which suits a debugger.
 
-    `local_dp` and `mods` are those of `client_app`, and the rest those of `server_app`.
+    `local_dp`, `record_dp` and `mods` are as for `client_app`, and the rest as for `server_app`.
 
     Example:
         >>> parts = fedet.data.iid((x, y), 3)
@@ -104,7 +106,13 @@ def simulate(
     if on_round is not None and not callable(on_round):
         raise ConfigError(f"on_round is {on_round!r:.80}, but must be a function of a record.")
     flag("progress", progress)
-    protections = read_mods(mods, require_secagg=secagg is not None, local_dp=local_dp)
+    protections = read_mods(
+        mods, require_secagg=secagg is not None, local_dp=local_dp, record_dp=record_dp
+    )
+    if evaluate_clients is None:
+        evaluate_clients = client_tests is not None
+    if record_dp is not None:
+        _check_record_dp(LoadedProgram.of(program, method=method), evaluate_clients)
     data = None
     if client_fn is None and client_app is None:
         partitions, tests = _data_sets(partitions, client_tests)
@@ -145,7 +153,7 @@ def simulate(
         initial=initial,
         test=central_test(test, seed),
         metrics=metrics,
-        evaluate_clients=client_tests is not None if evaluate_clients is None else evaluate_clients,
+        evaluate_clients=evaluate_clients,
         run_dir=run_dir,
         resume=resume,
         keep_best=keep_best,
@@ -162,6 +170,7 @@ def simulate(
         "personal": personal,
         "method": method,
         "local_dp": protections.local_dp,
+        "record_dp": record_dp,
         "dropout_rates": dropout_rates,
         "speeds": speeds,
         "engine": engine,
@@ -180,7 +189,10 @@ def simulate(
     runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
     with quiet_flower(), runner.grid(clients.build_app, population) as grid:
         grid.clock = None if speeds is None else Clock()
-        grid.identity = {"local_dp": protections.local_dp and repr(protections.local_dp)}
+        grid.identity = {
+            "local_dp": protections.local_dp and repr(protections.local_dp),
+            "record_dp": record_dp and "on",
+        }
         run = server.start(grid)
         with show_progress(rounds, done=len(run.history), visible=progress) as show:
             server.finish(run)
@@ -198,6 +210,16 @@ def _data_sets(partitions: Any, client_tests: Any) -> tuple[Sequence[Any], Seque
     return partitions, tests
 
 
+def _check_record_dp(program: LoadedProgram, evaluate_clients: bool) -> None:
+    if not program.manifest.per_example:
+        raise ConfigError("record_dp needs a program that was exported with per_example=True.")
+    if evaluate_clients:
+        raise ConfigError(
+            "Under record_dp the clients report no scores, since no noise would protect them. "
+            "Leave out client_tests and evaluate_clients, and score on the server with test=."
+        )
+
+
 def _check_own_clients(client_fn: Any, app: Any, client_tests: Any, given: Protections) -> None:
     """Refuse the options that would otherwise have no effect on the user's own clients."""
     if client_fn is not None and app is not None:
@@ -209,8 +231,10 @@ def _check_own_clients(client_fn: Any, app: Any, client_tests: Any, given: Prote
             "Your own clients bring their own test data. Leave out client_tests, and pass "
             "evaluate_clients=True."
         )
-    if app is not None and (given.mods or given.local_dp):
-        raise ConfigError("mods and local_dp cannot be added to a client_app. Build it with them.")
+    if app is not None and (given.mods or given.local_dp or given.record_dp):
+        raise ConfigError(
+            "record_dp, mods and local_dp cannot be added to a client_app. Build it with them."
+        )
 
 
 def _personal(grid: LocalGrid, plan: Plan) -> Mapping[int, Tensors]:

@@ -21,6 +21,7 @@ from fedet.runtime.options import FitOptions
 # Keys that fedet's server sets for fedet's clients. Other clients ignore them.
 PROGRAM_KEY = "fedet-program"
 COMPRESSION_KEY = "fedet-compression"
+ROUNDS_KEY = "fedet-rounds"
 WEIGHT_KEY = "fedet-weight"
 
 _ALIASES = {"epochs": "local-epochs", "num-epochs": "local-epochs", "learning-rate": "lr"}

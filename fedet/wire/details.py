@@ -30,6 +30,7 @@ class Details:
         columns: The columns of its table, in the order in which it read them.
         undefined: A line for each metric that has no value on its data.
         unread: The config's keys that nothing on the client reads.
+        epsilon: All that its ledger holds, if it has record-level or local DP.
         steps, skipped, stopped_early: As in `FitResult`.
     """
 
@@ -41,6 +42,7 @@ class Details:
     columns: list[str] = field(default_factory=list)
     undefined: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
+    epsilon: float | None = None
     steps: int | None = None
     skipped: int | None = None
     stopped_early: bool | None = None
@@ -58,8 +60,11 @@ class Details:
         details = cls(program=str(record[PROGRAM_KEY]), protocol=1)
         for name in (each.name for each in fields(cls) if each.name in record):
             value, usual = record[name], getattr(details, name)
-            if isinstance(value, int if usual is None else type(usual)) and name != "program":
+            kind = float if name == "epsilon" else int if usual is None else type(usual)
+            if isinstance(value, kind) and name != "program":
                 setattr(details, name, list(map(str, value)) if isinstance(value, list) else value)
+        if details.epsilon is not None and not details.epsilon >= 0:
+            details.epsilon = None
         details.stop_reason = details.stop_reason[:_MAX_TEXT]
         details.undefined = [line[:_MAX_TEXT] for line in details.undefined]
         return details

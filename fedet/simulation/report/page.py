@@ -85,11 +85,17 @@ def _learning(groups: Sequence[Group], metrics: list[str]) -> Iterator[_Chart]:
     values: list[tuple[str, Value]] = [(name, Goal(name, True).of) for name in (*metrics, "loss")]
     values.append(("training loss", lambda record: record.train_loss))
     values.append(("ε spent", lambda record: record.epsilon))
+    values.append(("largest ε of a round's clients", _largest_client_epsilon))
     if any(record.failures for group in groups for record in _records(group)):
         values.append(("participants", lambda record: len(record.participants)))
     for name, value in values:
         if any(curves := [_curve(group, value) for group in groups]):
             yield _Chart(name, charts.curves(curves, "Round"))
+
+
+def _largest_client_epsilon(record: RoundRecord) -> float | None:
+    largest = max(record.client_epsilons.values(), default=math.inf)
+    return largest if math.isfinite(largest) else None
 
 
 def _cost(groups: Sequence[Group], goal: Goal) -> Iterator[_Chart]:

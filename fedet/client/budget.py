@@ -1,0 +1,152 @@
+"""One message's spending of privacy: checked before the work, and written before its update."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedet.accounting import Ledger, Release, least_noise
+from fedet.aliases import Config
+from fedet.checks import whole
+from fedet.client.store import Store
+from fedet.device import Device, Limits, accountant
+from fedet.device.ledger import LedgerFile, from_tensors, to_tensors
+from fedet.errors import ConfigError, DeclinedError, StateError
+from fedet.privacy.dp import LocalDP
+from fedet.runtime import FitResult, RecordDP, Trainer
+from fedet.wire.config import ROUNDS_KEY, RoundConfig
+
+# To stay within a target, the noise may rise to this many times what a fresh ledger would need.
+_MOST_NOISE = 2
+
+
+class Budget:
+    """Charges a node's DP to its device's ledger or, if it has no device, to one in `store`."""
+
+    def __init__(
+        self,
+        record_dp: RecordDP | None,
+        local_dp: LocalDP | None,
+        device: Device | None,
+        store: Store,
+        config: Config,
+    ) -> None:
+        self._record_dp, self._local_dp, self._config = record_dp, local_dp, config
+        self._book: LedgerFile | _StoredLedger = _StoredLedger(store)
+        self._limits = Limits()
+        if device is not None:
+            self._book, self._limits = device.ledger, device.limits
+
+    def fit(self, trainer: Trainer, data: Any, options: Mapping[str, Any]) -> FitResult:
+        """`trainer.fit` with DP-SGD, if the budget has room for all the steps that it may take."""
+        assert self._record_dp is not None
+        ledger, private = self._with_local_dp(self._book.read()), self._record_dp
+        # A target's noise is found here, by the device's accountant and from its ledger.
+        noise = private.noise_multiplier
+        private = dataclasses.replace(private, noise_multiplier=1, target_epsilon=None, rounds=None)
+        planned = trainer.spending(data, **{**options, "record_dp": private})
+        if noise is None:
+            noise = self._noise_for_target(ledger, planned.sample_rate, planned.steps)
+        release = Release(noise, planned.sample_rate)
+        self._require_room(ledger.plus(release, planned.steps))
+        private = dataclasses.replace(private, noise_multiplier=noise)
+        result = trainer.fit(data, **{**options, "record_dp": private})
+        self._charge(release, result.steps)
+        return result
+
+    def require_room_for_local_dp(self) -> None:
+        self._require_room(self._with_local_dp(self._book.read()))
+
+    def charge_local_dp(self) -> None:
+        assert self._local_dp is not None
+        self._charge(self._local_dp.release, 1)
+
+    def epsilon(self) -> float:
+        """All that the ledger holds, at the δ of this node's DP."""
+        settings = self._record_dp or self._local_dp
+        assert settings is not None
+        return accountant.epsilon(self._book.read(), settings.delta)
+
+    def _with_local_dp(self, ledger: Ledger) -> Ledger:
+        return ledger if self._local_dp is None else ledger.plus(self._local_dp.release)
+
+    def _charge(self, release: Release, count: int) -> None:
+        with self._book.locked():  # Another process may have spent since the first check.
+            self._require_room(ledger := self._book.read().plus(release, count))
+            self._book.write(ledger)
+
+    def _require_room(self, ledger: Ledger) -> None:
+        caps = [("the device's max-epsilon", self._limits.max_epsilon, self._limits.delta)]
+        if (private := self._record_dp) is not None:
+            caps.append(("its target_epsilon", private.target_epsilon, private.delta))
+        for name, cap, delta in caps:
+            if cap is not None and not (spent := accountant.epsilon(ledger, delta)) <= cap:
+                raise DeclinedError(
+                    f"This round would take the client's ε to {spent:.4g} over all its runs, and "
+                    f"{name} is {cap:g}."
+                )
+
+    def _noise_for_target(self, ledger: Ledger, rate: float, steps: int) -> float:
+        """The noise for an equal share of the target, or more if the ledger leaves less."""
+        private = self._record_dp
+        assert private is not None and private.target_epsilon is not None
+        target, rounds, left = (private.target_epsilon, private.delta), private.rounds, 1
+        if rounds is None:
+            if ROUNDS_KEY not in self._config:
+                raise ConfigError(
+                    "target_epsilon is shared out over a run's rounds, and this server does not "
+                    "say how many it has. Give RecordDP its rounds=, or run fedet.server_app."
+                )
+            rounds = whole(ROUNDS_KEY, self._config[ROUNDS_KEY], 1)
+            number = RoundConfig.parse(self._config).server_round or rounds
+            left = min(max(rounds - number + 1, 1), rounds)
+        share = _least_noise((), *target, rate, steps * rounds)
+
+        def suffices(noise: float) -> bool:
+            return _keeps(ledger.plus(Release(noise, rate), steps * left), *target)
+
+        if suffices(share):
+            return share
+        if not suffices(_MOST_NOISE * share):
+            raise DeclinedError(
+                f"The client's ε is {accountant.epsilon(self._book.read(), private.delta):.4g} "
+                f"over all its runs, which leaves too little of its target_epsilon of "
+                f"{private.target_epsilon:g} for {left} more round(s)."
+            )
+        return _least_noise(ledger.counts, *target, rate, steps * left)
+
+
+def _keeps(ledger: Ledger, epsilon: float, delta: float) -> bool:
+    return accountant.epsilon(ledger, delta) <= epsilon
+
+
+@functools.lru_cache(maxsize=1024)
+def _least_noise(spent: Any, epsilon: float, delta: float, rate: float, count: int) -> float:
+    ledger = Ledger(dict(spent))
+    return least_noise(lambda n: _keeps(ledger.plus(Release(n, rate), count), epsilon, delta))
+
+
+class _StoredLedger:
+    """The ledger of a node with no folder. It lasts as long as that node's state."""
+
+    _KEY = "ledger"
+    _VERSION = 1
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def read(self) -> Ledger:
+        if (tensors := self._store.get(self._KEY)) is None:
+            return Ledger()
+        if (version := tensors["version"].item()) > self._VERSION:
+            raise StateError(f"The node's privacy ledger has version {version}. Upgrade fedet.")
+        return from_tensors(tensors)
+
+    def write(self, ledger: Ledger) -> None:
+        self._store[self._KEY] = to_tensors(ledger) | {"version": np.array([self._VERSION])}
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
