@@ -10,6 +10,7 @@ import torch
 from fedet._version import __version__
 from fedet.compiler.backend.container import Container
 from fedet.compiler.backend.method import ACTIVE, Argument, emit_method
+from fedet.compiler.backend.optimizers import emit_optimizers
 from fedet.compiler.capture.trace import Trace
 from fedet.compiler.dry_run import DryRun
 from fedet.compiler.frozen import build_base
@@ -65,6 +66,8 @@ def assemble(
     container.add_constant_method(m.GRADIENTS_INDEX + m.TRAIN, [count - len(weights)])
     container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
     container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(task.parameters))
+    shapes = [tuple(tensor.shape) for tensor in task.parameters.values()]
+    emit_optimizers(container, shapes, [name not in manifest.unused for name in task.parameters])
 
     rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]

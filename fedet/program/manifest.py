@@ -22,6 +22,13 @@ CLIP = "fedet_clip"
 BUFFERS = "fedet_buffers"
 MANIFEST = "fedet_manifest"
 LABELS = "fedet_labels"
+SGD = "fedet_sgd"
+ADAM = "fedet_adam"
+SETTINGS = {
+    SGD: ("step", "lr", "weight_decay", "momentum", "dampening", "nesterov"),
+    ADAM: ("step", "lr", "weight_decay", "beta1", "beta2", "eps", "decoupled"),
+}
+"""What the first input of each optimiser's method holds."""
 
 # ExecuTorch's own description of a training method; the method's name follows the prefix.
 GRADIENTS_INDEX = "__et_training_gradients_index_"

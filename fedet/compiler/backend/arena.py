@@ -27,15 +27,22 @@ def owner(node: Node) -> Node:
     return node.base.args[0] if node.base.op is ITEM else node.base
 
 
-def plan(steps: Sequence[Step], outputs: Sequence[Node]) -> tuple[dict[Node, int], int]:
-    """The offset of each block and the total size: largest first, each in the lowest gap."""
+def plan(
+    steps: Sequence[Step], outputs: Sequence[Node], placed: dict[Node, int]
+) -> tuple[dict[Node, int], int]:
+    """The offset of each block and the total size: largest first, each in the lowest gap.
+
+    The nodes in ``placed`` have their memory elsewhere, and keep those offsets.
+    """
     spans: dict[Node, list[int]] = {}
     for time, step in enumerate([*steps, Step([], reads=list(outputs))]):
         spans.update({node: [time, time] for node in step.writes if node.op not in (VIEW, ITEM)})
         for block in filter(spans.__contains__, map(owner, step.reads)):
             spans[block][1] = time
     sizes = {node: result_offsets(node)[-1] for node in spans}
-    blocks = sorted(spans, key=sizes.__getitem__, reverse=True)
+    blocks = sorted(
+        (node for node in spans if node not in placed), key=sizes.__getitem__, reverse=True
+    )
     born, last = np.array([spans[node] for node in blocks]).reshape(-1, 2).T
     starts, ends = np.zeros((2, len(blocks)), dtype=np.int64)
     for i, node in enumerate(blocks):
@@ -44,4 +51,4 @@ def plan(steps: Sequence[Step], outputs: Sequence[Node]) -> tuple[dict[Node, int
         floors = np.maximum.accumulate(np.append(0, ends[rivals]))
         starts[i] = floors[np.append(starts[rivals] - floors[:-1] >= sizes[node], True).argmax()]
         ends[i] = starts[i] + sizes[node]
-    return dict(zip(blocks, starts.tolist(), strict=True)), int(ends.max(initial=0))
+    return dict(zip(blocks, starts.tolist(), strict=True)) | placed, int(ends.max(initial=0))

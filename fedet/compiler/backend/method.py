@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fedet.compiler.backend import arena, xnnpack
+from fedet.compiler.backend.code import Code
 from fedet.compiler.backend.container import Container, tensor_value
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.backend.schedule import Step, own_outputs, schedule
@@ -53,107 +54,105 @@ def emit_method(
 
     Branches share the weights and the arena. The first one is for the largest batch.
     """
-    writer = _Writer(container, arguments, weights)
-    summaries = [writer.branch(*branch, delegate, len(branches) > 1) for branch in branches]
-    writer.finish(name)
+    summaries = _Writer(container, arguments, weights).write(name, branches, delegate)
     summaries[0].delegate_bytes = max(summary.delegate_bytes for summary in summaries)
     return summaries[0]
 
 
-class _Writer:
+class _Writer(Code):
     def __init__(
         self,
         container: Container,
         arguments: Sequence[Argument],
         weights: Mapping[str, torch.Tensor],
     ) -> None:
+        super().__init__()
         self._container = container
-        self._values: list[Any] = []
-        self._code: list[Any] = []
-        self._operators: dict[str, int] = {}
-        self._delegates: dict[int, int] = {}
-        self._literals: dict[Any, int] = {}
         self._named: dict[str, int] = {}
-        self._outputs: list[int] = []
+        self._outputs: dict[int, int] = {}
+        self._shared: dict[int, int] = {}
         self._fixed = self._end = arena.aligned(1)  # The first cell passes scalars along.
         for a in arguments:
             offset = None if a.borrowed else self._reserve(numel(a.shape) * a.dtype.itemsize)
-            self._named[a.key] = self._add(tensor_value(a.shape, a.dtype, offset=offset))
+            self._named[a.key] = self.add(tensor_value(a.shape, a.dtype, offset=offset))
         self._inputs = list(self._named.values())
         for key, w in weights.items():
             data, offset = container.weight(w), self._reserve(w.nbytes)
-            self._named[key] = self._add(
+            self._named[key] = self.add(
                 tensor_value(tuple(w.shape), w.dtype, data=data, offset=offset)
             )
         self._weights = [self._named[key] for key in weights]
-        self._exits = [self._skip_unless(self._named[ACTIVE])] if ACTIVE in self._named else []
-        self._rows, self._length = self._add(pte.Int(0)), None
+        self._exits = [self.skip_unless(self._named[ACTIVE])] if ACTIVE in self._named else []
+        self._length = None
         if sequence := next((a for a in arguments if a.is_sequence), None):
-            self._length = self._add(pte.Int(0))
-            args = [self._named[sequence.key], self._literal(1), self._length]
-            self._call("aten::sym_size.int", args)
+            self._length = self._size(sequence, 1)
         if batched := next((a for a in arguments if not is_static(a.shape)), None):
-            self._batch_size = largest(batched.shape[0])
-            self._call(
-                "aten::sym_size.int", [self._named[batched.key], self._literal(0), self._rows]
-            )
+            self._batch_size, self._rows = largest(batched.shape[0]), self._size(batched, 0)
 
-    def branch(
+    def write(
+        self, name: str, branches: Sequence[tuple[Graph, Sequence[Node]]], delegate: bool
+    ) -> list[Summary]:
+        conditional = len(branches) > 1
+        owned = [own_outputs(graph, outputs, alone=conditional) for graph, outputs in branches]
+        if conditional:
+            self._share_outputs(owned)
+        summaries = [
+            self._branch(graph, outputs, delegate, conditional)
+            for (graph, _), outputs in zip(branches, owned, strict=True)
+        ]
+        self.land(*self._exits)
+        outputs = [self._outputs[i] for i in range(len(self._outputs))] + self._weights
+        size = self._end + arena.aligned(1)  # XNNPACK may read a little past a tensor's end.
+        self.finish(self._container, name, self._inputs, outputs, size)
+        return summaries
+
+    def _size(self, argument: Argument, axis: int) -> int:
+        return self.scalar("aten::sym_size.int", self._named[argument.key], self.literal(axis))
+
+    def _branch(
         self, graph: Graph, outputs: Sequence[Node], delegate: bool, conditional: bool
     ) -> Summary:
-        outputs = own_outputs(graph, outputs)
         steps = schedule(graph, outputs, delegate)
         self._sizes = graph.sizes
         self._ids: dict[Any, int] = {}
         self._numbers: dict[Any, int] = {}
-        self._offsets, size = arena.plan(steps, outputs)
+        placed = {outputs[i].base: at - self._fixed for i, at in self._shared.items()}
+        self._offsets, size = arena.plan(steps, outputs, placed)
         self._end = max(self._end, self._fixed + size)
         skips = self._skip_other_sizes(graph) if conditional else []
         summary = Summary()
         for step in steps:
             self._step(step)
-            _account(summary, step, len(self._code) - 1)
-        results = [self._tensor(node) for node in outputs]
-        if conditional:
-            self._outputs = self._outputs or [self._add(self._values[i]) for i in results]
-            self._code += map(pte.MoveCall, results, self._outputs)
-            self._land(skips)
-        else:
-            self._outputs = results
+            _account(summary, step, len(self.instructions) - 1)
+        for i, node in enumerate(outputs):
+            if not conditional:
+                self._outputs[i] = self._tensor(node)
+            elif i not in self._shared:
+                result = self._tensor(node)
+                if i not in self._outputs:
+                    self._outputs[i] = self.add(self.values[result])
+                self.instructions.append(pte.MoveCall(result, self._outputs[i]))
+        self.land(*skips)
         return summary
 
+    def _share_outputs(self, branches: Sequence[Sequence[Node]]) -> None:
+        """Give each output of one fixed shape a tensor that all branches write to.
+
+        ExecuTorch's C++ ``TrainingModule`` keeps the gradient tensors of its first call.
+        """
+        for i, nodes in enumerate(zip(*branches, strict=True)):
+            first = nodes[0]
+            if is_static(first.shape) and len({(node.shape, node.dtype) for node in nodes}) == 1:
+                self._shared[i] = offset = self._reserve(first.nbytes)
+                self._outputs[i] = self.add(tensor_value(first.shape, first.dtype, offset=offset))
+
     def _skip_other_sizes(self, graph: Graph) -> list[Any]:
-        skips = [self._skip_unless(self._number(Varying((True,) * len(graph.sizes))))]
+        skips = [self.skip_unless(self._number(Varying((True,) * len(graph.sizes))))]
         if self._length is not None:
-            fits = self._add(pte.Bool(False))
-            self._call(
-                "executorch_prim::eq.Scalar", [self._length, self._literal(graph.length), fits]
-            )
-            skips.append(self._skip_unless(fits))
+            length = self.literal(graph.length)
+            fits = self.scalar("executorch_prim::eq.Scalar", self._length, length)
+            skips.append(self.skip_unless(fits))
         return skips
-
-    def _skip_unless(self, condition: int) -> Any:
-        self._code.append(pte.JumpFalseCall(condition, 0))
-        return self._code[-1]
-
-    def _land(self, skips: Sequence[Any]) -> None:
-        for skip in skips:
-            skip.destination_instruction = len(self._code)
-
-    def finish(self, name: str) -> None:
-        self._land(self._exits)
-        delegates = [
-            pte.BackendDelegate(
-                "XnnpackBackend", pte.BackendDelegateDataReference(pte.DataLocation.INLINE, i), []
-            )
-            for i in self._delegates
-        ]
-        operators = [pte.Operator(*operator.partition(".")[::2]) for operator in self._operators]
-        outputs = self._outputs + self._weights
-        size = self._end + arena.aligned(1)  # XNNPACK may read a little past a tensor's end.
-        self._container.add_method(
-            name, self._values, self._inputs, outputs, self._code, operators, delegates, size
-        )
 
     def _step(self, step: Step) -> None:
         node = step.nodes[0]
@@ -161,8 +160,7 @@ class _Writer:
             packed = {x: self._container.named(evaluate(x)) for x in step.reads if x.packed}
             reads = [x for x in step.reads if not x.packed]
             blob = self._container.blob(xnnpack.serialize(step.nodes, reads, step.writes, packed))
-            index = self._delegates.setdefault(blob, len(self._delegates))
-            self._code.append(pte.DelegateCall(index, [*map(self._tensor, reads + step.writes)]))
+            self.delegate(blob, [*map(self._tensor, reads + step.writes)])
         elif node.op is VIEW:
             self._view(node)
         elif node.op is ITEM:
@@ -174,16 +172,16 @@ class _Writer:
 
     def _view(self, node: Node) -> None:
         source = self._tensor(node.base)
-        original = self._values[source]
+        original = self.values[source]
         view = tensor_value(node.shape, node.dtype)
         view.allocation_info = original.allocation_info
         view.data_buffer_idx = 0 if original.allocation_info else original.data_buffer_idx
-        self._ids[node] = self._add(view)
+        self._ids[node] = self.add(view)
         if not is_static(node.shape) or not (view.allocation_info or view.data_buffer_idx):
             varying = [size for size in node.shape if isinstance(size, Varying)]
             sizes = [-1 if [size] == varying else size for size in node.shape]
             args = [source, self._argument(sizes, "List[int]"), self._ids[node]]
-            self._call("executorch_prim::et_view.default", args)
+            self.call("executorch_prim::et_view.default", args)
 
     def _kernel(self, node: Node) -> None:
         # By one number, the plain kernel multiplies by the reciprocal, which rounds twice.
@@ -199,12 +197,12 @@ class _Writer:
         if node.results:
             start = self._fixed + self._offsets[node]
             places = zip(node.results, arena.result_offsets(node), strict=False)
-            outs = [self._add(tensor_value(*meta, offset=start + at)) for meta, at in places]
+            outs = [self.add(tensor_value(*meta, offset=start + at)) for meta, at in places]
             self._ids.update({(node, i): out for i, out in enumerate(outs)})
-            returned = self._add(pte.TensorList(outs))
+            returned = self.add(pte.TensorList(outs))
         else:
             outs = [returned := self._tensor(node)]
-        self._call(f"{kernel._schema.name}.{kernel._overloadname}", [*args, *outs, returned])
+        self.call(f"{kernel._schema.name}.{kernel._overloadname}", [*args, *outs, returned])
 
     def _tensor(self, node: Node) -> int:
         if node.op is INPUT:
@@ -219,7 +217,7 @@ class _Writer:
                 value = tensor_value(
                     node.shape, node.dtype, data=self._container.constant(node.value)
                 )
-            self._ids[node] = self._add(value)
+            self._ids[node] = self.add(value)
         return self._ids[node]
 
     def _argument(self, value: Any, kind: str) -> int:
@@ -229,25 +227,18 @@ class _Writer:
             return self._number(value)
         if isinstance(value, list | tuple):
             if "List[float]" in kind:
-                return self._add(pte.DoubleList([float(item) for item in value]))
+                return self.add(pte.DoubleList([float(item) for item in value]))
             if "List[bool]" in kind:
-                return self._add(pte.BoolList(list(value)))
+                return self.add(pte.BoolList(list(value)))
             items = [self._argument(item, "") for item in value]
             if "List[Optional[Tensor]]" in kind:
-                return self._add(pte.OptionalTensorList(items))
-            return self._add((pte.TensorList if "Tensor" in kind else pte.IntList)(items))
+                return self.add(pte.OptionalTensorList(items))
+            return self.add((pte.TensorList if "Tensor" in kind else pte.IntList)(items))
         if isinstance(value, torch.dtype):
-            return self._literal(int(tensor_value((), value).scalar_type))
+            return self.literal(int(tensor_value((), value).scalar_type))
         if isinstance(value, torch.memory_format | torch.layout | torch.device):
-            return self._literal(None)
-        return self._literal(float(value) if "float" in kind and value is not None else value)
-
-    def _literal(self, value: Any) -> int:
-        kinds = {bool: pte.Bool, int: pte.Int, float: pte.Double, str: pte.String}
-        key = (type(value), value)
-        if key not in self._literals:
-            self._literals[key] = self._add(pte.Null() if value is None else kinds[key[0]](value))
-        return self._literals[key]
+            return self.literal(None)
+        return self.literal(float(value) if "float" in kind and value is not None else value)
 
     def _number(self, number: Varying) -> int:
         """A scalar that holds the value of ``number`` at this call's batch size."""
@@ -256,29 +247,18 @@ class _Writer:
         key = (type(number.values[0]), number)
         if key not in self._numbers:
             dtype = {bool: torch.bool, int: torch.int64, float: torch.float64}[key[0]]
-            cell = self._add(tensor_value((), dtype, offset=0))
-            self._numbers[key] = self._add(pte.Int(0))
+            cell = self.add(tensor_value((), dtype, offset=0))
+            self._numbers[key] = self.add(pte.Int(0))
             self._look_up(number, dtype, (), cell)
-            self._call("aten::_local_scalar_dense", [cell, self._numbers[key]])
+            self.call("aten::_local_scalar_dense", [cell, self._numbers[key]])
         return self._numbers[key]
 
     def _look_up(self, number: Varying, dtype: torch.dtype, shape: Shape, out: int) -> None:
         by_rows = dict(zip(self._sizes, number.values, strict=True))
         length = self._batch_size + 1
         table = torch.tensor([by_rows.get(rows, 0) for rows in range(length)], dtype=dtype)
-        data = self._add(
-            tensor_value((length, *shape), dtype, data=self._container.constant(table))
-        )
-        self._call("aten::select_copy.int_out", [data, self._literal(0), self._rows, out, out])
-
-    def _call(self, operator: str, args: list[int]) -> None:
-        self._code.append(
-            pte.KernelCall(self._operators.setdefault(operator, len(self._operators)), args)
-        )
-
-    def _add(self, value: Any) -> int:
-        self._values.append(value)
-        return len(self._values) - 1
+        data = self.add(tensor_value((length, *shape), dtype, data=self._container.constant(table)))
+        self.call("aten::select_copy.int_out", [data, self.literal(0), self._rows, out, out])
 
     def _reserve(self, size: int) -> int:
         self._fixed += arena.aligned(size)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fedet.compiler.backend import xnnpack
-from fedet.compiler.ir.graph import CONSTANT, INPUT, LOOKUP, VIEW, Graph, Node, aten, evaluate
+from fedet.compiler.ir.graph import CONSTANT, INPUT, ITEM, LOOKUP, VIEW, Graph, Node, aten, evaluate
 from fedet.compiler.ir.sizes import numel
 
 _FOLD = 1 << 14
@@ -21,11 +21,15 @@ class Step:
     writes: list[Node] = field(default_factory=list)
 
 
-def own_outputs(graph: Graph, outputs: Sequence[Node]) -> list[Node]:
-    """``outputs``, copied where one has no memory of its own. Optimisers write to gradients."""
+def own_outputs(graph: Graph, outputs: Sequence[Node], *, alone: bool) -> list[Node]:
+    """``outputs``, copied where one has no memory of its own. Optimisers write to gradients.
+
+    With ``alone``, none shares its block with another result of the same kernel.
+    """
     owned, taken = [], set()
     for node in outputs:
-        if node.known or node.base.op is INPUT or node.base in taken:
+        is_shared = node.base in taken or (alone and node.base.op is ITEM)
+        if node.known or node.base.op is INPUT or is_shared:
             node = graph.add(aten.alias_copy.default, (node,), node.shape, node.dtype, shared=False)
             node.known = False
         taken.add(node.base)
