@@ -15,7 +15,7 @@ import torch
 from opacus import PrivacyEngine
 from opacus.validators import ModuleValidator
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 import fedet
 from benchmarks.models import MODELS
@@ -41,7 +41,7 @@ def with_opacus(model, data, size, mode):
         module=model,
         optimizer=optimizer,
         criterion=loss,
-        data_loader=DataLoader(range(size * BATCHES), size),
+        data_loader=DataLoader(TensorDataset(data[1]), size),
         noise_multiplier=NOISE,
         max_grad_norm=NORM,
         grad_sample_mode=mode,

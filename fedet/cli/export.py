@@ -30,6 +30,7 @@ def export(
         list[int] | None, typer.Option(help="A size of the sequence axis. Repeat it for several.")
     ] = None,
     weight_by: Annotated[str, typer.Option(help="Weight batches by rows or by tokens.")] = "rows",
+    per_example: Annotated[bool, typer.Option(help="Allow record-level DP.")] = False,
     inference: Annotated[
         bool, typer.Option("--inference", help="Write only the eval-mode forward, for an app.")
     ] = False,
@@ -41,6 +42,7 @@ def export(
         "recompute": recompute,
         "lengths": length,
         "weight_by": weight_by,
+        "per_example": per_example,
     }
     given = [name for name, value in options.items() if value not in (None, False, "rows")]
     if inference and given:

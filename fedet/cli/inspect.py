@@ -52,6 +52,9 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
             facts["Base"] = f"{decimal(base.size)} of frozen weights, SHA-256 {base.digest[:12]}"
         if manifest.rounding:
             facts["Rounding"] = f"With int8 weights {manifest.rounding}"
+        if manifest.per_example:
+            most = manifest.clip_rows
+            facts["Record-level DP"] = f"{f'up to {most} rows' if most else 'one row'} at a time"
         if manifest.is_stock:
             del facts["Frozen tensors"]
             facts |= {"Work delegated": "unknown", "Made with": "ExecuTorch's own recipe"}

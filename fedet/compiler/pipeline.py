@@ -136,10 +136,11 @@ def export(
     if task.per_example:
         try:
             return _with_clipping(task, facts, traces, optimize, report)
-        except NotImplementedError as reason:
+        except Exception as error:  # Whatever it is, the checked step of one row still works.
+            reason = error if isinstance(error, NotImplementedError) else repr(error)
             warnings.warn(
                 "DP-SGD will run this model one example at a time, which is exact but slower. "
-                f"Clipping a whole batch at once is ruled out by {reason}.",
+                f"Clipping a whole batch at once is ruled out by {reason!s:.300}.",
                 FedetWarning,
                 stacklevel=3,
             )

@@ -135,7 +135,21 @@ def used_twice():
     return Net(run, layer=nn.Linear(24, 24), head=head, other=other), floats(24)
 
 
-@pytest.mark.parametrize("build", [convolutions, frames, attention, recurrent, used_twice])
+def positions():
+    """Operators that move or pick elements by the example's own values."""
+
+    def run(m, x):
+        y = m.layer(x)
+        best = y.gather(1, y.detach().argmax(1, keepdim=True)) + y[:, [0, 2, 2]].max(1, True)[0]
+        y = y.flip(1).cumsum(1).repeat(1, 1, 2)[:, ::2, 1:4] + y.sort(1)[0][:, :2] + best
+        return F.interpolate(y.transpose(1, 2), size=5, mode="linear").logsumexp(2)
+
+    return Net(run, layer=nn.Linear(2, 3)), floats(4, 2)
+
+
+@pytest.mark.parametrize(
+    "build", [convolutions, frames, attention, recurrent, used_twice, positions]
+)
 def test_layers(build):
     torch.manual_seed(0)
     check(*build())
