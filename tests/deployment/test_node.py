@@ -88,14 +88,6 @@ def test_fedbuff_steps_without_a_slow_node(link):
     assert link.ids["app2"] not in result.history[0].participants
 
 
-def test_a_stock_supernode_in_the_same_run(link):
-    link.add("stock", extra := fleet.examples(13, seed=9))
-    link.start_node("stock", supernode=True, port=link.proxy)
-    result = link.train(["files", "stock"], rounds=2)
-    link.kill("stock")
-    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, [PARTS[0], extra], 2)[0])
-
-
 def wide(rank):
     """A program whose base takes three pieces."""
     torch.manual_seed(0)
@@ -105,7 +97,7 @@ def wide(rank):
     return fedet.export(model, torch.nn.CrossEntropyLoss(), fleet.examples(8), quantize="int8")
 
 
-def test_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
+def test_beside_a_stock_supernode_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
     first, second = map(wide, (2, 4))
     size, nodes = first.base.size, ["reader", "stock-reader"]
     for node, part in zip(nodes, PARTS, strict=False):
@@ -119,12 +111,12 @@ def test_a_base_comes_once_in_pieces_and_outlasts_a_kill(link):
     link.begin(["reader"], first)
     link.wait_until(lambda: part.exists() and part.stat().st_size == 2**22)
     link.kill("reader")
-    with pytest.raises(RuntimeError, match="Nothing was trained"):
-        link.outcome()
     (device / "device.toml").unlink()
-
     link.start_own("reader")
     link.start_node("stock-reader", supernode=True, port=link.proxy)
+    with pytest.raises(RuntimeError, match="Nothing was trained"):
+        link.outcome()
+
     for program, pieces in ((first, 2 * size - 2**22), (second, 0)):
         result = link.train(nodes, program)
         alone = fedet.simulate(program, PARTS[:2], rounds=1, config=fleet.IN_ORDER, workers=0)
