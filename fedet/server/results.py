@@ -84,12 +84,16 @@ class RunResult(Frames):
 
 
 def client_epsilons(history: Iterable[RoundRecord]) -> dict[int, float]:
-    """A client that also sent an update for which it gave no ε has an infinite one."""
+    """A client that gave no ε for some update, or has lost its ledger, has an infinite one."""
+    first: dict[int, float] = {}
     spent: dict[int, float] = {}
     uncounted: set[int] = set()
     for record in history:
         uncounted |= set(record.participants) - record.client_epsilons.keys()
         for client, epsilon in record.client_epsilons.items():
+            if 0 < epsilon <= first.get(client, 0):  # A ledger only grows, unless it began again.
+                uncounted.add(client)
+            first.setdefault(client, epsilon)
             spent[client] = max(epsilon, spent.get(client, 0))
     return {client: math.inf if client in uncounted else spent[client] for client in sorted(spent)}
 

@@ -150,6 +150,18 @@ def test_a_client_that_also_sent_an_uncounted_update_has_no_finite_epsilon(feder
     assert fedet.RunResult(state_dict={}, history=history).client_epsilons == {0: math.inf}
 
 
+def test_nor_has_a_node_that_lost_its_ledger_in_a_restart(federation):
+    client = app()
+
+    def forgetful(message, context):
+        context.state.clear()
+        return client(message, context)
+
+    fed = federation(forgetful, program(), clients=1)
+    history = fed.run_round(), fed.run_round()
+    assert fedet.RunResult(state_dict={}, history=history).client_epsilons == {0: math.inf}
+
+
 def test_a_target_holds_when_the_rounds_differ():
     private = RecordDP(clipping_norm=0.5, target_epsilon=3)
     result = simulate(rounds=4, record_dp=private, config=lambda number: {"local-epochs": number})
