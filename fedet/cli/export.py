@@ -1,5 +1,6 @@
 """``fedet export``."""
 
+import ast
 import importlib
 import sys
 from pathlib import Path
@@ -29,6 +30,10 @@ def export(
     length: Annotated[
         list[int] | None, typer.Option(help="A size of the sequence axis. Repeat it for several.")
     ] = None,
+    pad: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=VALUE", help="What an input is padded with. Repeat it too."),
+    ] = None,
     weight_by: Annotated[str, typer.Option(help="Weight batches by rows or by tokens.")] = "rows",
     per_example: Annotated[bool, typer.Option(help="Allow record-level DP.")] = False,
     inference: Annotated[
@@ -41,6 +46,7 @@ def export(
         "quantize": quantize,
         "recompute": recompute,
         "lengths": length,
+        "pad": dict(map(_pad_value, pad)) if pad else None,
         "weight_by": weight_by,
         "per_example": per_example,
     }
@@ -57,6 +63,14 @@ def export(
         program = fedet.export(model, loss, example, optimize=optimize, **options)
     program.save(output)
     print(f"Saved {output} ({output.stat().st_size:,} bytes), checked against eager PyTorch.")
+
+
+def _pad_value(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    try:
+        return name, ast.literal_eval(value)
+    except (SyntaxError, ValueError):
+        raise ConfigError(f"--pad is {text!r:.80}, but must be like x=0 or y=None.") from None
 
 
 def _call(factory: str) -> tuple[Any, Any, Any]:

@@ -41,7 +41,7 @@ def find_batching(task: Task) -> Batching:
             "The loss changes with the order of the example's rows. If they are time steps, put "
             "the batch first and transpose inside forward, or train with shuffle=False.",
             FedetWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return Batching(fewest, fewest_in_eval, matters and is_suspect)
 

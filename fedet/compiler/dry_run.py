@@ -225,6 +225,6 @@ def _warn_if_all_eval(model: nn.Module) -> None:
                 f"The whole model is in eval mode, so {name or 'it'} and its like train without "
                 "dropout or BatchNorm updates. Call model.train() before export if you want them.",
                 FedetWarning,
-                stacklevel=4,
+                stacklevel=5,
             )
             return

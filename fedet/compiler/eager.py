@@ -39,6 +39,16 @@ class SharedNoise(TorchDispatchMode):
         return torch.from_numpy(next(self._noise)).view(tuple(shape))
 
 
+class ConstantNoise(SharedNoise):
+    """Noise that is the same whatever the shapes, and with which dropout drops nothing."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+
+    def _draw(self, distribution: str, shape: Sequence[int]) -> torch.Tensor:
+        return torch.full(tuple(shape), 0.01)
+
+
 class InFloat64(TorchDispatchMode):
     """Computes each operator in float64. The weights stay float32, so no second model is held."""
 

@@ -38,7 +38,7 @@ def set_aside(task: Task, buffers: Collection[str], *, quantize: bool) -> Roundi
     rest = [name for name in given if name not in ready]
     if quantize and not given:
         message = "quantize has no effect, because the model has no frozen weights to speak of."
-        warnings.warn(message, FedetWarning, stacklevel=3)
+        warnings.warn(message, FedetWarning, stacklevel=4)
     if not (quantize or ready or sum(tensors[name].nbytes for name in rest) >= _WORTH_MAPPING):
         return None
     with _RightOperands() as right:
@@ -105,7 +105,7 @@ def _compared(before: tuple[float, np.ndarray], after: tuple[float, np.ndarray])
     rounding = Rounding(before[0], after[0], float(before[1] @ after[1]) / norms if norms else 1.0)
     if not rounding.cosine >= _LEAST_COSINE:
         message = f"With int8 weights {rounding}. This model may train badly; leave quantize out."
-        warnings.warn(message, FedetWarning, stacklevel=4)
+        warnings.warn(message, FedetWarning, stacklevel=5)
     return rounding
 
 

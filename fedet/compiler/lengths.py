@@ -1,22 +1,46 @@
 """The `lengths` and `pad` of `export`: which inputs are sequences, and what fills them up."""
 
-import dataclasses
+import itertools
+import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from fedet.checks import whole
-from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.eager import ConstantNoise, seeded_loss, with_state
+from fedet.compiler.example import read_example
 from fedet.compiler.task import Task
+from fedet.data.arrays import as_rows, leaves, map_leaves, padded
 from fedet.data.batch import InputSpec
-from fedet.errors import ConfigError, ExportError, FedetWarning
+from fedet.errors import ConfigError, DataError, ExportError, FedetWarning
 
 _MOST_LENGTHS = 32
+_MOST_COMPARED = 6
+"""Finding which sequences go together runs the model once for each way to divide them in two."""
 _IGNORED = -100
 """The target that PyTorch's losses leave out."""
+
+
+def evened(example: Any, pad: Any) -> Any:
+    """``example`` with its ragged inputs, if it has any, padded to their longest row."""
+    x, y, _ = read_example(example)
+    given = leaves(x, "x") | leaves(y, "y")
+    try:
+        rows = {n: as_rows(n, v) for n, v in given.items() if not isinstance(v, torch.Tensor)}
+        if not (ragged := {name: each for name, each in rows.items() if each.dtype == object}):
+            return example
+        length = max(len(row) for each in ragged.values() for row in each)
+        values = _by_name(pad, given)
+        for name, each in ragged.items():
+            fill = values.get(name, _usual_pad(name, max(each, key=len).dtype.name))
+            given[name] = padded(name, each, length, fill or 0)
+    except DataError as error:
+        raise ExportError(f"The example cannot be read. {error}") from error
+    return tuple(map_leaves(lambda name, _: given[name], *side) for side in ((x, "x"), (y, "y")))
 
 
 def vary_lengths(task: Task, lengths: Any, pad: Any) -> None:
@@ -33,38 +57,98 @@ def vary_lengths(task: Task, lengths: Any, pad: Any) -> None:
             f"lengths has {len(sizes)} sizes, but takes 1 to {_MOST_LENGTHS}, since each is "
             "compiled apart. A batch is padded to the next one, so a few are enough."
         )
-    candidates = [spec for spec in task.inputs if spec.batched and len(spec.shape) > 1]
-    if not candidates:
-        raise ExportError("lengths is for axis 1 of the inputs, but no input has such an axis.")
-    sequences = [spec for spec in candidates if spec.shape[1] == candidates[0].shape[1]]
-    values = _pad_values(sequences, pad)
+    values = _pad_values(task.inputs, pad)
     task.inputs = [
-        dataclasses.replace(spec, lengths=sizes, pad=values[spec.name])
-        if spec.name in values
-        else spec
+        replace(spec, lengths=sizes, pad=values[spec.name]) if spec.name in values else spec
         for spec in task.inputs
     ]
-    longest = task.at_length(sizes[-1])
-    task.inputs, task.example = longest.inputs, longest.example
+    ends = {length: task.at_length(length) for length in (sizes[0], sizes[-1])}
+    for length, each in ends.items():
+        error = _failure(task, each.batch(task.batch_size))
+        if error and not _failure(task, task.batch(task.batch_size)):
+            raise ExportError(
+                f"PyTorch fails with {error!r:.200} once axis 1 of {list(values)} has length "
+                f"{length}. If one of those is no sequence, say so as in pad={{'y': None}}."
+            ) from error
+    # A program is loaded by running its shortest length on the samples.
+    pairs = zip(_aligned(ends[sizes[-1]]), ends[sizes[0]].inputs, strict=True)
+    task.inputs = [replace(spec, sample=shortest.sample) for spec, shortest in pairs]
+    task.example = ends[sizes[-1]].example
 
 
-def _pad_values(sequences: list[InputSpec], pad: Any) -> dict[str, float]:
-    values: dict[str, Any] = {}
-    for spec in sequences:
-        is_target = spec.name.split(".")[0] == "y" or spec.name.endswith(".labels")
-        is_class = spec.dtype in ("int32", "int64") and not spec.name.endswith("mask")
-        values[spec.name] = _IGNORED if is_target and is_class else 0
+def _pad_values(inputs: Sequence[InputSpec], pad: Any) -> dict[str, float]:
+    """What fills each sequence. Those are the inputs that `pad` names, or as long as the first."""
+    specs = {spec.name: spec for spec in inputs if spec.batched and len(spec.shape) > 1}
+    given = _by_name(pad, specs)
+    specs = {name: spec for name, spec in specs.items() if given.get(name, 0) is not None}
+    if not specs:
+        raise ExportError("lengths is for axis 1 of the inputs, but no input has such an axis.")
+    length = next(iter(specs.values())).shape[1]
+    return {
+        name: given.get(name, _usual_pad(name, spec.dtype))
+        for name, spec in specs.items()
+        if name in given or spec.shape[1] == length
+    }
+
+
+def _usual_pad(name: str, dtype: str) -> int:
+    is_target = name.split(".")[0] == "y" or name.endswith(".labels")
+    is_class = dtype in ("int16", "int32", "int64") and not name.endswith("mask")
+    return _IGNORED if is_target and is_class else 0
+
+
+def _by_name(pad: Any, inputs: Collection[str]) -> dict[str, Any]:
+    """The user's ``pad``, under the full names of the inputs."""
     if pad is not None and not isinstance(pad, Mapping):
         raise ConfigError(f"pad is {pad!r:.80}, but must be a dict such as {{'x': 0, 'y': -100}}.")
+    values: dict[str, Any] = {}
     for key, value in (pad or {}).items():
-        names = [name for name in values if key in (name, name.partition(".")[2])]
-        if not names or not isinstance(value, numbers.Real):
+        names = [name for name in inputs if key in (name, name.partition(".")[2])]
+        if not names or not isinstance(value, numbers.Real | None):
             raise ConfigError(
-                f"pad has {key!r}: {value!r:.40}, but must give numbers to some of {list(values)}."
+                f"pad has {key!r}: {value!r:.40}, but must give numbers to some of {list(inputs)}."
             )
-        number = int(value) if isinstance(value, numbers.Integral) else float(value)
-        values |= dict.fromkeys(names, number)
+        kind: Any = int if isinstance(value, numbers.Integral) else float
+        values |= dict.fromkeys(names, None if value is None else kind(value))
     return values
+
+
+def _aligned(task: Task) -> list[InputSpec]:
+    """The inputs, where each sequence names the first that PyTorch needs to be equally long.
+
+    Tokens and their labels are such a pair, and a text and its translation are not.
+    """
+    names, half = [spec.name for spec in task.inputs if spec.lengths], _halved(task)
+
+    def runs(longer: Collection[str]) -> bool:
+        example = half.example | {name: task.example[name] for name in longer}
+        return not _failure(task, [tensor.clone() for tensor in example.values()])
+
+    if not 1 < len(names) <= _MOST_COMPARED or not runs(()):
+        return task.inputs
+    groups = (g for n in range(1, len(names)) for g in itertools.combinations(names[1:], n))
+    free = [group for group in groups if runs(group) and runs({*names} - {*group})]
+    firsts = {
+        name: next(other for other in names if all((name in g) == (other in g) for g in free))
+        for name in names
+    }
+    return [
+        spec if firsts.get(spec.name) == spec.name else replace(spec, like=firsts.get(spec.name))
+        for spec in task.inputs
+    ]
+
+
+def _halved(task: Task) -> Task:
+    return task.at_length((task.length + 1) // 2)
+
+
+def _failure(task: Task, batch: Sequence[torch.Tensor]) -> Exception | None:
+    try:
+        with with_state(task, {}, training=False):
+            seeded_loss(task, batch)
+    except Exception as error:
+        return error
+    return None
 
 
 def at_each_length(task: Task) -> list[Task]:
@@ -74,32 +158,43 @@ def at_each_length(task: Task) -> list[Task]:
 
 
 def warn_if_padding_counts(task: Task) -> None:
-    """Compare the loss of the example's first half with that of the same half, padded."""
+    """Compare a training step on the example at half its length with one on the same, padded."""
     if (task.length or 0) < 2:
         return
-    half = (task.length + 1) // 2
-    short, padded = task.at_length(half).batch(task.batch_size), task.batch(task.batch_size)
-    for spec, tensor in zip(task.inputs, padded, strict=True):
+    short, filled = (_halved(task).batch(task.batch_size) for _ in range(2))
+    for i, spec in enumerate(task.inputs):
         if spec.pad is not None:
-            tensor[:, half:] = spec.pad
+            rest = filled[i].new_full(spec.shape, spec.pad)[:, filled[i].shape[1] :]
+            filled[i] = torch.cat([filled[i], rest], 1)
     try:
-        with with_state(task, {}, training=False):
-            plain = seeded_loss(task, short)
+        plain, expected = _step(task, short)
     except Exception:
         return  # The model need take only the given lengths.
-    values = {spec.name: spec.pad for spec in task.inputs if spec.lengths}
     try:
-        with with_state(task, {}, training=False):
-            loss = seeded_loss(task, padded)
+        loss, gradient = _step(task, filled)
     except Exception as error:
         change = f"makes PyTorch fail with {error!r:.160}"
     else:
-        if not plain.isfinite() or torch.isclose(loss, plain, rtol=1e-4):
+        gap = (gradient - expected).norm() / expected.norm().clamp(min=1e-12)
+        is_same = math.isclose(loss, plain, rel_tol=1e-4, abs_tol=1e-8) and gap < 1e-3
+        if is_same or not math.isfinite(plain):
             return
-        change = f"changes the example's loss from {plain.item():.4g} to {loss.item():.4g}"
+        change = (
+            f"changes the example's loss from {plain:.4g} to {loss:.4g}, and its gradient by "
+            f"{gap:.1%}"
+        )
+    values = {spec.name: spec.pad for spec in task.inputs if spec.lengths}
     warnings.warn(
         f"Padding with {values} {change}. If examples differ in length, have the model and the "
         "loss mask the padding, or give other values as pad=.",
         FedetWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
+
+
+def _step(task: Task, batch: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
+    """The loss, and all gradients in a row."""
+    with with_state(task, {}, training=True), ConstantNoise():
+        loss = task.call(batch)[0]
+        gradients = torch.autograd.grad(loss, [*task.parameters.values()], materialize_grads=True)
+    return loss.item(), torch.cat([gradient.to_dense().flatten() for gradient in gradients])

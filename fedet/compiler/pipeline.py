@@ -15,7 +15,7 @@ from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
-from fedet.compiler.lengths import at_each_length, vary_lengths, warn_if_padding_counts
+from fedet.compiler.lengths import at_each_length, evened, vary_lengths, warn_if_padding_counts
 from fedet.compiler.per_example.check import first_mismatch
 from fedet.compiler.per_example.clipping import trace_clipping
 from fedet.compiler.per_example.mixing import require_separate_rows
@@ -56,7 +56,7 @@ def export(
     quantize: str | None = None,
     recompute: bool = False,
     lengths: Iterable[int] | None = None,
-    pad: Mapping[str, float] | None = None,
+    pad: Mapping[str, float | None] | None = None,
     weight_by: str = "rows",
     per_example: bool = False,
     progress: bool = True,
@@ -81,7 +81,8 @@ def export(
         lengths: The sizes that axis 1 may have, in the inputs that have the example's length.
             Each batch is padded to the smallest that fits it.
         pad: The value to pad with, by input: ``"x"``, ``"y"`` or a key of either. The default is
-            -100 for labels, which PyTorch's losses ignore, and 0 for all else.
+            -100 for labels, which PyTorch's losses ignore, and 0 for all else. An input that is
+            named here is a sequence whatever its length, unless its value is None.
         weight_by: What a batch counts for in a mean loss or an accumulated step: its ``"rows"``,
             or its ``"tokens"``, which are the targets that its cross-entropy does not ignore.
         per_example: Also compile the clipping of each example's gradient, for `RecordDP`.
@@ -100,6 +101,7 @@ def export(
         raise ConfigError(f"quantize is {quantize!r:.80}, but must be 'int8' or None.")
     if weight_by not in ("rows", "tokens"):
         raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
+    example = example if lengths is None else evened(example, pad)
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
     task.per_example = flag("per_example", per_example)

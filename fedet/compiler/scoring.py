@@ -26,7 +26,7 @@ def reports_accuracy(task: Task, traces: Sequence[Trace]) -> bool:
         f"The program reports no accuracy, because {doubt}. Have the model return its class "
         "scores and name that output with accuracy_of=, or evaluate with a metric of your own.",
         FedetWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
     return False
 

@@ -109,14 +109,22 @@ class Task:
         return next((spec.shape[1] for spec in self.inputs if spec.lengths), None)
 
     def at_length(self, length: int) -> "Task":
-        """The same task, with the example's sequences cut or repeated to ``length``."""
-        task = copy.copy(self)
+        """The same task, with the example's sequences thinned out or repeated to ``length``.
+
+        Thinning keeps some labels where a cut would leave only a prompt. An input that may hold
+        lengths or positions is brought within the new length.
+        """
+        task, old = copy.copy(self), self.length
         task.inputs, task.example = [*self.inputs], {**self.example}
-        for i, spec in enumerate(self.inputs):
+        for i, (spec, tensor) in enumerate(zip(self.inputs, self.example.values(), strict=True)):
             if spec.lengths:
-                tensor = self.example[spec.name][:, torch.arange(length) % spec.shape[1]]
-                task.example[spec.name] = tensor
-                task.inputs[i] = dataclasses.replace(spec, shape=tuple(tensor.shape))
+                places = torch.arange(length) * max(length, spec.shape[1]) // length
+                task.example[spec.name] = tensor[:, places % spec.shape[1]]
+                shape = spec.shape_for(self.batch_size, length)
+                task.inputs[i] = dataclasses.replace(spec, shape=shape)
+            elif length < old and spec.dtype in ("int32", "int64") and (tensor <= old).all():
+                task.example[spec.name] = tensor.clamp(max=(most := max(length - 1, 1)))
+                task.inputs[i] = dataclasses.replace(spec, sample=min(spec.sample, most))
         return task
 
     def freeze(self, name: str, weight: FrozenWeight) -> None:

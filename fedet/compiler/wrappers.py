@@ -58,7 +58,7 @@ def warn_of_opacus(parts: Iterable[Any]) -> None:
             "Opacus's per-sample gradients, clipping and noise are no part of the program, which "
             "trains the plain model with no privacy. Use fedet's own differential privacy.",
             FedetWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -7,7 +7,10 @@ import numpy as np
 
 from fedet.errors import DataError
 
-PAD_ADVICE = "Pad sequences of different lengths to one length, or export with lengths="
+PAD_ADVICE = (
+    "Pad sequences of different lengths to one length, or export with lengths= and name this "
+    "input in pad="
+)
 
 
 def leaves(tree: Any, name: str) -> dict[str, Any]:

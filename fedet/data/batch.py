@@ -20,7 +20,7 @@ class InputSpec:
     attention mask, may hold ``-inf``. ``sample`` is a value that the model is known to take.
     ``columns`` are the names of the table's columns that make up the input, in order, if the
     program was exported on a table. Axis 1 of a sequence may have any of ``lengths``, and is filled
-    up with ``pad``.
+    up with ``pad``. Each of its rows is as long as that of the input which it is ``like``.
     """
 
     name: str
@@ -34,6 +34,7 @@ class InputSpec:
     columns: tuple[str, ...] | None = None
     lengths: tuple[int, ...] | None = None
     pad: float | None = None
+    like: str | None = None
 
     def shape_for(self, rows: int, length: Any = None) -> tuple[int, ...]:
         if self.lengths and length:
@@ -97,7 +98,24 @@ def conform(given: dict[str, Any], specs: Sequence[InputSpec]) -> tuple[list[np.
                 good |= array == spec.ignore
             _require(good, name, array, f"is outside the range 0 to {spec.limit - 1}")
         arrays.append(array)
+    if length:
+        _require_aligned({spec.name: (spec, array) for spec, _, array in values})
     return arrays, 1 if rows is None else rows
+
+
+def _require_aligned(inputs: dict[str, tuple[InputSpec, np.ndarray]]) -> None:
+    """Padding would hide that a row has more labels than tokens, which PyTorch refuses."""
+    for spec, rows in inputs.values():
+        if spec.like is None:
+            continue
+        other, others = inputs[spec.like]
+        for a, b in zip(rows, others, strict=True):
+            excess, pad = (a[len(b) :], spec.pad) if len(a) > len(b) else (b[len(a) :], other.pad)
+            if len(excess) and (excess != pad).any():
+                raise DataError(
+                    f"An example has length {len(b)} in {other.name} but {len(a)} in {spec.name}, "
+                    "and the model needs them equally long. Correct it, or pad both yourself."
+                )
 
 
 def _values(spec: InputSpec, name: str, value: Any) -> tuple[InputSpec, str, np.ndarray]:
@@ -124,6 +142,8 @@ def _fitting(spec: InputSpec, name: str, rows: np.ndarray) -> int:
 def _misshapen(name: str, shape: tuple[int, ...], spec: InputSpec, rows: int | None) -> DataError:
     seen: tuple[Any, ...] = shape
     wanted = (rows or "rows", *spec.shape[1:]) if spec.batched else spec.shape
+    if spec.lengths:
+        wanted = (wanted[0], "length", *wanted[2:])
     if spec.batched and seen[:1] == wanted[:1]:  # How many rows were read is beside the point.
         seen, wanted = ("rows", *seen[1:]), ("rows", *wanted[1:])
     shapes = f"shape {seen}, but the program takes {wanted}".replace("'", "")

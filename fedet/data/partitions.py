@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from fedet.checks import require_positive, whole
-from fedet.data.source import Source, Subset, as_array, as_source, leaves
+from fedet.data.arrays import as_rows
+from fedet.data.source import Source, Subset, as_source, leaves
 from fedet.data.tables import split_off, without
 from fedet.errors import DataError
 
@@ -172,7 +173,12 @@ def _one_target(y: Any) -> np.ndarray:
             f"A split by label needs one target, but the data has {list(targets) or 'none'}. "
             "Pass classes as labels=."
         )
-    return as_array(*targets.popitem())
+    if (target := as_rows(*targets.popitem())).dtype == object:
+        raise DataError(
+            "A split by label needs one class for each example, but the targets are sequences. "
+            "Pass classes as labels=."
+        )
+    return target
 
 
 def _numbered(values: np.ndarray, what: str) -> tuple[np.ndarray, int]:

@@ -218,7 +218,7 @@ _RECORDS = {
 
 
 _SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "per_example", "clip_rows"}
-_SINCE_FORMAT_2 |= {"columns", "lengths", "pad"}
+_SINCE_FORMAT_2 |= {"columns", "lengths", "pad", "like"}
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedet import optim
 from fedet.aliases import Tensors
-from fedet.errors import ConfigError, NonFiniteError
+from fedet.errors import ConfigError, DataError, NonFiniteError
 from fedet.optim.base import Chain, InPlace, Weights
 from fedet.optim.optimizers import SGD
 from fedet.program import Manifest
@@ -67,6 +67,8 @@ def train(
             )
         descend(gradients)
         seen[rows], total, count = True, total + loss * weight, count + weight
+    if not count:
+        raise DataError("Every target in these steps is the loss's ignore_index.")
     return FitResult(
         loss=total / count,
         num_examples=int(seen.sum()),
@@ -88,7 +90,10 @@ def _no_second_look(weights: Weights) -> Tensors:
 
 def forward_backward(session: Session, batch: Batch) -> list[np.ndarray]:
     """The finite loss of a batch, and then the model's outputs."""
-    outputs = session.forward_backward(batch.arrays, batch.noise)
+    return _finite(session.forward_backward(batch.arrays, batch.noise))
+
+
+def _finite(outputs: list[np.ndarray]) -> list[np.ndarray]:
     if not math.isfinite(loss := outputs[0].item()):
         raise NonFiniteError(
             f"The loss is {loss}. Lower lr, check the data's scale, or look for a batch "
@@ -115,8 +120,11 @@ def mean_gradients(
     loss, total = 0.0, 0
     sums: Tensors = {}
     for batch in batches:
-        outputs, latest = forward_backward(session, batch), session.module.gradients()
+        outputs = session.forward_backward(batch.arrays, batch.noise)
         weight = outputs[-1].item() if session.manifest.counts_tokens else batch.rows
+        if not weight:
+            continue  # Every target is ignored, so the mean loss is 0 / 0.
+        outputs, latest = _finite(outputs), session.module.gradients()
         if batch.rows == rows:
             return Mean(outputs[0].item(), {name: latest[name] for name in names}, weight)
         loss, total = loss + weight * outputs[0].item(), total + weight
@@ -126,6 +134,8 @@ def mean_gradients(
                 sums[name] += latest[name]
             else:
                 sums[name] = latest[name].copy()
+    if not total:
+        return Mean(0.0, {name: np.zeros_like(session.state[name]) for name in names}, 0)
     for gradient in sums.values() if total != rows else ():
         gradient *= rows / total
     return Mean(loss / total, sums, total)

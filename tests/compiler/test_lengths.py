@@ -13,7 +13,6 @@ import fedet
 from tests import fleet
 from tests.compiler.language import Model, next_token, tokens, trained
 
-LENGTHS = [4, 8, 12]
 ROWS = [tokens(1, n, seed=n, vocabulary=40)[0][0].tolist() for n in (3, 2, 9, 5, 6, 8, 12)]
 
 
@@ -37,12 +36,12 @@ class Causal(nn.Module):
 
 
 def export(model, **options):
-    return fedet.export(model, next_token, tokens(2, 8, vocabulary=40), lengths=LENGTHS, **options)
+    return fedet.export(model, next_token, tokens(2, 8, vocabulary=40), **options)
 
 
 @pytest.fixture(scope="module")
 def program():
-    return export(Causal(nn.GRU), weight_by="tokens")
+    return export(Causal(nn.GRU), lengths=[4, 8, 12], weight_by="tokens")
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,7 @@ def program():
     ids=["transformer", "lstm", "convolution"],
 )
 def test_ragged_examples_train_as_in_pytorch(build):
-    trainer = fedet.Trainer(export(build()))
+    trainer = fedet.Trainer(export(build(), lengths=[3, 12]))
     trainer.fit((ROWS, ROWS), lr=0.1, shuffle=False)
     batches = [padded(ROWS[i : i + 2]) for i in range(0, len(ROWS), 2)]
     fleet.assert_close(trainer.state_dict(), trained(build(), next_token, batches, 0.1))
@@ -65,7 +64,7 @@ def test_a_batch_is_padded_to_the_smallest_length_that_fits(program):
 
 
 def test_dropout_works_at_each_length_with_one_row():
-    model, example = Model(blocks=1, dropout=0.5, vocabulary=40), tokens(1, 8, vocabulary=40)
+    model, example = nn.Sequential(nn.Embedding(40, 40), nn.Dropout()), tokens(1, 8, vocabulary=40)
     trainer = fedet.Trainer(fedet.export(model, next_token, example, lengths=[3, 12]))
     for row in (ROWS[0], ROWS[6]):
         assert trainer.forward_backward([row], [row]) != trainer.forward_backward([row], [row])
@@ -119,6 +118,65 @@ def test_an_example_that_is_too_long_is_refused(program):
     rows = [*ROWS, [1] * 13]
     with pytest.raises(fedet.DataError, match=r"length 13, which is too long.* up to 12"):
         fedet.Trainer(program).fit((rows, rows))
+
+
+def test_tokens_and_labels_of_unequal_lengths_are_refused(program):
+    trainer = fedet.Trainer(program)
+    for x, y in ((ROWS[:2], ROWS[1::-1]), (ROWS[:1], [ROWS[0][1:]])):
+        with pytest.raises(fedet.DataError, match="length 3 in x but 2 in y"):
+            trainer.evaluate((x, y))
+    assert trainer.evaluate((padded(ROWS)[0], ROWS)).num_tokens == sum(map(len, ROWS)) - 7
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_batch_with_no_target_counts_for_nothing(program, accumulate):
+    trainers, rows = [fedet.Trainer(program) for _ in range(2)], [[5], [], *ROWS[:2]]
+    fits = [
+        trainer.fit((data, data), lr=0.1, shuffle=False, accumulate=accumulate)
+        for trainer, data in zip(trainers, (rows, rows[2:]), strict=True)
+    ]
+    assert fits[0].loss == pytest.approx(fits[1].loss)
+    fleet.assert_close(*(trainer.state_dict() for trainer in trainers))
+    with pytest.raises(fedet.DataError, match="ignore_index"):
+        trainers[0].fit((rows[:2], rows[:2]))
+
+
+def test_ragged_targets_are_no_classes_to_split_by():
+    with pytest.raises(fedet.DataError, match="targets are sequences"):
+        fedet.data.dirichlet((ROWS, ROWS), 2)
+
+
+class Translator(nn.Module):
+    """Its source is read up to a given length, and its target has another."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.style = nn.Embedding(40, 40), nn.Linear(3, 40)
+
+    def forward(self, source, count, style, labels):
+        summary = self.embedding(source).cumsum(1)[torch.arange(len(source)), count - 1]
+        scores = (summary + self.style(style))[:, None] + self.embedding(labels.clamp(min=0))
+        return F.cross_entropy(scores.mT, labels)
+
+
+def test_which_inputs_are_sequences_can_be_set_and_the_example_may_be_ragged():
+    x = {"source": ROWS[:2], "count": [3, 3], "style": torch.eye(3)[:2], "labels": [[7], [8, 9]]}
+    options = {"loss": lambda loss, _: loss, "example": (x, None), "lengths": [2, 4]}
+    with pytest.raises(fedet.ExportError, match=r"'x.style'.* no sequence"):
+        fedet.export(Translator(), **options)
+    labels, pad = padded(x["labels"])[1], {"style": None, "labels": -100}
+    options["example"] = x | {"labels": labels}, None
+    trainer = fedet.Trainer(fedet.export(Translator(), **options, pad=pad))
+    expected = Translator()(padded(ROWS[:2])[0], torch.tensor([3, 3]), x["style"], labels)
+    assert trainer.evaluate((x, None)).loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_padding_that_counts_only_in_training_is_warned_of():
+    model = nn.Sequential(nn.Embedding(40, 40), nn.Flatten(0, 1), nn.BatchNorm1d(40))
+    example = tokens(1, 8, vocabulary=40)
+    with pytest.warns(fedet.FedetWarning, match="Padding with"):
+        fedet.export(model, lambda s, y: F.cross_entropy(s, y.flatten()), example, lengths=[8])
 
 
 class Pooled(nn.Module):

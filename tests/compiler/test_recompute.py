@@ -3,6 +3,8 @@
 Export compares each program with eager PyTorch, so a program that it returns has passed that.
 """
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -84,6 +86,7 @@ HEADS = {
     "trainable": ({"trainable": True}, flat),
     "soft cap": ({"after": lambda s: torch.tanh(s / 3) * 3, "by_hand": True}, flat),
     "classes second": ({}, lambda s, y: F.cross_entropy(s.mT, y, reduction="none").mean()),
+    "log softmax": ({}, lambda s, y: F.nll_loss((s / 2).log_softmax(-1).mT, y)),
     "smoothed": ({}, lambda s, y: flat(s, y, weight=WEIGHT, label_smoothing=0.1)),
 }
 
@@ -114,8 +117,13 @@ def test_no_step_holds_a_large_heads_scores(name):
 
 @pytest.mark.parametrize(
     "after",
-    [lambda s: s.roll(1, -1), lambda s: s + torch.arange(CLASSES) / CLASSES, lambda s: s.mul_(2)],
-    ids=["classes moved", "a prior", "in place"],
+    [
+        lambda s: s.roll(1, -1),
+        lambda s: s + torch.arange(CLASSES) / CLASSES,
+        lambda s: s.mul_(2),
+        lambda s: s.log_softmax(1),
+    ],
+    ids=["classes moved", "a prior", "in place", "normalised by position"],
 )
 def test_scores_that_are_not_a_heads_rows_are_left_whole(after):
     model, (x, y) = Head(after), (part[:1, :4] for part in labelled())
@@ -123,12 +131,16 @@ def test_scores_that_are_not_a_heads_rows_are_left_whole(after):
     assert trainer.forward_backward(x, y) == pytest.approx(flat(model(x), y).item(), rel=1e-5)
 
 
-def test_a_label_past_the_classes_is_refused():
-    x, y = (part[:1, :4] for part in labelled())
-    trainer = fedet.Trainer(fedet.export(Head(), next_token, (x, y), recompute=True))
+@pytest.mark.parametrize(("recompute", "weight"), [(True, None), (False, None), (False, WEIGHT)])
+def test_a_row_may_have_no_label_but_none_past_the_classes(recompute, weight):
+    x, y = (part[:, -4:] for part in labelled())  # Export checks the first row alone too.
+    loss = functools.partial(flat, weight=weight)
+    trainer = fedet.Trainer(fedet.export(Head(), loss, (x, y), recompute=recompute))
     for label in (CLASSES, -1):
         with pytest.raises(fedet.DataError, match="range"):
-            trainer.fit((x, np.full((1, 4), label)))
+            trainer.fit((x, np.full((2, 4), label)))
+    with pytest.raises(fedet.NonFiniteError, match="all ignored"):
+        trainer.fit((x[:1], y[:1]))
 
 
 def test_a_language_model_trains_as_in_pytorch():

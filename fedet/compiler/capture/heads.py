@@ -15,9 +15,10 @@ from fedet.compiler.ir.value import Value
 _CHUNK = 2048
 _MOVES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "narrow"}
 _MOVES |= {"unsqueeze", "permute", "transpose", "swapaxes", "movedim", "getitem", "select", "mT"}
-_MOVES |= {"contiguous", "clone", "float", "to", "type_as", "roll"}
+_MOVES |= {"contiguous", "clone", "float", "to", "type_as", "roll", "expand_as"}
 _POINTWISE = {"mul", "rmul", "div", "truediv", "tanh"}
 """A temperature or a soft cap. Their other operand must be a number."""
+_LOSSES = functional.cross_entropy, functional.nll_loss
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class _Head:
     bias: Tensor | None
     steps: tuple[Step, ...]
     key: Any
-    """Equal for the same scores."""
+    """Equal for scores that rank the classes alike."""
+    is_normalised: bool
+    """Whether a ``log_softmax`` follows, after which ``nll_loss`` is the cross-entropy."""
 
     def adjusted(self, scores: Tensor) -> Tensor:
         for step in self.steps:
@@ -51,8 +54,9 @@ class ChunkedHeads(Lineage):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is functional.cross_entropy and _is_plain(args[1], **kwargs):
-            if head := self._head(args[0]):
+        if func in _LOSSES and _is_plain(args[1], **kwargs):
+            head = self._head(args[0])
+            if head and (head.is_normalised or func is functional.cross_entropy):
                 return self._cross_entropy(head, args[1], **kwargs)
         elif func is Tensor.argmax and args[1:] == (1,) and self._predictions and not kwargs:
             head = self._head(args[0])
@@ -63,8 +67,9 @@ class ChunkedHeads(Lineage):
     def _head(self, scores: Tensor) -> _Head | None:
         """``scores``, whose axis 1 holds the classes, as rows of a head's result."""
         path = [self.step_of(scores)]
-        while path[0].name in _MOVES | _POINTWISE and list(path[0].parents) == [0]:
-            path.insert(0, path[0].parents[0])
+        for names in (_MOVES | {"log_softmax"}, _MOVES | _POINTWISE):
+            while path[0].name in names and list(path[0].parents) == [0]:
+                path.insert(0, path[0].parents[0])
         root, *steps = path
         pointwise = tuple(step for step in steps if step.name in _POINTWISE)
         if (
@@ -78,14 +83,15 @@ class ChunkedHeads(Lineage):
             or any(isinstance(arg, Tensor) for step in pointwise for arg in step.args[1:])
         ):
             return None
-        if (rows := self._rows(root.tensor, [s for s in steps if s.name in _MOVES])) is None:
+        if (rows := self._rows(root.tensor, [s for s in steps if s not in pointwise])) is None:
             return None
         features, weight, *rest = root.args
         bias = rest[0] if rest else root.options.get("bias")
         features = features.reshape(-1, features.shape[-1]).index_select(0, rows)
         weight = weight if root.name == "linear" else weight.t()
-        key = root, pointwise, self._read(rows).dense()
-        return _Head(features, weight, bias, pointwise, key)
+        key = root, tuple(s for s in pointwise if not _keeps_order(s)), self._read(rows).dense()
+        is_normalised = any(step.name == "log_softmax" for step in steps)
+        return _Head(features, weight, bias, pointwise, key, is_normalised)
 
     def _rows(self, result: Tensor, moves: list[Step]) -> Tensor | None:
         """The row of ``result`` behind each row of scores, if ``moves`` leave its rows whole.
@@ -97,15 +103,20 @@ class ChunkedHeads(Lineage):
         numbers = torch.arange(classes, dtype=torch.float32)
         rows = torch.arange(result.numel() // classes, dtype=torch.float32).view(*leading, 1)
         rows, columns = rows.expand_as(result), numbers.expand_as(result)
+
+        def holds_classes(axis: Any) -> bool:
+            found = self._read(columns)
+            in_order = isinstance(axis, int) and found.node.base is self._read(numbers).node.base
+            is_whole = in_order and found.compact.shape[axis] == classes
+            return is_whole and self._read(rows).compact.shape[axis] == 1
+
         for step in moves:
             assert step.call is not None
-            rows, columns = step.call(rows), step.call(columns)
-        found = self._read(columns)
-        in_order = found.node.base is self._read(numbers).node.base
-        is_whole = in_order and found.compact.shape[1] == classes
-        if is_whole and self._read(rows).compact.shape[1] == 1:
-            return rows[:, 0].reshape(-1).long()
-        return None
+            if step.name != "log_softmax":
+                rows, columns = step.call(rows), step.call(columns)
+            elif not holds_classes(step.args[1] if step.args[1:] else step.options.get("dim")):
+                return None
+        return rows[:, 0].reshape(-1).long() if holds_classes(1) else None
 
     def _cross_entropy(
         self,
@@ -131,7 +142,11 @@ class ChunkedHeads(Lineage):
             losses = (1 - label_smoothing) * losses + label_smoothing * spread
         if reduction == "none":
             return losses.view_as(target)
-        return losses.sum() / shares.sum() if reduction == "mean" else losses.sum()
+        if reduction == "sum":
+            return losses.sum()
+        # As in PyTorch, the mean of no targets is NaN, and its gradient is zero.
+        mass = shares.sum()
+        return torch.where(mass != 0, losses.sum() / torch.where(mass != 0, mass, 1), torch.nan)
 
     def _over_chunks(self, head: _Head, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's log of summed exponentials, and the sum of its scores times ``weight``."""
@@ -154,6 +169,10 @@ class ChunkedHeads(Lineage):
         return peak + (torch.stack(sums, 1) * (stacked - peak[:, None]).exp()).sum(1).log(), summed
 
 
+def _keeps_order(step: Step) -> bool:
+    return len(step.args) == 2 and not step.options and step.args[1] > 0
+
+
 def _is_plain(target: Tensor, size_average: Any = None, reduce: Any = None, **_: Any) -> bool:
-    """Whether a call of ``cross_entropy`` has class numbers, and no deprecated argument."""
+    """Whether a call of a loss has class numbers, and no deprecated argument."""
     return target.dtype == torch.int64 and size_average is None and reduce is None

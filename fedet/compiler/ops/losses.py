@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ops.elementwise import clamp
 from fedet.compiler.ops.indexing import note_limit, one_hot, take
 from fedet.compiler.ops.masks import indicator, where
 from fedet.compiler.ops.reductions import total
@@ -97,6 +98,11 @@ def _nll_loss_backward(
     count, width = _rows(x).shape
     _counts, classes, weights = _targets(target, count, weight, ignore)
     scale = grad.reshape(count) if reduction == _NONE else grad
+    # Where every target is ignored the mean is 0 / 0, but PyTorch's gradient is zero.
+    if weight is None:
+        mass = clamp(mass, 1, None)
+    else:
+        mass = where(pointwise(aten.ne.Scalar, mass, extra=(0,), dtype=torch.bool), mass, 1)
     scale = -weights * (scale / mass if reduction == _MEAN else scale)
     rows = (one_hot(classes, width) * scale.reshape(count, 1)).reshape(*target.shape, width)
     return rows.permute(0, 3, 1, 2) if x.ndim == 4 else rows
