@@ -11,6 +11,7 @@ RUN_BY = {
     "moon.py": "tests/simulation/test_scripts.py",
     "private_rounds.py": "tests/simulation/test_scripts.py",
     "resnet18.py": "tests/compiler/test_pretrained.py",
+    "smollm_lora.py": "tests/compiler/test_pretrained.py",
     "test_rounds.py": "tests/simulation/test_scripts.py",
 }
 

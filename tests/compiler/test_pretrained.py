@@ -1,6 +1,8 @@
 """Real models from the Hugging Face hub, unmodified, and the examples built on them."""
 
 import importlib
+import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +12,15 @@ from fedet.compiler import check_parity
 pytestmark = [pytest.mark.online, pytest.mark.pretrained]
 
 
+@pytest.fixture(autouse=True)
+def examples_on_the_path(monkeypatch):
+    """Some installed packages have an `examples` of their own, which would hide this one."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+
+
 @pytest.mark.parametrize("full", [False, True], ids=["head", "full"])
 def test_resnet18(full):
-    example = importlib.import_module("examples.resnet18")
+    example = importlib.import_module("resnet18")
     torch.manual_seed(0)
     batch = torch.randn(8, 3, 32, 32), torch.randint(0, 10, (8,))
     model = example.build_model(full)
@@ -28,7 +36,7 @@ def test_resnet18(full):
 
 
 def test_minilm_with_lora():
-    example = importlib.import_module("examples.minilm_lora")
+    example = importlib.import_module("minilm_lora")
     torch.manual_seed(0)
     batch = example.reviews(["film", "long day out"], [["bad"], ["very good indeed"]])
     model = example.build_model()
@@ -38,3 +46,23 @@ def test_minilm_with_lora():
     accuracy, share = example.main()
     assert accuracy > 0.8
     assert share < 0.02
+
+
+def test_smollm_with_lora(tmp_path):
+    example = importlib.import_module("smollm_lora")
+    if not example.FORTUNES.exists():
+        pytest.skip("needs Debian's fortunes")
+    before, after, lines = example.main(tmp_path, lengths=[32], rounds=1, steps=4, held_out=8)
+    assert after < 0.9 * before
+    for line, prompt in zip(lines, example.PROMPTS, strict=True):
+        assert line.startswith(prompt)
+        assert len(line) > len(prompt)
+
+    # The saved adapter, on the float32 model and on rows with no padding. Rounding to int8 alone
+    # moves the loss by about 0.04, and so the perplexity by 4%.
+    model = example.PeftModel.from_pretrained(example.pretrained(), tmp_path / "adapter")
+    _, test = example.split(example.AutoTokenizer.from_pretrained(example.NAME), 32, 8)
+    rows = [torch.tensor([row]) for row in test]
+    with torch.no_grad():
+        total = sum(example.loss(model(row), row).item() * (row.numel() - 1) for row in rows)
+    assert after == pytest.approx(math.exp(total / sum(len(row) - 1 for row in test)), rel=0.08)
