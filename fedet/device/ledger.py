@@ -1,7 +1,6 @@
 """The privacy that a device's data has spent. docs/formats.md gives the format."""
 
 import contextlib
-import fcntl
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -42,6 +41,8 @@ class LedgerFile:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out between a `read` and a `write`, so that none loses an entry."""
+        import fcntl  # Windows has none, and can do all else.
+
         self.path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(self.path.resolve().parent, os.O_RDONLY)
         try:
