@@ -7,6 +7,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
 .PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation benchmark-inference benchmark-streaming
+.PHONY: benchmark-record-dp
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -71,6 +72,9 @@ benchmark-streaming: .venv/ready
 
 benchmark-language: .venv/pretrained
 	$(BIN)/python -m benchmarks.language $(ARGS)
+
+benchmark-record-dp: .venv/pretrained
+	$(BIN)/python -m benchmarks.record_dp $(ARGS)
 
 benchmark-simulation: .venv/ready
 	$(BIN)/python -m benchmarks.simulation $(ARGS)

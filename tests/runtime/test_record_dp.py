@@ -1,6 +1,10 @@
 """DP-SGD in `Trainer.fit`: its samples, its noise, its ε, and what it keeps to itself."""
 
+import importlib.metadata
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -187,3 +191,20 @@ def test_an_ordinary_program_is_refused(classifier):
     trainer = fedet.Trainer(fedet.export(model, nn.CrossEntropyLoss(), data))
     with pytest.raises(fedet.ConfigError, match="per_example=True"):
         trainer.fit(data, record_dp=PRIVATE)
+
+
+@pytest.mark.skipif(
+    importlib.metadata.version("executorch").startswith("1.5"), reason="it has no lean runtime"
+)
+def test_a_private_fit_needs_neither_torch_nor_the_accountant(classifier, tmp_path):
+    _, program, (x, y) = classifier
+    program.save(tmp_path / "model.pte")
+    np.savez(tmp_path / "data", x=x, y=y)
+    script = (
+        "import sys, numpy, fedet; data = numpy.load('data.npz');"
+        "private = fedet.RecordDP(clipping_norm=1, noise_multiplier=1);"
+        "fedet.Trainer(fedet.load('model.pte')).fit((data['x'], data['y']), record_dp=private);"
+        "assert not {'torch', 'scipy', 'dp_accounting'} & set(sys.modules)"
+    )
+    lean = os.environ | {"FEDET_RUNTIME": "lean"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=lean, check=True, timeout=300)
