@@ -17,6 +17,7 @@ RUN_BY = {
 
 
 def test_every_example_has_a_test():
-    assert {path.relative_to(EXAMPLES).parts[0] for path in EXAMPLES.rglob("*.py")} == set(RUN_BY)
+    scripts = EXAMPLES.rglob("[!_]*.py")
+    assert {path.relative_to(EXAMPLES).parts[0] for path in scripts} == set(RUN_BY)
     for example, test in RUN_BY.items():
         assert Path(example).stem in (ROOT / test).read_text(encoding="utf-8")
