@@ -6,6 +6,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLES = ROOT / "examples"
 # An example's file or folder, and the test that runs it.
 RUN_BY = {
+    "cpp": "tests/compiler/test_other_hosts.py",
     "fleet": "tests/deployment/test_fleet.py",
     "minilm_lora.py": "tests/compiler/test_pretrained.py",
     "moon.py": "tests/simulation/test_scripts.py",
@@ -17,7 +18,7 @@ RUN_BY = {
 
 
 def test_every_example_has_a_test():
-    scripts = EXAMPLES.rglob("[!_]*.py")
+    scripts = [*EXAMPLES.rglob("[!_]*.py"), *EXAMPLES.rglob("*.cpp")]
     assert {path.relative_to(EXAMPLES).parts[0] for path in scripts} == set(RUN_BY)
     for example, test in RUN_BY.items():
         assert Path(example).stem in (ROOT / test).read_text(encoding="utf-8")

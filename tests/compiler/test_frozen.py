@@ -56,6 +56,13 @@ def test_each_frozen_weight_takes_one_byte_once(program):
     assert len(program.pte) < 2 * weights
 
 
+def test_no_product_shares_a_call_with_the_widening_of_its_weight(program):
+    """XNNPACK would take a workspace of the weight's rows squared."""
+    labels = json.loads(program.signatures["fedet_labels"].outputs[0])
+    calls = sum(len(found) for _, operator, found in labels if operator == "XNNPACK _to_copy")
+    assert calls >= 2 * 3 * 2
+
+
 def test_export_reports_what_the_rounding_did_and_leaves_the_model(capsys):
     model, (x, y) = Model(blocks=1), tokens(1, 8)
     rounding = fedet.export(model, next_token, (x, y), quantize="int8").manifest.rounding

@@ -2,7 +2,6 @@
 
 import importlib
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,15 +11,9 @@ from fedet.compiler import check_parity
 pytestmark = [pytest.mark.online, pytest.mark.pretrained]
 
 
-@pytest.fixture(autouse=True)
-def examples_on_the_path(monkeypatch):
-    """Some installed packages have an `examples` of their own, which would hide this one."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-
-
 @pytest.mark.parametrize("full", [False, True], ids=["head", "full"])
 def test_resnet18(full):
-    example = importlib.import_module("resnet18")
+    example = importlib.import_module("examples.resnet18")
     torch.manual_seed(0)
     batch = torch.randn(8, 3, 32, 32), torch.randint(0, 10, (8,))
     model = example.build_model(full)
@@ -36,7 +29,7 @@ def test_resnet18(full):
 
 
 def test_minilm_with_lora():
-    example = importlib.import_module("minilm_lora")
+    example = importlib.import_module("examples.minilm_lora")
     torch.manual_seed(0)
     batch = example.reviews(["film", "long day out"], [["bad"], ["very good indeed"]])
     model = example.build_model()
@@ -49,7 +42,7 @@ def test_minilm_with_lora():
 
 
 def test_smollm_with_lora(tmp_path):
-    example = importlib.import_module("smollm_lora")
+    example = importlib.import_module("examples.smollm_lora")
     if not example.FORTUNES.exists():
         pytest.skip("needs Debian's fortunes")
     before, after, lines = example.main(tmp_path, lengths=[32], rounds=1, steps=4, held_out=8)
@@ -58,11 +51,14 @@ def test_smollm_with_lora(tmp_path):
         assert line.startswith(prompt)
         assert len(line) > len(prompt)
 
-    # The saved adapter, on the float32 model and on rows with no padding. Rounding to int8 alone
-    # moves the loss by about 0.04, and so the perplexity by 4%.
-    model = example.PeftModel.from_pretrained(example.pretrained(), tmp_path / "adapter")
+    # The saved adapter in PyTorch, on the same rounded weights and on rows with no padding.
+    base = example.pretrained()
+    for weight in (weight.data for weight in base.parameters() if weight.dim() == 2):
+        scale = weight.abs().amax(1, keepdim=True) / 127
+        weight.div_(scale).round_().mul_(scale)
+    model = example.PeftModel.from_pretrained(base, tmp_path / "adapter")
     _, test = example.split(example.AutoTokenizer.from_pretrained(example.NAME), 32, 8)
     rows = [torch.tensor([row]) for row in test]
     with torch.no_grad():
         total = sum(example.loss(model(row), row).item() * (row.numel() - 1) for row in rows)
-    assert after == pytest.approx(math.exp(total / sum(len(row) - 1 for row in test)), rel=0.08)
+    assert after == pytest.approx(math.exp(total / sum(len(row) - 1 for row in test)), rel=1e-3)

@@ -92,7 +92,8 @@ def ends_run(run: Collection[Node], node: Node) -> bool:
     """
     if node.op is aten.clamp.default and node.args[0] in run:
         return False
-    if is_widening(node):  # So that the floats of only one weight exist at a time.
+    # In one call with its product, a widened weight takes a workspace of its rows squared.
+    if is_widening(node) or any(map(is_widening, run)):
         return True
     return len(run) >= _MAX_NODES or any(other.origin != node.origin for other in run)
 
