@@ -6,8 +6,8 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
-.PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation benchmark-inference benchmark-streaming
-.PHONY: benchmark-record-dp
+.PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation
+.PHONY: benchmark-inference benchmark-streaming benchmark-record-dp
 
 demo: .venv/ready
 	@$(BIN)/fedet demo
@@ -37,7 +37,8 @@ test-online: .venv/ready
 test-oldest: .venv/ready
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	@$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-oldest/bin/python \
-		--editable ".[demo,dp]" executorch==1.5.1 torch==2.14.1 hypothesis pytest pytest-xdist
+		--editable ".[demo,dp]" executorch==1.5.1 torch==2.14.1 \
+		datasets hypothesis opacus pytest pytest-xdist
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/compiler tests/program \
 		tests/runtime tests/client tests/simulation/test_simulate.py tests/simulation/test_seeding.py
 
