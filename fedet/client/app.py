@@ -93,7 +93,7 @@ class FedetClientApp(ClientApp):
             # Flower's decorators cannot register the two legacy queries.
             handle = self._serve if kind in _LEGACY_QUERIES else super().__call__
             reply = handle(message, context)
-            if kind != MessageType.TRAIN and reply.has_content() and reply.content.array_records:
+            if _has_bare_arrays(kind, reply):
                 self._refuse_if_private(kind, NodeContext.of(context).device)
         except ProgramWantedError as wanted:
             return wanted.reply(message)
@@ -113,7 +113,10 @@ class FedetClientApp(ClientApp):
 
     def _serve(self, message: Message, context: Context) -> Message:
         with answering(message, context, has_mods=bool(self._options.mods)) as node:
-            return Handler(self._options, node, context).answer(message)
+            handler, kind = Handler(self._options, node, context), message.metadata.message_type
+            if _has_bare_arrays(kind, reply := handler.answer(message)):
+                self._refuse_if_private(kind, handler.device)
+            return reply
 
     def _refuse_if_private(self, kind: str, device: Device | None) -> None:
         options, limits = self._options, Limits() if device is None else device.limits
@@ -125,3 +128,8 @@ class FedetClientApp(ClientApp):
                 f"it returns no arrays to a {kind!r} message. Give the server its initial "
                 "weights with fedet.initial_arrays(program)."
             )
+
+
+def _has_bare_arrays(kind: str, reply: Message) -> bool:
+    """Only the arrays that answer a train message get masks or noise."""
+    return kind != MessageType.TRAIN and reply.has_content() and bool(reply.content.array_records)

@@ -14,7 +14,7 @@ from fedet.checks import whole
 from fedet.client.store import Store
 from fedet.device import Device, Limits, accountant
 from fedet.device.ledger import LedgerFile, from_tensors, to_tensors
-from fedet.errors import ConfigError, DeclinedError, StateError
+from fedet.errors import ConfigError, DeclinedError, NonFiniteError, StateError
 from fedet.privacy.dp import LocalDP
 from fedet.runtime import FitResult, RecordDP, Trainer
 from fedet.wire.config import ROUNDS_KEY, RoundConfig
@@ -53,7 +53,11 @@ class Budget:
         release = Release(noise, planned.sample_rate)
         self._require_room(ledger.plus(release, planned.steps))
         private = dataclasses.replace(private, noise_multiplier=noise)
-        result = trainer.fit(data, **{**options, "record_dp": private})
+        try:
+            result = trainer.fit(data, **{**options, "record_dp": private})
+        except NonFiniteError:  # That the weights overflowed tells of the noised gradients.
+            self._charge(release, planned.steps)
+            raise
         self._charge(release, result.steps)
         return result
 

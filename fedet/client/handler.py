@@ -21,6 +21,7 @@ from fedet.client.client import ExecuTorchClient
 from fedet.client.context import NodeContext, current_protection
 from fedet.client.protection import Protection, withholding_errors
 from fedet.client.store import ClientState
+from fedet.device import Device
 from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError, FedetError, StateError
 from fedet.privacy.dp import LocalDP, clip
@@ -116,7 +117,8 @@ class Handler:
             )
             return Message(content, reply_to=message)
         client, spec = self._client, AlgorithmSpec.read(config)
-        state = ClientState(client._store, client._program.digest, under_dp=self._hides_figures())
+        under_dp = bool(self._options.local_dp or self._options.record_dp)
+        state = ClientState(client._store, client._program.digest, under_dp=under_dp)
         # What a device still has in a first round belongs to another run's model.
         carries_over = method.fraction < 1 and RoundConfig.parse(config).server_round != 1
         content[messages.array_key(content)], residual = method.encode(
@@ -165,9 +167,13 @@ class Handler:
         if self._node.device is not None:
             protection.check_masks(self._node.device.limits)
 
+    @property
+    def device(self) -> Device | None:
+        """The node's device or, once the client is built, any that only the client names."""
+        return self._client._device if "_client" in vars(self) else self._node.device
+
     def _hides_figures(self) -> bool:
-        device = self._client._device if "_client" in vars(self) else self._node.device
-        return self._node.protection.hides_figures(device)
+        return self._node.protection.hides_figures(self.device)
 
     def _open_budget(self) -> Budget | None:
         options, client, node = self._options, self._client, self._node

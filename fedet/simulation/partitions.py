@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from flwr.app import Context
 
 from fedet.algorithms import Algorithm
 from fedet.client import ExecuTorchClient
-from fedet.client.context import find_node
+from fedet.client.context import current_protection, find_node
 from fedet.data.batch import source_for
 from fedet.data.files import load_arrays
 from fedet.data.partitions import classes_of
@@ -28,8 +29,8 @@ from fedet.wire.config import RoundConfig, derive_seed
 class Partitioned:
     """A `client_fn` that gives each client its data set. `simulate` documents the fields.
 
-    The data's own random draws, such as augmentations, follow the run's seed. Only its reads are
-    seeded, so no seed ever reaches DP noise.
+    The data's own random draws, such as augmentations, follow the run's seed, except under
+    record-level DP. Only its reads are seeded, so no seed ever reaches DP noise.
     """
 
     program: Program
@@ -47,6 +48,9 @@ class Partitioned:
         train, test = self._source("partitions", index), self._source("tests", index)
         if train is not None:
             seed = derive_seed(asked.seed, asked.server_round, index, "train")
+            if current_protection().record_dp:
+                # Known draws would pass to other examples when one joins, and move the whole sum.
+                seed = secrets.randbits(128)
             train = with_seed(train, seed, repeatable=False)
         if test is not None:
             test = with_seed(test, derive_seed(asked.seed, index, "evaluate"), repeatable=True)

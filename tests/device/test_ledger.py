@@ -97,13 +97,32 @@ def test_personal_tensors_that_had_no_noise_never_reach_an_update(tmp_path):
     assert "trained without record-level DP" in fleet.ask(private, request()).error.reason
 
 
-def test_a_residual_that_had_no_noise_is_dropped(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{"record_dp": PRIVATE}, {"local_dp": fedet.LocalDP(clipping_norm=1e-9, epsilon=1)}]
+)
+def test_a_residual_that_had_no_noise_is_dropped(tmp_path, options):
     config = {"fedet-compression": "topk:0.1", "server-round": 2}
     fleet.ask(started(tmp_path), request(lr=1.0, **config))
     state, key = fedet.Device(tmp_path).state, f"{program().digest}.residual"
-    assert np.abs(state.get(key)["head.weight"]).max() > 0
-    fleet.ask(started(tmp_path, record_dp=PRIVATE), request(lr=0.0, **config))
-    assert not np.any((state.get(key) or {}).get("head.weight", 0))
+    assert np.abs(state.get(key)["head.weight"]).max() > 1e-3
+    fleet.ask(started(tmp_path, **options), request(lr=0.0, **config))
+    assert np.abs((state.get(key) or {}).get("head.weight", 0)).max() < 1e-6
+
+
+def test_a_fit_whose_noised_steps_overflow_is_charged(tmp_path):
+    app = started(tmp_path, record_dp=PRIVATE)
+    assert fleet.ask(app, request(**{"batch-size": 10**6})).has_error()
+    assert fedet.Device(tmp_path).epsilon == 0
+    assert fleet.ask(app, request(**{"lr": 1e30, "weight-decay": 1.0})).has_error()
+    assert fedet.Device(tmp_path).epsilon == true_epsilon((*STEP, 2))
+
+
+@pytest.mark.parametrize("line", ["require-secagg", "require-strong-masks", "require-dp"])
+def test_a_device_that_only_the_client_names_gives_no_parameters_either(tmp_path, line):
+    (tmp_path / "device.toml").write_text(f"{line} = true")
+    client = fedet.ExecuTorchClient(program(), PARTS[0], device=fedet.Device(tmp_path))
+    reply = fleet.ask(fedet.client_app(lambda _: client), *plain_requests()[3])
+    assert "returns no arrays" in reply.error.reason
 
 
 @pytest.mark.parametrize("options", [{"record_dp": PRIVATE}, {"local_dp": LOCAL}])

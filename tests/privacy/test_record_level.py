@@ -113,6 +113,23 @@ def test_each_clients_steps_add_up(options, fits):
     assert result.client_epsilons == expected == result.client_frame()["epsilon"].to_dict()
 
 
+def test_the_seed_decides_no_augmentation():
+    draws = []
+
+    class Augmented:
+        def __len__(self):
+            return 8  # One batch, so each example is drawn.
+
+        def __getitem__(self, index):
+            draws.append(np.random.random())
+            return PARTS[0][0][index], PARTS[0][1][index]
+
+    simulate([Augmented()], rounds=1)
+    first, draws[:] = set(draws), []
+    simulate([Augmented()], rounds=1)
+    assert len(set(draws) - first) >= 8
+
+
 def test_asynchronous_rounds_report_it_too():
     result = simulate(strategy=FedBuff(buffer=2, concurrency=2))
     updates = sum(record.participants.count(0) for record in result.history)
