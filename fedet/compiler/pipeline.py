@@ -28,6 +28,7 @@ from fedet.program import Program
 from fedet.program.manifest import CLIP, TRAIN
 from fedet.program.methods import read_methods
 
+_LARGE = 10_000_000
 Traces = dict[bool, list[Trace]]
 """Those for training under True and those for evaluation under False, each from the largest."""
 _SMALL_ARENA = 2**28
@@ -107,7 +108,8 @@ def export(
     task.per_example = flag("per_example", per_example)
     vary_lengths(task, lengths, pad)
     weights = sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
-    report = Progress(weights, shown=flag("progress", progress))
+    is_large = weights > _LARGE or bool(quantize or recompute or task.length)
+    report = Progress(is_large=is_large, shown=flag("progress", progress))
 
     report.stage("running the model in PyTorch")
     facts = dry_run(task)

@@ -4,18 +4,20 @@ import sys
 import time
 
 _QUIET_SECONDS = 5
-_LARGE = 10_000_000
 
 
 class Progress:
-    """A line on standard error for each stage. A small model has none until it has taken long."""
+    """A line on standard error for each stage of an export that ``is_large``.
 
-    def __init__(self, weights: int, *, shown: bool) -> None:
-        self._start, self._shown = time.monotonic(), shown
-        self._quiet = 0 if weights > _LARGE else _QUIET_SECONDS
+    Any other has them only on a terminal, and once it has taken long.
+    """
+
+    def __init__(self, *, is_large: bool, shown: bool) -> None:
+        self._start, self._shown, self._is_large = time.monotonic(), shown, is_large
 
     def stage(self, text: str) -> None:
-        if time.monotonic() - self._start >= self._quiet:
+        is_slow = time.monotonic() - self._start >= _QUIET_SECONDS
+        if self._is_large or (is_slow and sys.stderr.isatty()):
             self.say(text)
 
     def say(self, text: str) -> None:

@@ -74,7 +74,9 @@ def test_export_reports_what_the_rounding_did_and_leaves_the_model(capsys):
         gradients.append(torch.cat([g.flatten() for g in torch.autograd.grad(losses[-1], own)]))
     assert [rounding.loss_before, rounding.loss_after] == pytest.approx([x.item() for x in losses])
     assert rounding.cosine == pytest.approx(torch.cosine_similarity(*gradients, 0).item(), abs=1e-6)
-    assert f"cosine of {rounding.cosine:.4f}" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"cosine of {rounding.cosine:.4f}" in said
+    assert "checking training against PyTorch" in said
 
 
 def test_rounding_that_ruins_the_gradients_is_warned_of():
