@@ -200,14 +200,17 @@ def test_each_example_has_its_own_secret_dropout_mask():
     assert not np.array_equal(first, second)
 
 
-def test_terms_that_cancel_never_make_a_norm_too_small():
-    model = Net(lambda m, x: m.layer(x[:, 0]) - m.layer(x[:, 1]), layer=nn.Linear(64, 64, False))
+@pytest.mark.parametrize("width", [64, 1024])
+def test_terms_that_cancel_never_make_a_norm_too_small(width):
+    layer = nn.Linear(width, width, False)
+    model = Net(lambda m, x: m.layer(x[:, 0]) - m.layer(x[:, 1]), layer=layer)
     torch.manual_seed(0)
-    example = torch.randn(2, 2, 64), torch.randn(2, 64)
+    example = torch.randn(2, 2, width), torch.randn(2, width)
     program = fedet.export(model, lambda out, y: (out * y).sum(), example, per_example=True)
-    for _ in range(30):
-        x = 1000 * torch.randn(1, 1, 64) + 0.1 * torch.randn(1, 2, 64)
-        assert np.linalg.norm(private_step(program, (x, torch.randn(1, 64)), 0.01)) <= 0.01001
+    for index in range(40):
+        common = torch.randn(1, 1, width) if index % 2 else 1 + torch.rand(1)
+        batch = 1000 * common + 0.2 * torch.randn(1, 2, width), torch.randn(1, width)
+        assert np.linalg.norm(private_step(program, batch, 0.01)) <= 0.01001
 
 
 def test_anything_else_runs_one_row_at_a_time():

@@ -25,8 +25,10 @@ from fedet.compiler.per_example.vmap import Examples, for_each, is_swapped, lowe
 _SWEEPS = 60
 """The multiplications in a matrix product that take as long as storing, squaring and summing one
 element of an example's gradient."""
-_ROUNDING = 2.0**-21
-"""Where outer products cancel, this share of them keeps rounding from making a norm too small."""
+_ROUNDING = 2.0**-24
+"""The most that one addition in float32 can lose, as a share of its result."""
+_CANCELLING = 16
+"""Products whose sizes add up to more than this many times their sum can lose it to rounding."""
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,17 @@ class Factored:
     shape: tuple[int, int]
 
     def squared_norms(self) -> Value:
-        parts = []
+        """Where the terms cancel, what rounding may have lost is added, so none is too small."""
+        parts, sizes = [], []
         for a, b in itertools.combinations_with_replacement(self.terms, 2):
             pairs = _inner_products(a.left, b.left) * _inner_products(a.right, b.right)
-            if numel(pairs.shape[1:]) > 1:
-                pairs += pointwise(aten.abs.default, pairs) * _ROUNDING
             parts.append(_summed(pairs) * (1 if a is b else 2))
-        return sum(parts[1:], parts[0])
+            sizes.append(_summed(pointwise(aten.abs.default, pairs)) * (1 if a is b else 2))
+        squares, count = sum(parts[1:], parts[0]), sum(term.left.shape[1] for term in self.terms)
+        if count == 1:
+            return squares
+        cancelled = clamp(sum(sizes[1:], sizes[0]) - squares * _CANCELLING, 0, None)
+        return squares + cancelled * ((sum(self.shape) + count) * _ROUNDING)
 
     def weighted_sum(self, weights: Value) -> Value:
         parts = [_weighted_sum(*term, weights, self.shape) for term in self.terms]
