@@ -54,13 +54,14 @@ def export(
     if inference and given:
         flag = given[0].replace("_", "-").removesuffix("s")
         raise ConfigError(f"--{flag} is for a training program. Leave it out with --inference.")
+    for_training = fedet.export  # Without PyTorch, this says so before the user's code can fail.
     model, loss, example = _call(factory)
     program: fedet.Program | fedet.InferenceProgram
     if inference:
         x = example[0] if isinstance(example, tuple | list) else example
         program = fedet.export_inference(model, x, optimize=optimize)
     else:
-        program = fedet.export(model, loss, example, optimize=optimize, **options)
+        program = for_training(model, loss, example, optimize=optimize, **options)
     program.save(output)
     print(f"Saved {output} ({output.stat().st_size:,} bytes), checked against eager PyTorch.")
 

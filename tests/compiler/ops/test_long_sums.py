@@ -76,7 +76,9 @@ def test_the_finer_reference_runs_a_float32_model_in_float64():
     torch.testing.assert_close(output, model.double()(x.double()), rtol=1e-13, atol=1e-13)
 
 
-@pytest.mark.parametrize(("ours", "passes"), [(1.0, True), (0.9998, True), (1.00045, False), (0.99955, False)])
+@pytest.mark.parametrize(
+    ("ours", "passes"), [(1.0, True), (0.9998, True), (1.00045, False), (0.99955, False)]
+)
 def test_a_result_may_be_only_the_tolerance_less_accurate_than_pytorchs(ours, passes):
     actual, coarse, exact = ({"sum": np.array(value)} for value in (ours, 1.0003, 1.0))
     assert (not differences(actual, coarse, lambda: coarse, exact=lambda: exact)) is passes
