@@ -1,7 +1,8 @@
 """Answers one message of either API from an `ExecuTorchClient`.
 
 An update passes outwards through: the client, the user's mods, clipping and local DP, and then
-either SecAgg+ or compression. Nothing can answer ahead of the steps that protect it.
+either SecAgg+ or compression. Nothing can answer ahead of the steps that protect it. An update
+that needs none of those but the mods leaves without its unchanged rows.
 """
 
 import functools
@@ -28,7 +29,7 @@ from fedet.privacy.dp import LocalDP, clip
 from fedet.privacy.masking import answer_masked, is_first_step, is_secure, is_strong
 from fedet.privacy.mods import Mod
 from fedet.runtime import RecordDP
-from fedet.wire import messages
+from fedet.wire import messages, rows
 from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
 from fedet.wire.arrays import checked_update, to_local_record, to_record
 from fedet.wire.compression import Compression
@@ -109,7 +110,7 @@ class Handler:
         config = self._node.config
         method = Compression.parse(config[COMPRESSION_KEY]) if COMPRESSION_KEY in config else None
         if method is None and not self._protects():
-            return self._through_mods(message)
+            return self._answer_exactly(message)
         before, content, update = self._protected_update(message)
         if method is None:
             messages.write_arrays(
@@ -130,6 +131,15 @@ class Handler:
         if residual:
             state.keep_residual(residual)
         return Message(content, reply_to=message)
+
+    def _answer_exactly(self, message: Message) -> Message:
+        if not rows.worth_comparing(message.content, self._node.config):
+            return self._through_mods(message)
+        # Read first, because a mod may replace the request's arrays.
+        before = messages.read_arrays(message.content) | self._upload_zeros()
+        if (reply := self._through_mods(message)).has_content():
+            rows.shrink(reply.content, before)
+        return reply
 
     def _answer_masked(self, message: Message) -> Message:
         is_first = is_first_step(message)

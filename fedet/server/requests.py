@@ -9,11 +9,12 @@ from flwr.app import Message
 from fedet.aliases import Config, Stage, Tensors
 from fedet.server import privacy
 from fedet.server.algorithm import ServerHalf
+from fedet.server.flower import strategies
 from fedet.server.flower.drivers import Driver
 from fedet.server.model import GlobalModel
 from fedet.server.plan import Plan
 from fedet.server.warnings import Warnings
-from fedet.wire import columns, messages
+from fedet.wire import columns, messages, rows
 from fedet.wire.algorithm import AlgorithmSpec
 from fedet.wire.config import COMPRESSION_KEY, derive_seed, merged
 from fedet.wire.delivery import ProgramSender
@@ -58,6 +59,8 @@ class Requests:
             ours |= privacy.request_keys(plan)
             if plan.compression:
                 ours[COMPRESSION_KEY] = plan.compression
+            elif not (plan.secagg or strategies.dp_wrapper(plan.strategy)):
+                ours[rows.KEY] = rows.VERSION
         for content in {id(request.content): request.content for request in requests}.values():
             sent = merged(defaults, messages.read_config(content))
             if stage == "train":

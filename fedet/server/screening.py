@@ -11,7 +11,7 @@ from fedet.server.plan import Plan
 from fedet.server.plausible import implausible
 from fedet.server.reply import Reply, Update
 from fedet.server.requests import Requests
-from fedet.wire import compression, messages
+from fedet.wire import compression, messages, rows
 from fedet.wire.algorithm import ALGORITHM_KEY
 from fedet.wire.arrays import checked_update, listing
 from fedet.wire.details import Details
@@ -66,7 +66,7 @@ class Screen:
         reply, before = self.reply(request, content), self._requests.starting_point(request)
         record = messages.array_record(content)
         if not compression.is_compressed(record):
-            after = messages.read_arrays(content, list(before))
+            after = messages.read_arrays(rows.expanded(content, before), list(before))
         elif self._plan.compression:
             after = compression.decode(before, record)
         else:
