@@ -6,16 +6,20 @@ the line before a block changes that:
     <!-- test: skip (the reason) -->    only compile it
     <!-- test: file app/client.py -->   write it to that file; this works for any language
     <!-- test: pytest -->               run it with pytest
+    <!-- test: shell -->                run it in the page's one shell, after all the Python
 
 Set-up that readers need not see goes in a comment whose first line is `<!-- test: setup`.
 """
 
 import importlib
 import inspect
+import os
 import pkgutil
 import re
+import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -46,6 +50,8 @@ for _action, _target, _code in {steps!r}:
     if _action == "pytest":
         _subprocess.run([_sys.executable, "-m", "pytest", "-q", _target], check=True)
 """
+STOP_JOBS = "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n"
+AWAIT_SUPERLINK = "until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do kill -0 $!; sleep 0.2; done\n"
 
 
 def steps_of(page):
@@ -63,6 +69,8 @@ def steps_of(page):
             steps += [("run", str(page), in_place)] if is_python else []
         elif directive == "pytest":
             steps.append(("pytest", f"test_line_{line}.py", code))
+        elif directive == "shell":
+            steps.append(("shell", "", code + AWAIT_SUPERLINK * ("flower-superlink" in code)))
         elif directive.startswith("file "):
             steps.append(("write", directive.removeprefix("file "), code))
         else:
@@ -74,10 +82,20 @@ def steps_of(page):
 
 
 def run_samples(page, folder):
-    script = folder / "samples_of_the_page.py"
-    script.write_text(DRIVER.format(steps=steps_of(page)), encoding="utf-8")
-    command = [sys.executable, script.name]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=1800)
+    script, steps = folder / "samples_of_the_page.py", steps_of(page)
+    shell = "".join(code for action, _, code in steps if action == "shell")
+    steps = [step for step in steps if step[0] != "shell"]
+    script.write_text(DRIVER.format(steps=steps), encoding="utf-8")
+    options = {"cwd": folder, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, script.name], timeout=1800, **options)
+    if done.returncode or not shell:
+        return done
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shell = shell.replace("8000", str(free.getsockname()[1]))
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
+    environment = os.environ | {"PATH": path, "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+    command = ["timeout", "600", "bash", "-ec", STOP_JOBS + shell]
+    return subprocess.run(command, env=environment, **options)
 
 
 def anchors_of(page):
@@ -126,6 +144,7 @@ API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
 def test_the_reference_has_every_public_name():
     rows = set(re.findall(r"^\| `([\w. ]+)", API, re.MULTILINE))
     wanted = {*fedet.__all__, *(f"fedet {c.callback.__name__}" for c in app.registered_commands)}
+    wanted |= {f"fedet {group.name}" for group in app.registered_groups}
     for part in ("algorithms", "data", "optim", "program", "testing"):
         package = f"fedet.{part}"
         names = set(importlib.import_module(package).__all__) - set(fedet.__all__)
