@@ -201,10 +201,8 @@ class _Sampler:
 
     def draw(self, count: int, busy: Mapping[int, object]) -> list[int]:
         fleet, barred = self._run.fleet, self.failed.union(busy)
-        if fleet.population is not None:
-            nodes: Sequence[int] = range(fleet.population)
-        else:  # With nobody at work and nobody to ask, there is nothing to do but wait.
-            nodes = wait_for_nodes(fleet.grid, 0 if barred else 1, self._run.plan.timeout)
+        # With nobody at work and nobody to ask, there is nothing to do but wait.
+        nodes = wait_for_nodes(fleet.grid, 0 if barred else 1, self._run.plan.timeout)
         if count + len(barred) > len(nodes) // 2:
             nodes = [node for node in nodes if node not in barred]
             drawn = self._random.sample(nodes, min(count, len(nodes)))

@@ -11,6 +11,7 @@ from flwr.serverapp.exception import PrivacyBudgetExhausted
 from fedet.errors import ConfigError
 from fedet.privacy.central import REPLACED, ExposedDraw
 from fedet.server import privacy
+from fedet.server.fleet import online_nodes
 from fedet.server.flower import strategies
 from fedet.server.history import RoundRecord
 from fedet.server.plan import Plan
@@ -96,7 +97,7 @@ def _event(run: Run) -> GaussianPrivacyEvent | None:
     noise, size = wrapper.noise_multiplier, math.ceil(wrapper.num_sampled_clients)
     if strategies.is_a(wrapper, *strategies.ADAPTIVE):  # Theorem 1 of Andrew et al. (2021).
         noise = 1 / math.hypot(1 / noise, 0.5 / wrapper.clipped_count_stddev)
-    declared, online = accountant.config.population_size, len(list(run.fleet.grid.get_node_ids()))
+    declared, online = accountant.config.population_size, len(online_nodes(run.fleet.grid))
     run.warnings.about_population(online)
     population = max(declared, online)
     if wrapper is plan.parts.wrapper:

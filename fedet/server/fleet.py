@@ -76,10 +76,16 @@ class Fleet(Protocol):
         """None for real nodes, which keep their own."""
 
 
-def wait_for_nodes(grid: Grid, count: int, timeout: float) -> list[int]:
+def online_nodes(grid: Grid) -> Sequence[int]:
+    """The ids of the nodes that are online, in order. A simulation's are never listed."""
+    nodes = grid.get_node_ids()
+    return nodes if isinstance(nodes, range) and nodes.step > 0 else sorted(nodes)
+
+
+def wait_for_nodes(grid: Grid, count: int, timeout: float) -> Sequence[int]:
     """The ids of the nodes that are online, once there are `count` of them."""
     deadline = time.monotonic() + timeout
-    while len(nodes := sorted(grid.get_node_ids())) < count:
+    while len(nodes := online_nodes(grid)) < count:
         if time.monotonic() >= deadline:
             raise FedetError(
                 f"The run needs {count} clients, but there are {len(nodes)} after {timeout:g} s. "

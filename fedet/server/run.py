@@ -7,7 +7,7 @@ from fedet.aliases import Stage, Tensors
 from fedet.errors import ConfigError
 from fedet.server.algorithm import ServerHalf
 from fedet.server.exchange import Exchange
-from fedet.server.fleet import Fleet, wait_for_nodes
+from fedet.server.fleet import Fleet, online_nodes, wait_for_nodes
 from fedet.server.flower import strategies, strategy_state
 from fedet.server.flower.drivers import driver_for
 from fedet.server.model import GlobalModel
@@ -108,4 +108,4 @@ class Run:
         self.requests.columns = state.get("columns") or self.requests.columns
 
     def _population(self) -> int:
-        return self.fleet.population or len(list(self.fleet.grid.get_node_ids()))
+        return len(online_nodes(self.fleet.grid))

@@ -1,13 +1,14 @@
 """The grid that a strategy is given."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
+from fedet.server.fleet import online_nodes
 
 # A strategy may well look at the nodes this often in a row without waiting for any.
 _LOOKS = 3
@@ -24,6 +25,8 @@ class StrategyGrid(Grid):
 
     def __init__(self, grid: Grid, node_timeout: float, timeout: float) -> None:
         self._grid, self._node_timeout, self._timeout = grid, node_timeout, timeout
+        self._online: Sequence[int] = []
+        self._listed: list[int] = []
         self.restart()
 
     def restart(self) -> None:
@@ -40,10 +43,16 @@ class StrategyGrid(Grid):
     def create_message(self, *args: Any, **kwargs: Any) -> Message:
         return self._grid.create_message(*args, **kwargs)
 
-    def get_node_ids(self) -> list[int]:
-        nodes = sorted(self._grid.get_node_ids())
+    def online(self) -> Sequence[int]:
+        """As `get_node_ids`, in a time that does not grow with a simulation's population."""
+        nodes = online_nodes(self._grid)
         self._look_for_nodes(len(nodes))
         return nodes
+
+    def get_node_ids(self) -> list[int]:
+        if (nodes := self.online()) != self._online:
+            self._online, self._listed = nodes, list(nodes)
+        return self._listed.copy()  # A fraction of the time that a large range takes to list.
 
     def get_nodes(self) -> list[Any]:
         nodes = sorted(self._grid.get_nodes(), key=lambda node: node.node_id)
