@@ -7,7 +7,7 @@ brings SciPy with it, so it is imported only when a figure is asked for.
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from fedet.errors import ConfigError
 
 _VERSION = 1
 # With less noise ε is in the hundreds, and sampling gets no credit.
-_LEAST_SAMPLED_NOISE = 0.05
+LEAST_SAMPLED_NOISE = 0.05
 
 
 class Release(NamedTuple):
@@ -28,6 +28,15 @@ class Release(NamedTuple):
 
     noise_multiplier: float
     sample_rate: float = 1.0
+
+    @property
+    def spread(self) -> float:
+        """Roughly, the standard deviation of this release's privacy loss."""
+        noise, rate = self
+        return min(rate * math.sqrt(math.expm1(noise**-2)), 1 / noise)
+
+
+Counts = tuple[tuple[Release, int], ...]
 
 
 class Ledger:
@@ -46,7 +55,7 @@ class Ledger:
         return self._counts.total()
 
     @property
-    def counts(self) -> "_Counts":
+    def counts(self) -> Counts:
         """Each kind of release with its number, in a fixed order."""
         return tuple(sorted(self._counts.items()))
 
@@ -84,7 +93,7 @@ def noise_for(epsilon: float, delta: float, *, sample_rate: float, count: int) -
 
 
 def least_noise(suffices: Callable[[float], bool]) -> float:
-    """The least noise multiplier that `suffices`, within 0.1%. Some noise must."""
+    """The least noise multiplier that `suffices`, within 0.1%. There must be one."""
     high = 1.0
     while not suffices(high):
         high *= 2
@@ -107,6 +116,11 @@ def gaussian_delta(epsilon: float, noise_multiplier: float) -> float:
     return cdf(half - shift) - (math.exp(epsilon + math.log(tail)) if tail else 0.0)
 
 
+def as_one_release(counts: Iterable[tuple[Release, int]]) -> float:
+    """The noise multiplier of the one release that equals all of `counts`, with no sampling."""
+    return 1 / math.hypot(*(math.sqrt(n) / release.noise_multiplier for release, n in counts))
+
+
 def library() -> ModuleType:
     """`dp_accounting`, or a `ConfigError` that says how to get it."""
     try:
@@ -116,33 +130,25 @@ def library() -> ModuleType:
     return dp_accounting  # type: ignore[no-any-return]
 
 
-_Counts = tuple[tuple[Release, int], ...]
-
-
 @functools.lru_cache(maxsize=256)
-def _epsilon(counts: _Counts, delta: float) -> float:
-    unsampled = float(library().get_epsilon_gaussian(_as_one(counts), delta))
+def _epsilon(counts: Counts, delta: float) -> float:
+    unsampled = float(library().get_epsilon_gaussian(as_one_release(counts), delta))
     if not _gets_credit(counts):
         return unsampled
     return min(float(_composed(counts).get_epsilon_for_delta(delta)), unsampled)
 
 
-def _composed(counts: _Counts) -> Any:
+def _composed(counts: Counts) -> Any:
     if not _gets_credit(counts):
-        return library().pld.privacy_loss_mechanism.GaussianPrivacyLoss(_as_one(counts))
+        return library().pld.privacy_loss_mechanism.GaussianPrivacyLoss(as_one_release(counts))
     interval = _interval([release for release, _ in counts])
     parts = (_distribution(release, interval).self_compose(count) for release, count in counts)
     return functools.reduce(lambda first, second: first.compose(second), parts)
 
 
-def _gets_credit(counts: _Counts) -> bool:
+def _gets_credit(counts: Counts) -> bool:
     noises, rates = zip(*(release for release, _ in counts), strict=True)
-    return bool(min(rates) < 1 and min(noises) >= _LEAST_SAMPLED_NOISE)
-
-
-def _as_one(counts: _Counts) -> float:
-    """With no sampling, a series of releases is exactly one release with this noise."""
-    return 1 / math.hypot(*(math.sqrt(n) / release.noise_multiplier for release, n in counts))
+    return bool(min(rates) < 1 and min(noises) >= LEAST_SAMPLED_NOISE)
 
 
 def _interval(releases: list[Release]) -> float:
@@ -151,9 +157,7 @@ def _interval(releases: list[Release]) -> float:
     It is small beside the spread of one release's loss, unless that would take too many steps to
     cover the loss's range.
     """
-    spread = min(
-        min(rate * math.sqrt(math.expm1(noise**-2)), 1 / noise) for noise, rate in releases
-    )
+    spread = min(release.spread for release in releases)
     least = min(noise for noise, _ in releases)
     return max(spread / 50, (0.5 / least**2 + 10 / least) / 50_000)
 

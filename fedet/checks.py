@@ -1,6 +1,7 @@
-"""Checks of arguments. Each returns the value in its plain type, or raises a `ConfigError`."""
+"""Checks of values. Those that take an argument's name raise a `ConfigError` that gives it."""
 
 import math
+import re
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -47,6 +48,11 @@ def patterns_in(name: str, value: Any) -> tuple[str, ...]:
             f"{name} is {value!r:.80}, but must be a pattern such as 'head.*', or a list."
         )
     return patterns
+
+
+def is_digest(value: object) -> bool:
+    """Whether `value` is a SHA-256 in lower-case hexadecimal."""
+    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
 
 
 def all_finite(array: np.ndarray) -> bool:

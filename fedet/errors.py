@@ -26,7 +26,7 @@ class DataError(FedetError):
 
 
 class DeclinedError(FedetError):
-    """A device will not do this work: it is not fit, or its owner's limits forbid it."""
+    """A device will not do this work: it is not ready, or its owner's limits forbid it."""
 
 
 class ExportError(FedetError):

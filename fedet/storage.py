@@ -20,6 +20,7 @@ from fedet.errors import FedetError
 __all__ = [
     "fits_in_memory",
     "read_tensors",
+    "size_on_disk",
     "stamp_of",
     "write_atomic",
     "write_pieces",
@@ -58,6 +59,15 @@ def stamp_of(file: Path | int) -> tuple[int, ...]:
     """A value that changes whenever the file at this path or descriptor is written or replaced."""
     status = os.stat(file)  # noqa: PTH116
     return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def size_on_disk(*files: Path) -> int:
+    """The bytes in `files` together. One that is absent counts as empty."""
+    total = 0
+    for file in files:
+        with contextlib.suppress(OSError):
+            total += file.stat().st_size
+    return total
 
 
 def write_atomic(path: str | os.PathLike[str], *data: bytes | memoryview) -> None:
@@ -190,9 +200,10 @@ def _memory(array: np.ndarray) -> memoryview:
 
 
 def _write_if_changed(path: Path, head: bytes, pieces: list[memoryview]) -> None:
-    """The head holds the checksum, so it alone tells two models apart.
+    """Write the file unless it already has these bytes.
 
-    The rest is looked over for damage only if something else has written the file.
+    `head` holds the checksum, so it is enough to tell two models apart. The rest is compared, to
+    find damage, only if the file has changed since this process last saw it.
     """
     blocks = (piece[at : at + _BLOCK] for piece in pieces for at in range(0, len(piece), _BLOCK))
     is_current = False

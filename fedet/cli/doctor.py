@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fedet.cli.inspect import DataPath, Method
+from fedet.cli.common import DataPath, Method
 from fedet.errors import ConfigError
 
 

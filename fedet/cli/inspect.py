@@ -1,19 +1,13 @@
 """``fedet inspect``."""
 
 import math
-from pathlib import Path
-from typing import Annotated
 
-import typer
 from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
 import fedet
-
-ProgramPath = Annotated[Path, typer.Argument(help="A .pte file.")]
-DataPath = Annotated[Path | None, typer.Option(help="A stock program's .ptd file.")]
-Method = Annotated[str | None, typer.Option(help="The training method, if there are several.")]
+from fedet.cli.common import DataPath, Method, ProgramPath, table
 
 
 def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> None:
@@ -62,9 +56,3 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
         for row in facts.items():
             summary.add_row(*row)
         console.print("", summary, "", inputs, "", state)
-
-
-def table(*headers: str) -> Table:
-    result = Table(*headers, box=None, pad_edge=False)
-    result.columns[0].overflow = "fold"
-    return result

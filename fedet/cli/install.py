@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fedet
-from fedet.cli.inspect import DataPath, ProgramPath
+from fedet.cli.common import DataPath, ProgramPath
 
 
 def install(

@@ -40,7 +40,7 @@ def node(
     ] = False,
     require_strong_masks: Annotated[
         bool,
-        Option("--require-strong-masks", help="With no app: the same, and never Flower's masks."),
+        Option("--require-strong-masks", help="With no app: require SecAgg+'s strong masks."),
     ] = False,
     record_dp: Annotated[
         str | None,
@@ -54,7 +54,7 @@ def node(
         float, Option(min=1, help="Unload the program after this long with no request.")
     ] = 60,
     heartbeat: Annotated[
-        int, Option(min=10, max=1800, help="Count as offline after twice these silent seconds.")
+        int, Option(min=10, max=1800, help="Count as offline after twice this many seconds.")
     ] = 30,
     max_retries: Annotated[
         int | None, Option(min=0, help="Exit after this many retries of a call.")

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 import fedet
-from fedet.cli.inspect import DataPath, Method, ProgramPath, table
+from fedet.cli.common import DataPath, Method, ProgramPath, table
 
 
 def profile(

@@ -41,10 +41,10 @@ def client_app(
     Args:
         client_fn: Builds the node's `ExecuTorchClient` from its `Context`, once per message.
         require_secagg: Refuse every message that would return weights outside SecAgg+.
-        require_strong_masks: The same, and refuse Flower's masks, whose seeds can be searched.
+        require_strong_masks: Require SecAgg+, and refuse Flower's masks, whose seeds are short.
         local_dp: Clip and noise every update, and refuse to return weights in any other way.
-        record_dp: Train with DP-SGD, and send no other figure of the data: no loss, no score and
-            no text that may quote it. A `target_epsilon` covers all the rounds.
+        record_dp: Train with DP-SGD, and send no loss, no score and no error text that may quote
+            the data. A `target_epsilon` covers all the rounds.
         metric_names: New names for metrics, to match the other clients of a mixed fleet.
         mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
 
@@ -131,5 +131,5 @@ class FedetClientApp(ClientApp):
 
 
 def _has_bare_arrays(kind: str, reply: Message) -> bool:
-    """Only the arrays that answer a train message get masks or noise."""
+    """Whether the reply has unprotected arrays. Only a train reply gets masks or noise."""
     return kind != MessageType.TRAIN and reply.has_content() and bool(reply.content.array_records)

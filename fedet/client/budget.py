@@ -1,4 +1,4 @@
-"""One message's spending of privacy: checked before the work, and written before its update."""
+"""The ε that a message spends. It is checked before training, and saved before the reply."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ class Budget:
         private = dataclasses.replace(private, noise_multiplier=noise)
         try:
             result = trainer.fit(data, **{**options, "record_dp": private})
-        except NonFiniteError:  # That the weights overflowed tells of the noised gradients.
+        except NonFiniteError:  # The failure depends on the noised gradients, so it costs ε too.
             self._charge(release, planned.steps)
             raise
         self._charge(release, result.steps)
@@ -94,7 +94,7 @@ class Budget:
                 )
 
     def _noise_for_target(self, ledger: Ledger, rate: float, steps: int) -> float:
-        """The noise for an equal share of the target, or more if the ledger leaves less."""
+        """The noise that spreads the target over all rounds, or more if too much is spent."""
         private = self._record_dp
         assert private is not None and private.target_epsilon is not None
         target, rounds, left = (private.target_epsilon, private.delta), private.rounds, 1

@@ -57,7 +57,7 @@ class NodeContext:
             context=context,
             id=str(context.node_config.get("partition-id", context.node_id)),
             store=ContextStore(context),
-            device=_named_device(context.node_config),
+            device=named_device(context.node_config),
         )
 
     def device_or(self, own: Device | None) -> Device | None:
@@ -73,7 +73,7 @@ _answering: ContextVar[NodeContext | None] = ContextVar("answering", default=Non
 def answering(message: Message, context: Context, *, has_mods: bool) -> Iterator[NodeContext]:
     """Make this the node of each client that is built or called in the block.
 
-    What fedet attached to the request is taken out, which leaves it as the strategy made it.
+    fedet's own records are moved from the request to the node, so mods see what the strategy sent.
     """
     node = NodeContext.of(context)
     node.program, node.received = delivery.detach(message.content), algorithm.read(message.content)
@@ -89,7 +89,7 @@ def answering(message: Message, context: Context, *, has_mods: bool) -> Iterator
 
 
 def current_protection() -> Protection:
-    """That of the message which `client_app` is answering, whatever node a client was built for."""
+    """How `client_app` protects the current message, whichever node the client was built for."""
     node = _answering.get()
     return Protection() if node is None else node.protection
 
@@ -103,9 +103,10 @@ def find_node(context: Context | None) -> NodeContext | None:
 
 
 def _of_stock_app() -> NodeContext | None:
-    """A stock `ClientApp` builds a new client for each message, and hands it no context.
+    """The node for which Flower's own `ClientApp` is answering a message, if it is.
 
-    For a `client_fn` that does not pass one on, the call stack is the only way to the node.
+    That app gives its clients no context. If `client_fn` does not pass one on either, only the call
+    stack has it.
     """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not ClientApp.__call__.__code__:
@@ -114,12 +115,12 @@ def _of_stock_app() -> NodeContext | None:
         return None
     node = NodeContext.of(frame.f_locals["context"])
     node.received = algorithm.read(frame.f_locals["message"].content)
-    node.has_mods = True  # Its mods and handlers are out of sight.
+    node.has_mods = True  # It may have some, and there is no way to tell.
     return node
 
 
-def _named_device(node_config: Mapping[str, object]) -> Device | None:
-    """A mistyped key must not pass as a node with no limits."""
+def named_device(node_config: Mapping[str, object]) -> Device | None:
+    """The node config's device. A mistyped key is an error, since it would lift the limits."""
     ours = {key: value for key, value in node_config.items() if canonical(key).startswith("fedet")}
     if not ours:
         return None

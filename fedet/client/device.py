@@ -1,4 +1,4 @@
-"""A client's dealings with its device: leave to work, the latest model, and the log of rounds."""
+"""How a client uses its device: it obeys the limits, saves the latest model and logs each round."""
 
 import contextlib
 import time
@@ -48,7 +48,7 @@ def keep_model(
 
 @contextlib.contextmanager
 def logged(device: Device | None, stage: str) -> Iterator[dict[str, Any]]:
-    """Add the block to the device's log if it declines, or has filled in any of the fields."""
+    """Yields the fields of a log entry, which is written if the block sets any or declines."""
     fields: dict[str, Any] = {}
     started = time.monotonic()
     try:

@@ -65,7 +65,7 @@ def forget(context: Context) -> None:
 
 @contextlib.contextmanager
 def lending(base: Base | None) -> Iterator[None]:
-    """Let nodes with no device use `base` in the block. Simulated ones share their server's so."""
+    """Let nodes with no device use `base` in the block. Simulated nodes get the server's."""
     token = _lent.set(base)
     try:
         yield
@@ -110,7 +110,7 @@ def _of_request(named: delivery.ProgramInfo, node: NodeContext, device: Device |
 
 
 def _ask_for_base(digest: str, piece: delivery.Piece | None, device: Device) -> None:
-    """If the device has the program's own part, take any piece and ask for what comes next."""
+    """If only the program's base is missing, store any piece that came and ask for the next."""
     program = device.programs.cached.own_part(digest)
     if program is None or program.base is None:
         return

@@ -1,4 +1,4 @@
-"""What protects one message's update, and whether the device's owner is content with that."""
+"""What protects one message's update, and whether that meets the device's requirements."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ class Protection:
     """What `client_app` will do to the update. Under any other app that is nothing.
 
     Attributes:
-        budget: What DP is charged to, once the client and so its device are known.
+        budget: Where DP is counted. It is set once the client is built, which may name the device.
     """
 
     masked: bool = False
@@ -28,7 +28,7 @@ class Protection:
     budget: Budget | None = None
 
     def hides_figures(self, device: Device | None) -> bool:
-        """Whether nothing that depends on the data may leave, but for the noised update."""
+        """Whether losses, scores and error texts must stay on the device."""
         return self.record_dp or (device is not None and device.limits.requires_dp)
 
     def check(self, stage: Stage, device: Device | None, delivered: str | None) -> None:

@@ -47,8 +47,8 @@ class ClientState:
     """What a client keeps in a store for one program. docs/formats.md gives the names.
 
     Args:
-        under_dp: Mark what is kept, and use nothing that lacks the mark. What was learnt with no
-            noise would reach the update, and no ε would cover it.
+        under_dp: Mark new state as trained under DP, and use no state without that mark. Otherwise
+            what was learnt with no noise would reach the update, and no ε would cover it.
     """
 
     def __init__(self, store: Store, digest: str, *, under_dp: bool = False) -> None:
@@ -58,7 +58,7 @@ class ClientState:
         return self._get("personal")
 
     def keep_personal(self, tensors: Tensors) -> None:
-        # What another run's patterns made personal stays, for when they are used again.
+        # Tensors that were personal in an earlier run are kept, since a later one may need them.
         self._put("personal", self.personal() | tensors)
 
     def residual(self) -> Tensors:
@@ -68,7 +68,7 @@ class ClientState:
         self._put("residual", tensors)
 
     def of_algorithm(self, name: str, run: str) -> dict[str, Any]:
-        """A copy of an algorithm's state. Of one that another run left, only `"personal"`."""
+        """A copy of an algorithm's state. If another run left it, only `"personal"` is kept."""
         stored, prefix = self._get("algorithm"), f"{name}/"
         own = {k.removeprefix(prefix): a.copy() for k, a in stored.items() if k.startswith(prefix)}
         state = nest(own)

@@ -10,19 +10,22 @@ are composed by the FFT as in Koskela et al. (2020).
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from fedet.accounting import Ledger, Release, gaussian_delta
+from fedet.accounting import (
+    LEAST_SAMPLED_NOISE,
+    Counts,
+    Ledger,
+    Release,
+    as_one_release,
+    gaussian_delta,
+)
 
-_Counts = tuple[tuple[Release, int], ...]
-
-_POINTS = 2**17  # These bound the memory, and the kinds bound the time.
-_KINDS = 24
+_POINTS = 2**17  # The most points on the grid, which bounds the memory.
+_KINDS = 24  # The most kinds of release that are composed apart, which bounds the time.
 _MOST_RELEASES = 10**8
-_LEAST_NOISE = 0.05  # With less, ε is in the hundreds, and sampling gets no credit.
 _DEVIATIONS = 10
 _TAIL = 1e-18
 _TILTS = 2.0 ** np.arange(-5, 8)
@@ -42,24 +45,19 @@ def epsilon(ledger: Ledger, delta: float) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def _epsilon(counts: _Counts, delta: float) -> float:
+def _epsilon(counts: Counts, delta: float) -> float:
     if not all(release.noise_multiplier for release, _ in counts):
         return math.inf
-    unsampled = _gaussian_epsilon(_as_one(counts), delta)
+    unsampled = _gaussian_epsilon(as_one_release(counts), delta)
     sampled = [(release, n) for release, n in counts if release.sample_rate < 0.999]
     if not sampled or sum(n for _, n in sampled) > _MOST_RELEASES:
         return unsampled
     kinds = _fewer(sampled)
     if whole := [(release, n) for release, n in counts if release.sample_rate >= 0.999]:
-        kinds += ((Release(_as_one(whole)), 1),)
-    if min(release.noise_multiplier for release, _ in kinds) < _LEAST_NOISE:
+        kinds += ((Release(as_one_release(whole)), 1),)
+    if min(release.noise_multiplier for release, _ in kinds) < LEAST_SAMPLED_NOISE:
         return unsampled
     return min(max(_one_way(kinds, delta, adding) for adding in (False, True)), unsampled)
-
-
-def _as_one(counts: Iterable[tuple[Release, int]]) -> float:
-    """With no sampling, a series of releases is exactly one release with this noise."""
-    return 1 / math.hypot(*(math.sqrt(n) / release.noise_multiplier for release, n in counts))
 
 
 def _gaussian_epsilon(noise: float, delta: float) -> float:
@@ -70,7 +68,7 @@ def _gaussian_epsilon(noise: float, delta: float) -> float:
     return high
 
 
-def _fewer(counts: list[tuple[Release, int]]) -> _Counts:
+def _fewer(counts: list[tuple[Release, int]]) -> Counts:
     """Merge kinds that are alike into one with their least noise and their highest rate."""
     merged, width = counts, 0.002
     while len(merged) > _KINDS:
@@ -86,9 +84,9 @@ def _fewer(counts: list[tuple[Release, int]]) -> _Counts:
     return tuple(merged)
 
 
-def _one_way(counts: _Counts, delta: float, adding: bool) -> float:
+def _one_way(counts: Counts, delta: float, adding: bool) -> float:
     """The ε against a data set with one unit fewer or, if `adding`, with one more."""
-    variance = sum(n * _spread(release) ** 2 for release, n in counts)
+    variance = sum(n * release.spread**2 for release, n in counts)
     total = sum(n for _, n in counts)
     widest = max(np.ptp(_loss_range(release)) for release, _ in counts)
     # A step well below a release's spread costs no accuracy, if the grid has room for it.
@@ -113,7 +111,7 @@ def _one_way(counts: _Counts, delta: float, adding: bool) -> float:
     return _solve(step * (low + np.arange(size)), chances, delta - beyond - rounding)
 
 
-def _window(counts: _Counts, step: float, adding: bool, spread: float) -> tuple[int, int]:
+def _window(counts: Counts, step: float, adding: bool, spread: float) -> tuple[int, int]:
     """The steps between which the sum of the losses lies, by Chernoff's bound."""
     tilts = np.concatenate([_TILTS, -_TILTS]) / min(max(spread, step), 1)
     moments = np.zeros(len(tilts))
@@ -142,7 +140,11 @@ def _solve(losses: np.ndarray, chances: np.ndarray, delta: float) -> float:
 
 @functools.lru_cache(maxsize=1)
 def _loss(release: Release, step: float, adding: bool) -> _Loss:
-    """Each stretch between two points is split between them, keeping its chance on both sides."""
+    """One release's privacy loss, on a grid of `step`.
+
+    The chance of a loss between two points is split between them, in the one way that keeps its
+    total under both data sets.
+    """
     (noise, rate), (least, most) = release, _loss_range(release)
     first, last = math.floor(least / step), math.ceil(most / step)
     losses = step * np.arange(first, last + 1)
@@ -171,9 +173,3 @@ def _loss_range(release: Release) -> np.ndarray:
     noise, rate = release
     ratios = np.array([-1, 1]) * (0.5 / noise + _DEVIATIONS) / noise
     return ratios if rate == 1 else np.log1p(rate * np.expm1(ratios))
-
-
-def _spread(release: Release) -> float:
-    """Roughly, the standard deviation of one release's loss."""
-    noise, rate = release
-    return min(rate * math.sqrt(math.expm1(noise**-2)), 1 / noise)

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from fedet.errors import DeclinedError, FedetError, ProgramError
 from fedet.program.base import Base, BaseSpec, MappedBase, base_path, note_of
-from fedet.storage import write_pieces
+from fedet.storage import size_on_disk, write_pieces
 
 _NAME = "[0-9a-f]" * 64
 
 
 class BaseFolder:
-    """The bases in one folder. One that is on its way has another name until it is whole."""
+    """The bases in one folder. One that is still downloading ends in .part, not .base."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,7 +32,7 @@ class BaseFolder:
 
     def size(self, digest: str) -> int:
         """The bytes that are here of a base."""
-        return _size(self.whole(digest)) + _size(self.partial(digest))
+        return size_on_disk(self.whole(digest), self.partial(digest))
 
     def get(self, spec: BaseSpec) -> Base | None:
         """The base, or None if it is absent or damaged. One that cannot be read is an error."""
@@ -54,10 +54,10 @@ class BaseFolder:
             write_pieces(self.whole(spec.digest), base.pieces())
         with contextlib.suppress(OSError):
             self.partial(spec.digest).unlink()
-        self.get(spec)  # It leaves the note, for readers who may not write here.
+        self.get(spec)  # This notes that it is verified, for readers who cannot write here.
 
     def begin(self, spec: BaseSpec) -> None:
-        """Start a download in the place of any damaged file, unless one is under way."""
+        """Start a download, unless one is under way. Any damaged copy is removed."""
         if not (partial := self.partial(spec.digest)).exists():
             try:
                 self.remove(spec.digest)
@@ -98,13 +98,6 @@ class BaseFolder:
                 f"The program's base needs {size:,} more bytes, and {self.path} has {free:,} "
                 "free. Free some space."
             )
-
-
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except OSError:
-        return 0
 
 
 def _cannot_write(path: Path, error: OSError) -> FedetError:

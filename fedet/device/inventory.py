@@ -84,7 +84,7 @@ def held_programs(device: Device) -> list[HeldProgram]:
         digest, _, name = key.partition(".")
         files.setdefault(digest, {})[name] = [device.state.path(key)]
     latest = None
-    with contextlib.suppress(FedetError):  # `retired` does not let this pass.
+    with contextlib.suppress(FedetError):  # Only `retired` needs to know, and it checks.
         latest = device.state.latest()
     held = []
     for digest, parts in files.items():
@@ -105,7 +105,7 @@ def held_programs(device: Device) -> list[HeldProgram]:
 
 
 def retired(device: Device, prefixes: Collection[str] = ()) -> list[HeldProgram]:
-    """The programs that nothing keeps, or only those whose digests begin with `prefixes`."""
+    """The programs that are not latest, installed or pinned. `prefixes` chooses among them."""
     held = held_programs(device)
     try:
         device.state.latest()

@@ -41,7 +41,7 @@ class LedgerFile:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out between a `read` and a `write`, so that none loses an entry."""
-        import fcntl  # Windows has none, and can do all else.
+        import fcntl  # Windows lacks it, and nothing else here needs it.
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(self.path.resolve().parent, os.O_RDONLY)

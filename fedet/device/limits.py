@@ -13,8 +13,7 @@ from typing import Any
 
 import psutil
 
-from fedet.checks import flag, whole
-from fedet.device.programs import is_digest
+from fedet.checks import flag, is_digest, whole
 from fedet.errors import ConfigError, DeclinedError
 from fedet.program import Program, load
 from fedet.program.file import weights_beside
@@ -45,8 +44,8 @@ class Limits:
             to. A string is a shell command, which exits with 0 to work and may print a reason.
         programs: The digests of the only programs to run.
         require_secagg: Send updates only through SecAgg+.
-        require_strong_masks: The same, and only with the masks that cannot be searched.
-        require_dp: Send only updates under record-level or local DP, and no figure of the data.
+        require_strong_masks: Send updates only through SecAgg+ with fedet's strong masks.
+        require_dp: Send only updates under record-level or local DP, and no loss or score.
         max_epsilon: The most ε to spend over all runs and programs. It implies `require_dp`.
         delta: The δ at which `max_epsilon` holds.
     """
@@ -80,12 +79,12 @@ class Limits:
 
 
 def with_file(limits: Limits, path: Path) -> Limits:
-    """`limits`, with those in the TOML file at `path` in their place, if there is such a file."""
+    """`limits`, overridden by the TOML file at `path` if there is one."""
     try:
         with path.open("rb") as file:
             table = _table(file.read(_LARGEST_FILE + 1))
     except (OSError, ValueError, RecursionError) as error:
-        # A link to nowhere is a file that the owner meant to be there.
+        # A broken link is an error, since the owner meant there to be limits.
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return limits
         raise ConfigError(
@@ -142,7 +141,7 @@ def _admit_sizes(limits: Limits, size: int, memory: int) -> None:
 
 
 def _table(data: bytes) -> dict[str, Any]:
-    """TOML as editors save it. Bytes of an unknown encoding may stand in comments only."""
+    """Parse TOML in UTF-8 or UTF-16. Bytes of another encoding are allowed only in comments."""
     if len(data) > _LARGEST_FILE:
         raise ValueError(f"it is longer than {_LARGEST_FILE // 1024} KiB")
     is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
@@ -150,7 +149,7 @@ def _table(data: bytes) -> dict[str, Any]:
     if "\0" in text:
         raise ValueError("it holds NUL bytes, as after a write that failed")
     text = re.sub(r"\r\n?", "\n", text)
-    # Text pasted from a web page has no-break spaces. One inside a string is meant.
+    # Text pasted from a web page has no-break spaces. Those inside a string are kept.
     text = re.sub(r"(?m)^[^\"'\n]+", lambda start: start[0].replace("\xa0", " "), text)
     table = tomllib.loads(text)
     if wrong := [key for key, value in table.items() if "\ufffd" in str(value)]:

@@ -100,7 +100,7 @@ class ProgramStore:
             serving = self._state.latest()
         except FedetError:
             serving = None
-        # An application may still load the last program, until this one has a model.
+        # Applications load the previous program until this one has a global model, so keep both.
         self._trim(program.digest, serving)
 
     def save_global(

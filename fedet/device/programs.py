@@ -3,11 +3,11 @@
 import contextlib
 import hashlib
 import os
-import re
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+from fedet.checks import is_digest
 from fedet.device.bases import BaseFolder
 from fedet.errors import ProgramError
 from fedet.program import Program
@@ -15,16 +15,12 @@ from fedet.program.base import AbsentBase, Base, BaseSpec
 from fedet.program.file import with_base
 from fedet.program.headers import read_ptd, read_pte
 from fedet.runtime import cache
-from fedet.storage import write_atomic
+from fedet.storage import size_on_disk, write_atomic
 
 _SUFFIXES = (".pte", ".ptd")
-_LONGEST_WRITE = 3600
+_LONGEST_WRITE = 3600  # Seconds, after which a temporary file counts as abandoned.
 _last_read: dict[Path, tuple[list[object], str]] = {}
 _base_specs: dict[str, BaseSpec | None] = {}  # By the digest of each program that was verified.
-
-
-def is_digest(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
 
 
 def checked_digest(value: object) -> str:
@@ -38,9 +34,9 @@ def checked_digest(value: object) -> str:
 
 
 def verified(digest: str, pte: bytes, ptd: bytes | None = None) -> Program:
-    """The program in these bytes, which nothing parses unless they have `digest`.
+    """The program in these bytes. They are parsed only if they have `digest`.
 
-    Any base that it has is an `AbsentBase`.
+    If the program has a base, an `AbsentBase` stands in for it.
     """
     actual = hashlib.sha256(pte)
     actual.update(ptd or b"")
@@ -59,7 +55,7 @@ def base_spec(program: Program) -> BaseSpec | None:
 
 
 def read_once(files: Sequence[Path], read: Callable[[], Program]) -> Program:
-    """What `read` makes of `files`. While they are unchanged and it is loaded, it is not read."""
+    """`read()`, unless `files` are unchanged and their program is still loaded."""
     stamp = _stamp(files)
     seen, digest = _last_read.get(files[0], (None, ""))
     program = (cache.find(digest) if seen == stamp else None) or read()
@@ -106,7 +102,7 @@ class ProgramFolder:
             return None
 
     def own_part(self, digest: str) -> Program | None:
-        """The program with an `AbsentBase` for any base, or None if it is absent or damaged."""
+        """The program without its base, or None if it is absent or damaged."""
         try:
             return self._read(digest)
         except (OSError, ProgramError):
@@ -137,7 +133,7 @@ class ProgramFolder:
         if spec and base and not (self._others and self._others.get(spec)):
             self.bases.put(base, spec)
         if program.ptd is None:
-            with contextlib.suppress(OSError):  # A stray one would spoil the digest for good.
+            with contextlib.suppress(OSError):  # An old .ptd would count towards the digest.
                 ptd.unlink()
         else:
             write_atomic(ptd, program.ptd)
@@ -150,6 +146,7 @@ class ProgramFolder:
             path.unlink(missing_ok=True)
 
     def touch(self, digest: str) -> None:
+        """Mark a program as just used, without making `read_once` read it again."""
         files = self._files(digest)
         is_as_read = _last_read.get(files[0]) == (_stamp(files), digest)
         with contextlib.suppress(OSError):
@@ -166,7 +163,7 @@ class ProgramFolder:
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > _LONGEST_WRITE:
                     path.unlink()
-        sizes = {digest: self._size(digest) for digest in self.digests()}
+        sizes = {digest: size_on_disk(*self.paths(digest)) for digest in self.digests()}
         specs = {d: self.base_of(d) for users in self.base_users().values() for d in users}
 
         def total() -> int:
@@ -205,13 +202,6 @@ class ProgramFolder:
         folders = [folder for folder in (self.bases, self._others) if folder and folder.digests()]
         spec = self.base_of(digest) if folders else None
         return [*self.paths(digest), *(folder.whole(spec.digest) for folder in folders if spec)]
-
-    def _size(self, digest: str) -> int:
-        total = 0
-        for path in self.paths(digest):
-            with contextlib.suppress(OSError):
-                total += path.stat().st_size
-        return total
 
     def paths(self, digest: str) -> list[Path]:
         """Where a program's .pte and .ptd belong."""

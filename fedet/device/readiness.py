@@ -16,7 +16,7 @@ from fedet.errors import DeclinedError
 from fedet.runtime import bindings
 
 _COMMAND_SECONDS = 30
-# Work goes on this many times as long as a look at the sensors took, up to the longest gap.
+# The gap between two checks of the sensors is this many times as long as a check takes.
 _WORK_PER_LOOK = 50
 _LONGEST_GAP = 30.0
 
@@ -82,11 +82,11 @@ class StopCondition:
 def _ask(check: Callable[[], bool | str] | str) -> str | None:
     try:
         answer = _run(check) if isinstance(check, str) else check()
-    except Exception as error:  # A broken check is no permission to work.
+    except Exception as error:  # A check that fails must not count as ready.
         return f"its ready check failed with {error!r:.200}"
     if isinstance(answer, str) and answer:
         return f"it is not ready: {answer[:200].rstrip('.')}"
-    if not isinstance(answer, bool | np.bool_ | str):  # An exit status would read backwards.
+    if not isinstance(answer, bool | np.bool_ | str):  # An exit status of 0 would mean False.
         return f"its ready check returned {answer!r:.80}, and must return True, False or a reason"
     return None if answer else "it is not ready"
 

@@ -82,7 +82,7 @@ class RoundLog:
             _log.warning("The round is missing from %s: %s", self.path, error)
 
     def read(self) -> list[LoggedRound]:
-        """The rounds, from the oldest. A line that a power cut has spoilt is passed over."""
+        """The rounds, from the oldest. A line that a power cut has damaged is skipped."""
         try:
             lines = self._tail(_LARGEST_FILE).splitlines()
         except FileNotFoundError:

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedet.client import ExecuTorchClient, client_app
-from fedet.client.context import DEVICE_KEY, NodeContext
+from fedet.client.context import DEVICE_KEY, named_device
 from fedet.errors import ConfigError
 from fedet.wire import flower
 
@@ -50,7 +49,7 @@ def app_on_files(
 
 
 def read_settings(flag: str, text: str | None, kind: Any) -> Any:
-    """The dataclass `kind` of numbers, from a flag's `name=number name=number`."""
+    """Build the dataclass `kind` from a flag's text, such as `clipping-norm=1 epsilon=8`."""
     if text is None:
         return None
     names, given = [field.name for field in dataclasses.fields(kind)], {}
@@ -80,11 +79,11 @@ def read_node_config(text: str | None, device: Path | None) -> dict[str, Any]:
         if DEVICE_KEY in config:
             raise ConfigError(f"Give --device or the node config's {DEVICE_KEY}, not both.")
         config[DEVICE_KEY] = str(device)
-    NodeContext.of(Context(0, 0, config, RecordDict(), {}))
+    named_device(config)
     return config
 
 
 def home(node_config: Mapping[str, Any]) -> Path:
     """The device's folder, or Flower's on a node that has none."""
-    device = NodeContext.of(Context(0, 0, dict(node_config), RecordDict(), {})).device
+    device = named_device(node_config)
     return device.folder if device else Path(flower.core_utils.get_flwr_home())

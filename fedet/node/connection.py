@@ -20,7 +20,7 @@ from fedet.wire import flower
 _log = logging.getLogger("flwr")
 # What a proxy says while the SuperLink is down or busy.
 _TRANSIENT = (408, 429, 502, 503, 504)
-# The SuperLink answers 500 when its database is locked, but also to what it can never do.
+# The SuperLink answers 500 when its database is locked, but also to a call that can never work.
 _TRIES_AFTER_500 = 3
 _LARGEST_KEY = 64 * 1024
 
@@ -39,7 +39,7 @@ class Settings:
 
 
 class CallError(FedetError):
-    """A call that is not worth repeating.
+    """A call failed, and repeating it would not help.
 
     Attributes:
         status: HTTP's, or 0 if the call's time ran out.
@@ -58,11 +58,11 @@ class UnreachableError(FedetError):
 
 
 class Connection:
-    """Any thread may make calls.
+    """A node's connection to its SuperLink. Any thread may make calls.
 
     Attributes:
-        proven: Whether the SuperLink has ever answered. Until then, a failure of TLS is taken
-            for a mistake in the flags. Later it may pass, as a network's login page does.
+        proven: Whether the SuperLink has ever answered. Until then, a TLS failure is taken for a
+            mistake in the flags. Later it is retried, as its cause may be a network's login page.
     """
 
     def __init__(self, settings: Settings, shutdown: Shutdown) -> None:

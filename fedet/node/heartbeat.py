@@ -27,7 +27,7 @@ class Heartbeat:
         threading.Thread(target=self._run, name="fedet-heartbeat", daemon=True).start()
 
     def keep(self, node: int) -> None:
-        """Beat for `node`, or for nobody if it is 0. No earlier beat is then still on its way."""
+        """Send heartbeats for `node`, or none if it is 0. This waits for one that is being sent."""
         with self._beating:
             self._node = node
 
@@ -39,7 +39,8 @@ class Heartbeat:
             due = time.monotonic() + pause
             time.sleep(pause)
             with self._beating:
-                # A call gives up the GIL dozens of times, and would wait out a step for each.
+                # Pause the main thread. An HTTP call releases the GIL dozens of times, and would
+                # otherwise wait for a whole training step each time.
                 _thread.interrupt_main(signal.SIGURG)
                 self._allow_for(time.monotonic() - due)
                 failures = 0 if self._beat() else failures + 1
@@ -50,7 +51,7 @@ class Heartbeat:
             self._beating.release()
 
     def _allow_for(self, delay: float) -> None:
-        """A step that kept this thread waiting will be followed by others as long."""
+        """Lengthen the interval if a step delayed this thread, since later steps will too."""
         if self.interval < (needed := min(2 * delay, _LONGEST_INTERVAL)):
             self.interval = min(2 * needed, _LONGEST_INTERVAL)
             _log.warning(

@@ -86,7 +86,7 @@ class Node:
         self._shutdown.sleep(poll_pause(now - self._last_reply, now - started))
 
     def _serve(self, transfer: Transfer) -> None:
-        """Whatever goes wrong with a request costs that request alone, and the server is told."""
+        """Answer a request. If that fails, the server gets the error and the node carries on."""
         header, started = transfer.header, time.monotonic()
         label = f"Run {header.metadata.run_id}, {header.metadata.message_type!r:.40}"
         try:

@@ -1,4 +1,4 @@
-"""A node's place on its SuperLink: joining, staying online and leaving."""
+"""Joining a SuperLink, staying online and leaving."""
 
 import logging
 from http import HTTPStatus
@@ -7,7 +7,7 @@ from pathlib import Path
 from fedet.node.connection import CallError, Connection, UnreachableError
 from fedet.node.heartbeat import Heartbeat
 from fedet.node.pacing import Shutdown, retry_pause
-from fedet.node.place import Place
+from fedet.node.saved_id import SavedId
 from fedet.wire import flower
 
 _log = logging.getLogger("flwr")
@@ -19,7 +19,7 @@ class Membership:
     """Keeps one node online.
 
     Args:
-        folder: Where a node with a key of its own notes that it is online.
+        folder: Where a node with a key of its own saves its id while it is online.
 
     Attributes:
         id: The node's id, or 0 while it has not joined.
@@ -27,24 +27,24 @@ class Membership:
 
     def __init__(self, connection: Connection, shutdown: Shutdown, folder: Path) -> None:
         self._connection, self._shutdown = connection, shutdown
-        self._place = None
+        self._saved_id = None
         if connection.settings.private_key is not None:
-            self._place = Place(folder, connection.settings.address, connection.public_key)
+            self._saved_id = SavedId(folder, connection.settings.address, connection.public_key)
         self._heartbeat = Heartbeat(connection)
         self._has_joined = False
         self.id = 0
 
     def join(self) -> None:
-        """Returns once the node is online. Only a node that has never been gives up."""
+        """Returns once the node is online. A refusal is an error only on the first join."""
         self._heartbeat.keep(0)
         self.id, refusals = 0, 0
         while not self.id:
             try:
                 self.id = self._activate()
             except CallError as error:
-                if not refusals and self._free_old_place(error):
-                    # The node may have lost a request. Were it back at once, the server would
-                    # never see it offline, and would wait for the reply.
+                if not refusals and self._end_old_session(error):
+                    # The node may have lost a request. If it rejoined at once, the server would
+                    # never see it offline, and would keep waiting for the reply.
                     self._shutdown.sleep(_NOTICE_SECONDS)
                     continue
                 if not self._has_joined:
@@ -53,8 +53,8 @@ class Membership:
                     _log.warning("%s Trying until that changes.", self._explain(error))
                 refusals += 1
                 self._shutdown.sleep(retry_pause(refusals))
-        if self._place:
-            self._place.write(self.id)
+        if self._saved_id:
+            self._saved_id.write(self.id)
         self._heartbeat.keep(self.id)
         self._has_joined = True
         _log.info("Joined %s as node %d.", self._connection.settings.address, self.id)
@@ -62,13 +62,13 @@ class Membership:
     def leave(self) -> None:
         self._heartbeat.keep(0)  # A beat that came after leaving would undo it.
         node, self.id = self.id, 0
-        if node and self._deactivate(node) and not self._place:
+        if node and self._deactivate(node) and not self._saved_id:
             request = flower.fleet_pb2.UnregisterNodeFleetRequest(node_id=node)
             self._connection.try_once("UnregisterNode", request)
 
     def _activate(self) -> int:
         call, key = self._connection.call, self._connection.public_key
-        if not self._place:
+        if not self._saved_id:
             try:
                 call("RegisterNode", flower.fleet_pb2.RegisterNodeFleetRequest(public_key=key))
             except CallError as error:
@@ -82,15 +82,15 @@ class Membership:
     def _deactivate(self, node: int) -> bool:
         request = flower.fleet_pb2.DeactivateNodeRequest(node_id=node)
         done = self._connection.try_once("DeactivateNode", request)
-        if done and self._place:
-            self._place.write(0)
+        if done and self._saved_id:
+            self._saved_id.write(0)
         return done
 
-    def _free_old_place(self, error: CallError) -> bool:
+    def _end_old_session(self, error: CallError) -> bool:
         """Take this node offline, if it is refused because it was killed while online."""
         if error.code != flower.api_errors.ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
             return False
-        node = self._place.read() if self._place else 0
+        node = self._saved_id.read() if self._saved_id else 0
         return bool(node) and self._deactivate(node)
 
     def _explain(self, error: CallError) -> str:

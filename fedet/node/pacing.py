@@ -11,7 +11,7 @@ _FIRST_RETRY, _LONGEST_RETRY = 0.5, 20.0
 _SHORTEST_POLL, _LONGEST_POLL = 0.05, 3.0
 _GRACE_SECONDS = 10
 
-_random = random.SystemRandom()  # An app that seeds `random` must not put a fleet in step.
+_random = random.SystemRandom()  # If an app seeded this, all nodes would call at once.
 
 
 def jittered(seconds: float) -> float:
@@ -33,7 +33,7 @@ def poll_pause(quiet_for: float, last_poll: float) -> float:
 
 
 class Stopped(KeyboardInterrupt):
-    """The node was told to stop. No app takes this for an error of its own."""
+    """The node was told to stop. An app's `except Exception` does not catch this."""
 
 
 class Shutdown:
@@ -69,7 +69,7 @@ class Shutdown:
     def _on_signal(self, *_: object) -> None:
         if not self.requested:
             self.requested = True
-            # A call over a dead network would hold the process. Its files are all written whole.
+            # A call over a dead network could hang. Exiting is safe, since writes are atomic.
             signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
             signal.alarm(_GRACE_SECONDS)
         if self._interruptible:

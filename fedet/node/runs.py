@@ -30,7 +30,7 @@ class Runs:
         return self._contexts[run_id]
 
     def release_ended(self, node: int) -> None:
-        """Drop the programs of runs that are over. The rest of their state waits for a next run."""
+        """Drop the programs of ended runs. Their other state stays for the series' next run."""
         for run_id in self._contexts.keys() - self._ended:
             try:
                 self._run(run_id, node)

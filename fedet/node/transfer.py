@@ -1,4 +1,4 @@
-"""Requests down and replies up. Flower sends a message as a tree of objects, one call each."""
+"""Downloading requests and uploading replies. Flower sends each object of a message in one call."""
 
 import time
 from typing import Any
@@ -24,7 +24,7 @@ class Transfer:
     def __init__(self, connection: Connection, header: Message, tree: Any) -> None:
         self._connection, self.header, self._tree = connection, header, tree
         self._node = flower.node_pb2.Node(node_id=header.metadata.dst_node_id)
-        # Counted from now, since the clocks may differ. The SuperLink has the exact one.
+        # Counted from now, since the clocks may differ. The SuperLink enforces the true deadline.
         self._deadline = time.monotonic() + header.metadata.ttl
 
     @classmethod

@@ -47,10 +47,10 @@ def central_dp(
         clients: The size of the population.
         clipping_norm: The largest L2 norm that one update may have.
         noise_multiplier: The noise on the sum of updates, in units of `clipping_norm`.
-        target_epsilon: In its place, the ε that `rounds` rounds may spend. No run spends more.
+        target_epsilon: Instead of that, the ε that `rounds` rounds may spend. No run spends more.
         rounds: The number of rounds that share `target_epsilon`.
         sample_rate: Each client's chance to be in a round. The draw is secret, which lowers ε.
-        clients_per_round: In its place, a sample of fixed size, which raises ε. With neither,
+        clients_per_round: Instead of that, a sample of fixed size, which raises ε. With neither,
             each round has all the clients.
         delta: The δ at which ε is reported.
         max_epsilon: The run ends before the round that would spend more than this.
@@ -135,7 +135,7 @@ def _sampling(strategy: Any, size: float) -> stock.FedAvg:
 
 
 class CentralDP(stock.Strategy):
-    """The settings that Flower's DP wrappers lack, under their names. `server_app` applies them."""
+    """Like Flower's DP wrappers, with more settings. `server_app` does the clipping and noise."""
 
     def __init__(
         self,

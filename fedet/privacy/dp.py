@@ -45,11 +45,9 @@ class LocalDP:
 
     def apply(self, before: Tensors, after: Tensors) -> Tensors:
         """`after`, with its difference from `before` clipped and noised."""
-        # Rounded to float32 before the noise, a large value could move by more than the norm.
-        secret, (clipped, _) = (
-            np.random.default_rng(),
-            clip_exactly(before, after, self.clipping_norm),
-        )
+        # Clip in float64: rounding a large value to float32 could move it by more than the norm.
+        clipped, _ = clip_exactly(before, after, self.clipping_norm)
+        secret = np.random.default_rng()
         return {name: as_float(secret.normal(a, self.stddev)) for name, a in clipped.items()}
 
 

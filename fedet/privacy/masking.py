@@ -1,4 +1,4 @@
-"""The client's side of SecAgg+: Flower's mod, between checks that it lacks."""
+"""The client's side of SecAgg+: Flower's mod, with the checks that it lacks."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,11 +34,11 @@ def is_strong(message: Message) -> bool:
 
 
 def answer_masked(message: Message, context: Context, train: Train) -> Message:
-    """Answer one SecAgg+ step. `train` gets the strategy's request, in the step that holds it.
+    """Answer one SecAgg+ step. In the third, `train` is called with the strategy's request.
 
-    It returns the arrays that it started from, its reply, and the arrays that it ended with.
-    The server cannot screen a masked update, so `train` must. One that fails raises, which makes
-    this client a dropout and leaves the sum of the others right.
+    `train` returns the arrays that it started from, its reply, and the arrays that it ended with.
+    The server cannot screen a masked update, so `train` must raise for a bad one. This client then
+    counts as a dropout, and the sum of the others is still right.
     """
     record = message.content.config_records[constants.RECORD_KEY_CONFIGS]
     _check_terms(record)

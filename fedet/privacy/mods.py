@@ -1,6 +1,6 @@
 """Flower's privacy mods, read as settings.
 
-Each stock mod speaks one API. The DP ones also skip 0-dim arrays, and crash on integers and on a
+Each of them works in one API. The DP ones also skip 0-dim arrays, and crash on integers and on a
 zero update. So a client never calls them, and gives the same protection by its own steps.
 """
 
@@ -19,8 +19,8 @@ from fedet.runtime import RecordDP
 from fedet.wire import messages
 from fedet.wire.flower import differential_privacy
 
-Handler = Callable[[Message, Context], Message]
-Mod = Callable[[Message, Context, Handler], Message]
+CallNext = Callable[[Message, Context], Message]
+Mod = Callable[[Message, Context, CallNext], Message]
 
 _MASKING = (legacy.secagg_mod, legacy.secaggplus_mod)
 _NOISING = (legacy.LocalDpMod, current.LocalDpMod)
@@ -94,8 +94,8 @@ def _settings_of(mod: Any) -> LocalDP:
     )
 
 
-def _require_clipping(message: Message, context: Context, call_next: Handler) -> Message:
-    """A client clips whenever it is asked to. Flower's mods also insist on being asked."""
+def _require_clipping(message: Message, context: Context, call_next: CallNext) -> Message:
+    """Refuse to train with no clipping norm, as Flower's mods do. The client itself clips."""
     asked = differential_privacy.KEY_CLIPPING_NORM in messages.read_config(message.content)
     if message.metadata.message_type == MessageType.TRAIN and not asked:
         raise ConfigError(

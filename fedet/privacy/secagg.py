@@ -93,7 +93,7 @@ class SecAgg:
         return float(2 ** (int(self.max_examples) - 1).bit_length())
 
     def _suffice(self, clients: int) -> bool:
-        """The arithmetic of the workflow's setup stage."""
+        """Whether a round of `clients` can work, by the arithmetic of Flower's setup stage."""
         workflow = self._workflow()
         shares, threshold = workflow.num_shares, workflow.reconstruction_threshold
         if isinstance(shares, float):
@@ -175,9 +175,9 @@ def check_step(request: RecordDict, reply: RecordDict) -> None:
 
 
 class MaskedSum:
-    """Adds up updates of `before` under Flower's masks, which its workflow would all keep.
+    """Adds up updates under Flower's masks as they come. Its workflow would keep them all.
 
-    Each reply is left with zeros that they all share, until `release` gives one of them the sum.
+    Each reply's arrays are replaced by shared zeros, and `release` puts the sum in the last reply.
     Integers wrap at a multiple of the modulus, so the order does not matter.
     """
 
@@ -214,7 +214,7 @@ class _Workflow(SecAggPlusWorkflow):
         return super().setup_stage(grid, context, state)
 
     def spare(self, stayed: set[int]) -> int:
-        """How many holders of shares beyond the threshold the worst served client has left."""
+        """The least number, over all clients, by which their share holders exceed the threshold."""
         state = self._round
         holders = (len(state.nid_to_neighbours[node] & stayed) for node in state.sampled_node_ids)
         return int(min(holders) - state.threshold)

@@ -73,7 +73,7 @@ class StrongSum:
         self.terms = {FORM_KEY: FORM, _RANGE_KEY: float(largest), _LEVELS_KEY: levels(clients)}
 
     def add(self, parts: object, count: int, start: Tensors) -> None:
-        """Add a client's masked update of `start`, which a strategy may have made its own."""
+        """Add a client's masked update. `start` is the model that this client was sent."""
         data = parts[0] if isinstance(parts, list) and len(parts) == 1 else None
         if not isinstance(data, bytes) or len(data) != self._words.nbytes:
             raise StateError("The masked update does not have the size of the request.")

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import math
 import os
-import re
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fedet.checks import is_digest
 from fedet.errors import ProgramError
 from fedet.storage import stamp_of
 
@@ -24,7 +24,7 @@ _WORTH_A_NOTE = 2**25
 
 @dataclass(frozen=True)
 class BaseTensor:
-    """A stretch of the base that the methods take as an input."""
+    """A part of the base that the methods take as an input."""
 
     offset: int
     shape: tuple[int, ...]
@@ -40,7 +40,7 @@ class BaseSpec:
     tensors: tuple[BaseTensor, ...]
 
     def __post_init__(self) -> None:
-        if not re.fullmatch("[0-9a-f]{64}", self.digest) or self.size < 1:
+        if not is_digest(self.digest) or self.size < 1:
             raise ValueError("the base has no digest or no size")
 
 
@@ -54,7 +54,7 @@ class Base:
     def of_array(cls, data: np.ndarray, digest: str) -> "Base":
         """The base in a uint8 array, if it has ``digest``."""
         if hashlib.sha256(data.data).hexdigest() != digest:
-            raise ProgramError(_damaged("The program"))
+            raise damaged_base("The program")
         return cls(data, digest)
 
     def tensors(self, spec: BaseSpec) -> list[np.ndarray]:
@@ -102,7 +102,7 @@ class MappedBase(Base):
             self._written = self._last_write()
             tail = os.pread(self._descriptor, 1024, end)
             if self._written[0] < end or tail != (tail[:32] + trailer if trailer else b""):
-                raise ProgramError(_damaged(path))
+                raise damaged_base(path)
             self._verify(end, tail[:32].hex() if trailer else digest)
             data = np.memmap(file, mode="r", offset=offset, shape=(size,))
         except OSError as error:
@@ -110,7 +110,7 @@ class MappedBase(Base):
         super().__init__(data, digest)
 
     def read(self, start: int, count: int) -> bytes:
-        """This goes past the mapping, so that sending a base does not make it resident."""
+        """Read from the file, not the mapping, so that sending a base takes no lasting memory."""
         self.require_unchanged()
         count = max(min(count, self.size - start), 0)
         return os.pread(self._descriptor, count, self._offset + start)
@@ -138,7 +138,7 @@ class MappedBase(Base):
         for start in range(0, length, _PIECE):
             digest.update(os.pread(self._descriptor, min(_PIECE, length - start), start))
         if digest.hexdigest() != expected:
-            raise ProgramError(_damaged(self._path))
+            raise damaged_base(self._path)
         if length > _WORTH_A_NOTE:
             with contextlib.suppress(OSError):  # In a read-only folder, each load hashes.
                 note.write_bytes(text)
@@ -170,8 +170,8 @@ def note_of(path: Path) -> Path:
     return path.with_name(f".{path.name}.verified")
 
 
-def _damaged(name: object) -> str:
-    return (
+def damaged_base(name: object) -> ProgramError:
+    return ProgramError(
         f"{name} is truncated or altered: its frozen weights do not match their digest. Copy or "
         "export it again."
     )

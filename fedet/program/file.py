@@ -14,7 +14,7 @@ import numpy as np
 
 from fedet.errors import ProgramError
 from fedet.program import recipe
-from fedet.program.base import ALIGNMENT, Base, BaseSpec, MappedBase, base_path
+from fedet.program.base import ALIGNMENT, Base, BaseSpec, MappedBase, base_path, damaged_base
 from fedet.program.headers import SEAL, TRAILER, end_of_methods, read_ptd, read_pte
 from fedet.program.manifest import CLIP, GRADIENTS_INDEX, MANIFEST, Manifest
 from fedet.program.methods import Method, read_methods
@@ -150,8 +150,6 @@ class Program:
             )
         return self._manifests[name]
 
-    _manifest = manifest_of
-
     def _pieces(self) -> Iterator[bytes]:
         if self._base is None:
             yield self._pte
@@ -185,15 +183,12 @@ def _size_with(base: int, own: int) -> int:
 def _base_in(file: bytes, spec: BaseSpec, own: int) -> Base:
     sound = hashlib.sha256(memoryview(file)[:-TRAILER]).digest() + SEAL
     if len(file) != _size_with(spec.size, own) or not file.endswith(sound):
-        raise ProgramError(
-            "The program is truncated or altered: its frozen weights do not match their digest. "
-            "Copy or export it again."
-        )
+        raise damaged_base("The program")
     return Base(np.frombuffer(file, np.uint8, spec.size, _start_of_base(own)), spec.digest)
 
 
 def _base_of(path: Path, spec: BaseSpec, own: int) -> Base:
-    """The base in the program's file or, as a device keeps it, in one of its own beside that."""
+    """The base at the end of the program's file or, on a device, in a separate file beside it."""
     if path.stat().st_size == own and (apart := base_path(path.parent, spec.digest)).exists():
         return MappedBase(apart, spec.digest, 0, spec.size, trailer=None)
     return MappedBase(path, spec.digest, _start_of_base(own), spec.size, trailer=SEAL)

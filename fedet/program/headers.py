@@ -1,4 +1,4 @@
-"""Reading .pte and .ptd files, once their first bytes show that they are worth the memory."""
+"""Reading .pte and .ptd files. Their headers are checked before the rest is read into memory."""
 
 import functools
 import os

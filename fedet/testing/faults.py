@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import Context, Message
 
-from fedet.privacy.mods import Handler
+from fedet.privacy.mods import CallNext
 from fedet.wire import messages
 from fedet.wire.arrays import as_float
 
@@ -18,7 +18,7 @@ class FaultMod:
 
     fault: str
 
-    def __call__(self, message: Message, context: Context, call_next: Handler) -> Message:
+    def __call__(self, message: Message, context: Context, call_next: CallNext) -> Message:
         if self.fault == "crash":
             raise RuntimeError("The test made this client crash.")
         if self.fault == "no-data":

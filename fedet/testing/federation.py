@@ -62,7 +62,7 @@ class Federation:
         with quiet_flower():
             self._server = server_app(program, **options)
             self._coordinator = self._server.start(self._grid, self._keep_update)
-        self._coordinator.release()  # A federation has no end, at which it could do that.
+        self._coordinator.release()  # Unlock run_dir now, since a federation is never closed.
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:

@@ -1,7 +1,7 @@
-"""The id under which a node is online, kept in a file for the process that follows a crash.
+"""A node's id, saved while it is online, so that it can rejoin quickly after a crash.
 
-A SuperLink refuses a key that it does not know in the same words as one that is online. Only the
-node can tell them apart, and it needs its id to give up the place that it left behind.
+After a crash the SuperLink still counts the node as online, and refuses its key with the same error
+as an unknown key. The restarted node uses the saved id to take its old self offline.
 """
 
 import fcntl
@@ -15,8 +15,8 @@ from fedet.errors import ConfigError
 _log = logging.getLogger("flwr")
 
 
-class Place:
-    """One key's place on one SuperLink. Only one process at a time can hold it."""
+class SavedId:
+    """The id of one key on one SuperLink. Only one process at a time can hold its file."""
 
     def __init__(self, folder: Path, address: str, public_key: bytes) -> None:
         name = hashlib.sha256(address.encode() + public_key).hexdigest()[:16]
@@ -34,7 +34,7 @@ class Place:
             self._warn(error)
 
     def read(self) -> int:
-        """The id of a node that did not leave, or 0."""
+        """The id of a node that crashed while online, or 0."""
         if self._descriptor is None:
             return 0
         return int.from_bytes(os.pread(self._descriptor, 8, 0), "little")
