@@ -185,6 +185,7 @@ class ExecuTorchClient(NumPyClient):
         """The algorithm, the trainer with the request's model in it, and the device's log entry."""
         self._node = find_node(self._context) or self._node  # One client may serve many messages.
         program, schema, device = self._program, self._schema, self._device
+        config = self._node.with_run_config(config, program.manifest, stage)
         settings = RoundConfig.parse(config)
         programs.require_same(program.digest, config)
         half = ClientHalf(self._algorithm, config, self._node, self._state)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -9,12 +10,13 @@ from dataclasses import dataclass, field
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedet.aliases import Config, Tensors
+from fedet.aliases import Config, Stage, Tensors
 from fedet.client.protection import Protection
 from fedet.client.store import ContextStore, Store
 from fedet.device import Device
-from fedet.errors import ConfigError
-from fedet.wire import algorithm, delivery, messages
+from fedet.errors import ConfigError, FedetWarning
+from fedet.program import Manifest
+from fedet.wire import algorithm, delivery, messages, run_config
 from fedet.wire.config import canonical
 
 # The node config belongs to whoever starts the SuperNode. No server can set it.
@@ -59,6 +61,15 @@ class NodeContext:
             store=ContextStore(context),
             device=named_device(context.node_config),
         )
+
+    def with_run_config(self, config: Config, manifest: Manifest, stage: Stage) -> Config:
+        """A request's config, with the training keys of Flower's run config beneath its own."""
+        if self.context is None or not self.context.run_config:
+            return config
+        config, ignored = run_config.beneath(config, self.context.run_config, manifest)
+        for text in ignored if stage == "train" else ():
+            warnings.warn(text, FedetWarning, stacklevel=2)
+        return config
 
     def device_or(self, own: Device | None) -> Device | None:
         """The node's folder wins over the app's, since its limits are the owner's."""

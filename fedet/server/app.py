@@ -25,6 +25,7 @@ from fedet.server.history import RoundRecord, showing_model
 from fedet.server.plan import ConfigLike, OnRound, Plan
 from fedet.server.results import RunResult
 from fedet.server.run import OnUpdate, Run
+from fedet.server.run_config import with_run_config
 from fedet.server.superlink import SuperLinkFleet
 from fedet.server.warnings import about_plan
 from fedet.wire.schema import schema_of
@@ -67,7 +68,7 @@ def server_app(
         algorithm: What the clients do in a round and the server does with their means, such as
             `fedet.algorithms.Scaffold()`. None is plain local training.
         config: The round config, or a function from the round's number to it. The strategy's
-            own keys win.
+            own keys win. The training keys of Flower's run config fill in the rest.
         initial: The weights to start from, in place of the program's. A whole
             `model.state_dict()` travels whole, as ordinary PyTorch clients need. Clients start
             their personal tensors from it too.
@@ -140,11 +141,10 @@ class FedetServerApp(ServerApp):
 
     def start(self, grid: Grid, on_update: OnUpdate | None = None) -> Coordinator:
         """The run on `grid`, for a caller that takes it a round at a time."""
-        fleet = grid if isinstance(grid, Fleet) else SuperLinkFleet(grid)
-        return Coordinator(Run(self.plan, fleet, on_update))
+        return _start(self.plan, grid, on_update)
 
     def _run(self, grid: Grid, context: Context) -> None:
-        self.finish(self.start(grid))
+        self.finish(_start(with_run_config(self.plan, context.run_config), grid))
 
     def finish(self, coordinator: Coordinator) -> None:
         """Take a run from `start` through its remaining rounds."""
@@ -172,3 +172,8 @@ class FedetServerApp(ServerApp):
             answer = None if self.plan.on_round is None else self.plan.on_round(record)
         # Only True does, since a tracker's `log` may return anything.
         return answer is True or answer is np.True_
+
+
+def _start(plan: Plan, grid: Grid, on_update: OnUpdate | None = None) -> Coordinator:
+    fleet = grid if isinstance(grid, Fleet) else SuperLinkFleet(grid)
+    return Coordinator(Run(plan, fleet, on_update))

@@ -27,21 +27,21 @@ WEIGHT_KEY = "fedet-weight"
 _ALIASES = {"epochs": "local-epochs", "num-epochs": "local-epochs", "learning-rate": "lr"}
 # What other libraries call our keys. Someone's own algorithm may use these for its own ends.
 _HINTS = {
-    "'accumulate'": "gradient-accumulation-steps accumulate-grad-batches accumulation-steps",
-    "'batch-size'": "batch bs train-batch-size per-device-train-batch-size local-batch-size",
-    "'beta1' and 'beta2'": "beta betas adam-beta1 adam-beta2 beta-1 beta-2 b1 b2",
-    "'clip-norm'": "clip max-grad-norm max-norm grad-clip gradient-clip-val clip-grad-norm",
-    "'eps'": "epsilon adam-epsilon adam-eps",
-    "'local-epochs'": "num-train-epochs n-epochs max-epochs num-local-epochs",
-    "'local-steps'": "steps num-steps local-iterations num-local-steps",
-    "'lr'": "eta local-lr client-lr",
-    "'lr-schedule'": "schedule scheduler lr-scheduler-type",
-    "'optimizer'": "optim opt",
-    "'proximal-mu'": "mu",
-    "'warmup-steps'": "warmup warmup-ratio num-warmup-steps",
-    "'weight-decay'": "wd l2",
+    "accumulate": "gradient-accumulation-steps accumulate-grad-batches accumulation-steps",
+    "batch-size": "batch bs train-batch-size per-device-train-batch-size local-batch-size",
+    "beta1 beta2": "beta betas adam-beta1 adam-beta2 beta-1 beta-2 b1 b2",
+    "clip-norm": "clip max-grad-norm max-norm grad-clip gradient-clip-val clip-grad-norm",
+    "eps": "epsilon adam-epsilon adam-eps",
+    "local-epochs": "num-train-epochs n-epochs max-epochs num-local-epochs",
+    "local-steps": "steps num-steps local-iterations num-local-steps",
+    "lr": "eta local-lr client-lr",
+    "lr-schedule": "schedule scheduler lr-scheduler-type",
+    "optimizer": "optim opt",
+    "proximal-mu": "mu",
+    "warmup-steps": "warmup warmup-ratio num-warmup-steps",
+    "weight-decay": "wd l2",
 }
-_MEANT = {key: ours for ours, keys in _HINTS.items() for key in keys.split()}
+_MEANT = {key: ours.split() for ours, keys in _HINTS.items() for key in keys.split()}
 # What Flower's own strategies, wrappers, workflows and mods send or read.
 _FLOWER_KEYS = {
     "clipping-norm",
@@ -51,7 +51,7 @@ _FLOWER_KEYS = {
     "dpfedavg-noise-stddev",
 }
 # A Flower app's run config has these, and many apps send all of it.
-_RUN_KEYS = {"num-server-rounds", "server-rounds"}
+ROUNDS_IN_RUN_CONFIG = {"num-server-rounds", "server-rounds"}
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -185,8 +185,9 @@ class RoundConfig:
             name = canonical(key)
             if meant := _near_miss(name):
                 reasons[key] = f". Did you mean {meant!r}?"
-            elif not read_elsewhere and name not in _RUN_KEYS:
-                hint = f" Did you mean {_MEANT[name]}?" if name in _MEANT else ""
+            elif not read_elsewhere and name not in ROUNDS_IN_RUN_CONFIG:
+                ours = " and ".join(map(repr, _MEANT.get(name, ())))
+                hint = f" Did you mean {ours}?" if ours else ""
                 reasons[key] = f", because nothing reads it.{hint}"
         return {key: f"The config key {key!r} is ignored{why}" for key, why in reasons.items()}
 
@@ -213,6 +214,8 @@ _KEYS = {f.name.replace("_", "-"): f for f in dataclasses.fields(RoundConfig) if
 _KEYWORDS = {field.name for field in dataclasses.fields(FitOptions)}
 NEWER_KEYS = frozenset(key for key, field in _KEYS.items() if field.metadata["newer"])
 """The keys that a client of fedet's first release ignores without a word."""
+TRAINING_KEYS = {key: field.default for key, field in _KEYS.items() if key != "server-round"}
+"""The keys that a user sets, with their defaults. Each comes after those that it depends on."""
 _WANTED = {
     _real: "a finite number",
     _whole: "a whole number",
@@ -225,6 +228,14 @@ def canonical(key: str) -> str:
     """The one spelling of a config key."""
     name = str(key).strip().lower().replace("_", "-")
     return _ALIASES.get(name, name)
+
+
+def resembled(key: str) -> list[str]:
+    """The training keys that `key` may stand for: as a typo, or as another library's word."""
+    if (name := canonical(key)) in _FLOWER_KEYS:
+        return []
+    meant = _MEANT.get(name) or (canonical(_near_miss(name) or name),)
+    return [each for each in meant if each in TRAINING_KEYS]
 
 
 def sendable(config: Config) -> dict[str, Any]:
@@ -266,7 +277,7 @@ def _require_mapping(config: object) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _near_miss(name: str) -> str | None:
-    if name in _MEANT or name in _RUN_KEYS or name == "server-learning-rate":
+    if name in _MEANT or name in ROUNDS_IN_RUN_CONFIG or name == "server-learning-rate":
         return None
     close = difflib.get_close_matches(name, [*_KEYS, *_ALIASES], n=1, cutoff=0.8)
     return close[0] if close else None

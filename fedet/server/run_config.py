@@ -1,0 +1,49 @@
+"""Flower's run config in a run's plan.
+
+A current client reads the run config by itself. The server does too, so that the keys also reach
+older devices, outrank its defaults, stand in the history, and are warned of where the run began.
+"""
+
+import functools
+import logging
+import warnings
+from dataclasses import replace
+
+from fedet.aliases import Config
+from fedet.errors import FedetWarning
+from fedet.server.plan import Plan
+from fedet.wire.config import ROUNDS_IN_RUN_CONFIG, canonical, merged, sendable
+from fedet.wire.run_config import beneath
+
+_log = logging.getLogger("flwr")
+
+
+def with_run_config(plan: Plan, run_config: Config) -> Plan:
+    """`plan`, with the training keys of `run_config` beneath those of its own config."""
+    if not run_config:
+        return plan
+    own, manifest = plan.config, plan.program.manifest
+
+    @functools.cache
+    def once(text: str) -> None:
+        warnings.warn(text, FedetWarning, stacklevel=2)
+
+    @functools.cache
+    def config(number: int) -> Config:
+        given = sendable((own(number) if callable(own) else own) or {})
+        if plan.seed and "seed" in map(canonical, run_config):  # A seed of 0 is only the default.
+            given = merged({"seed": plan.seed}, given)
+        whole, ignored = beneath(given, run_config, manifest, is_fixed=not callable(own))
+        for text in ignored:
+            once(text)
+        if number == 1 and (added := {k: v for k, v in whole.items() if k not in given}):
+            _log.info("From the run config: %s", added)
+        return whole
+
+    for key, value in run_config.items():
+        if canonical(key) in ROUNDS_IN_RUN_CONFIG and str(value) != str(plan.rounds):
+            once(
+                f"The run config's {key}={value!r:.80} is ignored, because server_app has "
+                f"rounds={plan.rounds}. Pass it as rounds=."
+            )
+    return replace(plan, config=config if callable(own) else config(1))
