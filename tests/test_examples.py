@@ -8,6 +8,7 @@ EXAMPLES = ROOT / "examples"
 RUN_BY = {
     "cpp": "tests/compiler/test_other_hosts.py",
     "fleet": "tests/deployment/test_fleet.py",
+    "hospital_sites.py": "tests/data/test_encoding.py",
     "minilm_lora.py": "tests/compiler/test_pretrained.py",
     "moon.py": "tests/simulation/test_scripts.py",
     "private_rounds.py": "tests/simulation/test_scripts.py",

@@ -42,6 +42,8 @@ def as_array(name: str, value: Any) -> np.ndarray:
             value = value.detach().cpu()
             if str(value.dtype) == "torch.bfloat16":
                 value = value.float()
+        if hasattr(value, "toarray"):  # A SciPy sparse matrix.
+            value = value.toarray()
         if isinstance(value, np.ma.MaskedArray) and value.mask.any():
             raise ValueError("it has masked entries")
         array = np.asarray(value)

@@ -24,9 +24,7 @@ def find_columns(wanted: Sequence[Any], columns: Sequence[Any]) -> dict[Any, Any
     """The one column that each of `wanted` means."""
     found = _matches(wanted, columns)
     if missing := [name for name in wanted if name not in found]:
-        raise DataError(
-            f"There is no column {_listed(missing)}; the columns are {_listed(columns)}."
-        )
+        raise DataError(f"There is no column {listed(missing)}; the columns are {listed(columns)}.")
     counts = Counter(columns)
     _refuse_repeats([name for name in found.values() if counts[name] > 1])
     return found
@@ -41,7 +39,7 @@ def permutations(groups: Groups, names: Sequence[str]) -> dict[str, np.ndarray]:
         "lacks": [name for name in names if name not in found],
         "has the extra": [name for name in columns if name not in rank],
     }
-    if told := [f"{verb} column(s) {_listed(which)}" for verb, which in faults.items() if which]:
+    if told := [f"{verb} column(s) {listed(which)}" for verb, which in faults.items() if which]:
         raise DataError(
             f"The table {', and '.join(told)}. Columns are matched by name, so every table needs "
             "the same ones. Rename them, or choose them with fedet.data.table(data, x=[...])."
@@ -54,7 +52,7 @@ def permutations(groups: Groups, names: Sequence[str]) -> dict[str, np.ndarray]:
     if [index for run in runs for index in run] != list(range(len(names))):
         raise DataError(
             f"The table's inputs are made of the columns {dict(groups)!s:.300}, which does not fit "
-            f"the order {_listed(names)}. Give every table the same x=."
+            f"the order {listed(names)}. Give every table the same x=."
         )
     return {key: np.argsort(each) for key, each in ranks.items() if each != sorted(each)}
 
@@ -76,12 +74,12 @@ def _matches(wanted: Sequence[Any], columns: Sequence[Any]) -> dict[Any, Any]:
 def _refuse_repeats(repeated: Sequence[Any]) -> None:
     if repeated:
         raise DataError(
-            f"More than one column is called {_listed(repeated)}, so they cannot be matched by "
+            f"More than one column is called {listed(repeated)}, so they cannot be matched by "
             "name. Rename or drop one."
         )
 
 
-def _listed(names: Iterable[Any]) -> str:
+def listed(names: Iterable[Any]) -> str:
     shown = [f"{name!r:.80}" for name in dict.fromkeys(names)]
     more = f" and {len(shown) - _MOST_LISTED} more" if len(shown) > _MOST_LISTED else ""
     return ", ".join(shown[:_MOST_LISTED]) + more

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedet.data.arrays import PAD_ADVICE, as_rows, map_leaves
+from fedet.data.cells import Labels, is_missing, missing, row_name
 from fedet.errors import DataError
 
 
@@ -45,6 +46,21 @@ def stored_column(data: Any, name: Any) -> np.ndarray:
     return np.asarray(rows[name])
 
 
+def series(data: Any, name: Any) -> Any:
+    """One whole column as pandas has it, under the labels of its rows."""
+    import pandas
+
+    return data[name] if _has(data, "iloc") else pandas.Series(stored_column(data, name))
+
+
+def row_labels(data: Any) -> Labels:
+    """A frame's index, unless that is just the rows' positions."""
+    if not _has(data, "iloc"):
+        return None
+    is_counted = _has(data.index, "step") and (data.index.start, data.index.step) == (0, 1)
+    return None if is_counted else np.asarray(data.index)
+
+
 def read(data: Any, names: Any) -> np.ndarray:
     """A column of a table in memory, or a list of them side by side. A view, where that can be."""
     if isinstance(names, list) and len(set(names)) == len(names) > 0:
@@ -55,7 +71,7 @@ def read(data: Any, names: Any) -> np.ndarray:
             from numpy.lib import recfunctions  # It loads all of numpy.ma.
 
             return recfunctions.structured_to_unstructured(data[names])
-    return _side_by_side(data, names)
+    return _side_by_side(data, names, row_labels(data))
 
 
 def read_all(data: Any) -> np.ndarray:
@@ -92,7 +108,7 @@ class BatchReader:
             batch |= {name: rows[name] for name in names}
 
         def array(_: str, names: Any) -> np.ndarray:
-            values = _side_by_side(batch, names)
+            values = _side_by_side(batch, names, indices)
             if self._is_custom or values.dtype.kind != "f":
                 return values
             with np.errstate(over="ignore"):  # As the library's own formats give floats.
@@ -101,10 +117,10 @@ class BatchReader:
         return map_leaves(array, wanted, "")
 
 
-def _side_by_side(batch: Any, names: Any) -> np.ndarray:
+def _side_by_side(batch: Any, names: Any, rows: Labels) -> np.ndarray:
     if not isinstance(names, list):
-        return _numbers(names, batch[names])
-    arrays = [_numbers(name, batch[name]) for name in names]
+        return _numbers(names, batch[names], rows)
+    arrays = [_numbers(name, batch[name], rows) for name in names]
     if deep := [name for name, array in zip(names, arrays, strict=True) if _is_deep(array)]:
         raise DataError(
             f"The column {deep[0]!r} holds arrays, so it cannot stand beside {len(names) - 1} "
@@ -119,15 +135,41 @@ def _is_deep(array: np.ndarray) -> bool:
     return array.ndim != 1 or array.dtype == object
 
 
-def _numbers(name: Any, values: Any) -> np.ndarray:
-    column = f"The column {name!r}"
-    if _has(values, "null_count", "type"):
-        values = _from_arrow(column, values)
-    elif _has(values, "to_numpy"):
+def _numbers(name: Any, values: Any, rows: Labels) -> np.ndarray:
+    column, is_arrow = f"The column {name!r}", _has(values, "null_count", "type")
+    if not is_arrow and _has(values, "to_numpy"):
         values = values.to_numpy()
-    if isinstance(values, np.ndarray) and values.dtype == object:
-        values = values.tolist()  # Each cell may hold an array.
-    return as_rows(column, values)
+    try:
+        array = _from_arrow(column, values) if is_arrow else values
+        if isinstance(array, np.ndarray) and array.dtype == object:
+            array = array.tolist()  # Each cell may hold an array.
+        return as_rows(column, array)
+    except DataError:
+        _refuse_cells(name, values.to_pylist() if is_arrow else list(values), rows)
+        raise
+
+
+def _refuse_cells(name: Any, cells: list[Any], rows: Labels) -> None:
+    """Point to the cell that keeps a column from being numbers, if one does."""
+    words = (i for i, cell in enumerate(cells) if isinstance(cell, str) and _is_word(cell))
+    if (position := next(words, None)) is not None:
+        raise DataError(
+            f"The column {name!r} has dtype text: {row_name(rows, position)} holds "
+            f"{str(cells[position])!r:.80}. Give fedet.data.table a fitted scikit-learn "
+            "transformer itself as transform= for an input, or classes=[...] for a target."
+        ) from None
+    for position, cell in enumerate(cells):
+        if any(map(is_missing, cell if isinstance(cell, list) else [cell])):
+            raise missing(name, row_name(rows, position)) from None
+
+
+def _is_word(text: str) -> bool:
+    """One stray word makes pandas read a whole column of numbers as text."""
+    try:
+        float(text)
+    except ValueError:
+        return not is_missing(text)
+    return False
 
 
 def _from_arrow(column: str, values: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The rows of a table as examples, and the partitions of a `flwr-datasets` partitioner."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 from fedet.data import frames
 from fedet.data.arrays import leaves, map_leaves
 from fedet.data.base import ArraySource, Source, Wrapper
+from fedet.data.cells import Located, class_numbers, is_missing, missing, plain, row_name
 from fedet.data.columns import Groups, find_columns, folded
+from fedet.data.encoding import NEVER_FITS, Encoded, Encoder, is_transformer
 from fedet.errors import DataError
 
 Transform = Callable[[Any], Any]
@@ -17,7 +19,14 @@ Transform = Callable[[Any], Any]
 _LABEL_NAMES = ("label", "labels", "target", "y")
 
 
-def table(data: Any, *, x: Any = None, y: Any = None, transform: Transform | None = None) -> Source:
+def table(
+    data: Any,
+    *,
+    x: Any = None,
+    y: Any = None,
+    transform: Any = None,
+    classes: Sequence[Any] | None = None,
+) -> Source:
     """The rows of a table as examples.
 
     A table is a pandas frame, a Hugging Face data set, an Arrow table or a NumPy structured array.
@@ -27,16 +36,28 @@ def table(data: Any, *, x: Any = None, y: Any = None, transform: Transform | Non
         data: The table.
         x: The input. A name is that column, and a list of names is those columns side by side.
             For a model with several inputs, give a tuple or a dict of either. The default is
-            every column but the target.
-        y: The target, named in the same way. The default is the column called `label`,
-            `labels`, `target` or `y`.
-        transform: Turns each batch of inputs into what the model takes.
+            the columns that a transformer reads, or else every column but the target.
+        y: The target, named in the same way, or `()` for none. The default is the column called
+            `label`, `labels`, `target` or `y`.
+        transform: A fitted scikit-learn transformer, which encodes the whole table now, or a
+            tuple or a dict of them for several inputs. Or a function, which turns each batch of
+            inputs into what the model takes.
+        classes: The values that the target may have. Each becomes its position in this list.
+
+    Raises:
+        DataError: The transformer is not fitted, or it or `classes` cannot take a cell. The
+            message names the column and the row.
     """
-    return _Table(data, x=x, y=y, transform=transform)
+    return _Table(data, x=x, y=y, transform=transform, classes=classes)
 
 
 def from_partitioner(
-    partitioner: Any, *, x: Any = None, y: Any = None, transform: Transform | None = None
+    partitioner: Any,
+    *,
+    x: Any = None,
+    y: Any = None,
+    transform: Any = None,
+    classes: Sequence[Any] | None = None,
 ) -> Sequence[Source]:
     """The partitions of a `flwr-datasets` partitioner, each loaded when it is indexed.
 
@@ -51,7 +72,8 @@ def from_partitioner(
         raise DataError(
             f"This {type(partitioner).__name__} has no data. Set partitioner.dataset first."
         )
-    partitions = _Partitions(partitioner, functools.partial(table, x=x, y=y, transform=transform))
+    read = functools.partial(table, x=x, y=y, transform=transform, classes=classes)
+    partitions = _Partitions(partitioner, read)
     # A partitioner draws its split at the first load, and all workers must get the same draw.
     try:
         partitions[0]
@@ -66,14 +88,19 @@ def is_partitioner(value: Any) -> bool:
 
 def from_pair(x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> Source:
     """Arrays as examples. A table among them is its columns side by side, and keeps their names."""
+    if isinstance(x, Source) and y is None:
+        return _Inputs(x)
 
     def values(_: str, leaf: Any) -> Any:
         return frames.read_all(leaf) if frames.is_in_memory(leaf) else leaf
 
     tables = {name: leaf for name, leaf in leaves(x, "x").items() if frames.is_in_memory(leaf)}
     groups = {name: tuple(map(str, frames.names_of(leaf))) for name, leaf in tables.items()}
-    x, y = map_leaves(values, (x, y), "")
-    return ArraySource(x, y, is_whole, groups)
+    source = ArraySource(map_leaves(values, x, "x"), map_leaves(values, y, "y"), is_whole, groups)
+    if not tables:
+        return source
+    names = map_leaves(lambda name, _: list(groups[name]) if name in groups else None, x, "x")
+    return Located(source, source, (names, None), frames.row_labels(next(iter(tables.values()))))
 
 
 def split_off(data: Any, name: Any) -> tuple[np.ndarray, Source]:
@@ -85,7 +112,12 @@ def split_off(data: Any, name: Any) -> tuple[np.ndarray, Source]:
             "fedet.data.table returns. Pass the values themselves, one for each example."
         )
     stored = find_columns([name], frames.stored_names(data))[name]
-    return frames.stored_column(data, stored), _examples(data, **options, ignore=[stored])
+    values = frames.stored_column(data, stored)
+    for position, value in enumerate(values.tolist() if values.dtype.kind in "fO" else ()):
+        if not isinstance(value, str | bytes) and is_missing(value):
+            row = row_name(frames.row_labels(data), position)
+            raise missing(stored, row, "Drop or fill such rows.")
+    return values, _examples(data, **options, ignore=[stored])
 
 
 def without(data: Any, name: Any) -> Any:
@@ -103,7 +135,8 @@ def _examples(
     *,
     x: Any = None,
     y: Any = None,
-    transform: Transform | None = None,
+    transform: Any = None,
+    classes: Sequence[Any] | None = None,
     ignore: Collection[Any] = (),
 ) -> Source:
     if not frames.is_table(data):
@@ -111,24 +144,87 @@ def _examples(
             "table takes a pandas DataFrame, one split of a Hugging Face data set, an Arrow table "
             f"or a structured array, not a {type(data).__name__}."
         )
-    if transform is not None and not callable(transform):
-        raise DataError(f"transform is {transform!r:.80}, but must be a function of a batch.")
-    columns = frames.names_of(data)
-    x, y = _resolved((x, _default_target(columns) if y is None else y), columns)
-    if x is None:
-        taken = {*_names(y), *ignore}
-        others = [name for name in columns if name not in taken]
-        x = _resolved(others[0] if len(others) == 1 else others, columns)
-    if not _names(x):
-        raise DataError(f"The table has no column for the input; its columns are {columns}.")
-    groups = {name: tuple(map(str, _names(leaf))) for name, leaf in leaves(x, "x").items()}
+    columns, rows = frames.names_of(data), frames.row_labels(data)
+    y = _resolved(_default_target(columns) if y is None else y, columns)
+    numbers = None if classes is None else _class_numbers(data, y, classes)
+    read_y = y if numbers is None else None
     source: Source
-    if frames.is_in_memory(data):
-        x, y = map_leaves(lambda _, names: frames.read(data, names), (x, y), "")
-        source = ArraySource(x, y, lambda *_: False, groups)
+    if _are_transformers(transform):
+        source = cells = _encoded(data, x, read_y, transform, targets=_names(y))
+        x = None
     else:
-        source = _HuggingFace(data, x, y, groups)
-    return source if transform is None else _Transformed(source, transform)
+        if x is None:
+            taken = {*_names(y), *ignore}
+            others = [name for name in columns if name not in taken]
+            x = others[0] if len(others) == 1 else others
+        if not _names(x := _resolved(x, columns)):
+            raise DataError(f"The table has no column for the input; its columns are {columns}.")
+        cells = _read(data, x, read_y)
+        source = cells if transform is None else _Transformed(cells, transform)
+    source = Located(source, cells, (x, read_y), rows)
+    return source if numbers is None else _WithTargets(source, numbers)
+
+
+def _read(data: Any, x: Any, y: Any) -> Source:
+    groups = {name: tuple(map(str, _names(leaf))) for name, leaf in leaves(x, "x").items()}
+    if not frames.is_in_memory(data):
+        return _HuggingFace(data, x, y, groups)
+    x, y = map_leaves(lambda _, names: frames.read(data, names), (x, y), "")
+    return ArraySource(x, y, lambda *_: False, groups)
+
+
+def _are_transformers(transform: Any) -> bool:
+    """Whether `transform` is transformers, and not None or a function."""
+    if getattr(transform, "__name__", None) == "fit_transform":
+        raise DataError(f"transform would fit the transformer to each batch, but {NEVER_FITS}")
+    if (parts := leaves(transform, "").values()) and all(map(is_transformer, parts)):
+        return True
+    if transform is None or callable(transform):
+        return False
+    raise DataError(
+        f"transform is {transform!r:.80}, but must be a function of a batch, or a fitted "
+        "scikit-learn transformer."
+    )
+
+
+def _encoded(data: Any, x: Any, y: Any, transform: Any, targets: list[Any]) -> Source:
+    columns, groups = frames.stored_names(data), {}
+    given = {name: _names(leaf) for name, leaf in leaves(_resolved(x, columns), "x").items()}
+    if given and given.keys() != leaves(transform, "x").keys():
+        raise DataError(f"x names the inputs {list(given)}, so transform needs one for each.")
+
+    def encode(name: str, transformer: Any) -> Any:
+        encoder = Encoder(transformer, given.get(name))
+        own = find_columns(encoder.reads, given.get(name, columns))
+        if leaked := [column for column in own.values() if column in targets and not given]:
+            raise DataError(
+                f"The transformer reads the target {leaked[0]!r}, so the model would be given its "
+                "own answer. Fit it without that column."
+            )
+        rows, groups[name] = encoder.encode({k: frames.series(data, v) for k, v in own.items()})
+        return rows
+
+    inputs = map_leaves(encode, transform, "x")
+    if frames.is_in_memory(data):
+        y = map_leaves(lambda _, names: frames.read(data, names), y, "y")
+    elif _names(y):
+        y = frames.BatchReader(data, _names(y)).read(np.arange(len(data)), y)
+    return Encoded(inputs, y, len(data), groups if all(groups.values()) else {})
+
+
+def _class_numbers(data: Any, y: Any, classes: Any) -> np.ndarray:
+    is_listed = isinstance(classes, list | tuple | range) or getattr(classes, "ndim", None) == 1
+    known = list(map(plain, classes)) if is_listed else []
+    if not known or not all(isinstance(c, Hashable) for c in known) or len({*known}) < len(known):
+        raise DataError(
+            f"classes is {classes!r:.80}, but must list each value of the target once, in an "
+            "order that all clients share, as in ['no', 'yes']."
+        )
+    if len(names := _names(y)) != 1 or isinstance(y, tuple | Mapping):
+        raise DataError(f"classes is for a target of one column, but y is {y!r:.80}.")
+    values = frames.stored_column(data, names[0])
+    numbers = class_numbers(names[0], values, known, frames.row_labels(data))
+    return numbers[:, None] if isinstance(y, list) else numbers
 
 
 class _Table(Wrapper):
@@ -169,6 +265,25 @@ class _Transformed(Wrapper):
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         x, y = self.source.take(indices)
         return self._transform(x), y
+
+
+class _WithTargets(Wrapper):
+    def __init__(self, source: Source, targets: np.ndarray) -> None:
+        super().__init__(source)
+        self._targets = targets
+
+    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        return self.source.take(indices)[0], self._targets[indices]
+
+    def targets(self, indices: np.ndarray) -> Any:
+        return self._targets[indices]
+
+
+class _Inputs(Wrapper):
+    """Examples that stand where only inputs are wanted, as in `Trainer.predict`."""
+
+    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
+        return self.source.take(indices)[0], None
 
 
 class _Partitions(Sequence[Source]):
