@@ -12,6 +12,7 @@ from fedet.cli.doctor import doctor
 from fedet.cli.export import export
 from fedet.cli.inspect import inspect
 from fedet.cli.install import install
+from fedet.cli.new import new
 from fedet.cli.node import node
 from fedet.cli.profile import profile
 from fedet.cli.report import report
@@ -19,7 +20,7 @@ from fedet.cli.report import report
 __all__ = ["main"]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (demo, doctor, export, inspect, install, node, profile, report):
+for command in (demo, doctor, export, inspect, install, new, node, profile, report):
     app.command()(command)
 app.add_typer(device_app, name="device")
 
