@@ -99,7 +99,10 @@ class _ReadOnly(Weights):
 
 def read_only(tensors: Mapping[str, np.ndarray]) -> Weights:
     """Views of `tensors` through which nothing can be written."""
-    return _ReadOnly({name: np.broadcast_to(array, array.shape) for name, array in tensors.items()})
+    views = {name: np.asarray(array).view() for name, array in tensors.items()}
+    for view in views.values():
+        view.setflags(write=False)
+    return _ReadOnly(views)
 
 
 def flatten(values: Mapping[str, Any], where: str) -> Tensors:

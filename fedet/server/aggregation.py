@@ -6,7 +6,7 @@ makes of them is noised, and only then does a server optimiser take its step.
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,10 +17,13 @@ from fedet.aliases import Tensors
 from fedet.privacy.dp import secret_noise
 from fedet.server import privacy
 from fedet.server.flower import stock, strategies
+from fedet.server.flower.parts import MEANS
 from fedet.server.flower.replies import for_strategy
+from fedet.server.folding import GROUP, Fold
 from fedet.server.history import Failure
-from fedet.server.mean import Mean, Spool
-from fedet.server.plausible import implausible
+from fedet.server.mean import GroupedMean, Spool
+from fedet.server.plan import Plan
+from fedet.server.plausible import Plausible
 from fedet.server.reply import Reply, Update
 from fedet.server.rules import NoUpdateError as NoUpdateError
 from fedet.server.rules import rule_for
@@ -45,7 +48,13 @@ class Aggregate:
 
 
 class Aggregator(Protocol):
-    """Takes one round's updates in order of node id."""
+    """Takes one round's updates in order of node id.
+
+    Attributes:
+        fold: Is set if only their mean is needed, so that they may come summed.
+    """
+
+    fold: Fold | None
 
     def add(self, update: Update) -> None: ...
 
@@ -70,25 +79,32 @@ class _Round:
         self._dp = privacy.PrivateRound(plan) if plan.parts.wrapper else None
         self._replies: list[Reply] = []
         self._before = run.model.arrays
-        self._uploads = Mean()
+        self._groups: dict[int, int] = {}
+        self.fold: Fold | None = None
+        if run.fleet.population is not None and _needs_only_the_mean(plan):
+            nodes = (request.metadata.dst_node_id for request in requests)
+            self._groups = {node: position // GROUP for position, node in enumerate(nodes)}
+            if run.on_update is None and not stock.shows_arrays(self._layer):
+                self.fold = Fold(run.screen.for_workers(), plan.timeout)
+        self._uploads = GroupedMean(self._groups)
 
     def add(self, update: Update) -> None:
         after, uploads = _split(self._dp.clip(update) if self._dp else update.after)
         weight = privacy.weight_of(self._plan, update.reply)
         self._before = _split(update.before)[0]
         self._replies.append(update.reply)
-        self._uploads.add(uploads, weight)
+        self._uploads.add(update.with_arrays(update.before, uploads), weight)
         with np.errstate(all="ignore"):
-            self._take(replace(update, before=self._before, after=after), weight)
+            self._take(update.with_arrays(self._before, after), weight)
 
     def add_mean(self, replies: Sequence[Reply], before: Tensors, mean: Tensors) -> None:
         if problem := privacy.beyond_bound(self._plan, replies, before, mean):
             raise NoUpdateError(problem)
-        if change := implausible(self._plan, before, mean):
+        if change := Plausible(self._plan).excess(before, mean):
             raise NoUpdateError(f"the mean update {change}.")
         after, uploads = _split(mean)
         self._before, self._replies = _split(before)[0], list(replies)
-        self._uploads.add(uploads, 1)
+        self._uploads.add(Update(replies[0], before, uploads), 1)
         self._take_mean(after)
 
     def finish(self, failures: Sequence[Failure]) -> Aggregate:
@@ -97,7 +113,7 @@ class _Round:
             raise NoUpdateError(problem)
         before = self._before | (spec.zeros() if spec else {})
         arrays, metrics = self._combined(failures) if self._replies else (before, {})
-        combined = arrays | self._uploads.result(np.float64)
+        combined = arrays | self._uploads.result()
         if dp:
             self._run.warnings.about_clipped_mean(before, combined)
             combined = dp.release(before, combined, self._replies)
@@ -141,16 +157,19 @@ class _ByRule(_Round):
         schema = run.plan.schema
         self._moving = {*schema.shared, *schema.counters} - schema.personal
         self._rule = rule_for(
-            run.plan.parts, schema.weights, functools.partial(run.driver.evaluate, number)
+            run.plan.parts,
+            schema.weights,
+            functools.partial(run.driver.evaluate, number),
+            self._groups,
         )
         self._shown = Spool() if stock.shows_arrays(self._layer) else None
         self._mean: Tensors | None = None
 
     def _take(self, update: Update, weight: float) -> None:
         if self._shown is not None:
-            self._shown.put(update.client, update.after)
+            self._shown.put(update.client, {n: as_float(a) for n, a in update.after.items()})
         after = {name: array for name, array in update.after.items() if name in self._moving}
-        self._rule.add(replace(update, after=after), weight)
+        self._rule.add(update.with_arrays(update.before, after), weight)
 
     def _take_mean(self, mean: Tensors) -> None:
         self._mean = mean
@@ -160,7 +179,7 @@ class _ByRule(_Round):
         if not stock.accepts(self._layer, len(replies), len(self._requests)):
             raise self._no_result()
         arrays, chosen = self._rule.result() if self._mean is None else (self._mean, None)
-        if not self._dp and (change := implausible(plan, self._before, arrays)):
+        if not self._dp and (change := Plausible(plan).excess(self._before, arrays)):
             raise NoUpdateError(f"the result of {type(self._layer).__name__} {change}.")
         shown = {reply.client: self._mean or {} for reply in replies}
         if self._shown is not None:
@@ -210,6 +229,12 @@ class _ByStrategy(_Round):
         if arrays is None:
             raise self._no_result()
         return arrays, metrics
+
+
+def _needs_only_the_mean(plan: Plan) -> bool:
+    """Under central DP the server clips each update itself, and SecAgg+ has its own sum."""
+    has_dp = plan.parts.wrapper or plan.weighs_equally
+    return plan.parts.rule in MEANS and not has_dp and plan.secagg is None
 
 
 def _split(tensors: Mapping[str, np.ndarray]) -> tuple[Tensors, Tensors]:

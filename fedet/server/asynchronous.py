@@ -64,7 +64,8 @@ class BufferedTraining:
             if isinstance(arrival, Failure):
                 sampler.failed.add(arrival.client)
             else:
-                run.on_update(arrival)
+                if run.on_update is not None:
+                    run.on_update(arrival)
                 buffer.add(arrival, self._version - task.version)
                 replies.append(arrival.reply)
             if len(replies) == self._settings.buffer:

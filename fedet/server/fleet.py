@@ -2,26 +2,30 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
 
+if TYPE_CHECKING:
+    from fedet.server.folding import Fold, Folded
+
 
 class Answer(NamedTuple):
-    """A request, and its reply unless none came in time."""
+    """A request, and its reply unless none came in time or a worker has `folded` it."""
 
     request: Message
     reply: Message | None
+    folded: "Folded | None" = None
 
 
 class Channel(Protocol):
     """Requests that are under way. More may be sent while others are still unanswered."""
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
-        """Give each request `timeout` seconds from now."""
+    def send(self, requests: Sequence[Message], timeout: float, fold: "Fold | None" = None) -> None:
+        """Give each request `timeout` seconds from now. A channel is free to ignore `fold`."""
 
     def receive(self) -> Answer | None:
         """Wait for the next request to be answered or to time out. None if there is none."""

@@ -32,7 +32,7 @@ class Inbox:
         return len(self._answers)
 
     def put(self, answer: Answer) -> None:
-        request, reply = answer
+        request, reply = answer.request, answer.reply
         if len(self._answers) < _IN_MEMORY or reply is None or reply.has_error():
             self._answers.append(answer)
             return

@@ -6,7 +6,7 @@ import math
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -16,7 +16,7 @@ from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.server.history import Failure
 from fedet.server.reply import Update
-from fedet.wire.arrays import Shape, shapes
+from fedet.wire.arrays import Shape
 
 # How many updates may wait for their turn in memory.
 _WAITING = 3
@@ -27,22 +27,59 @@ class Mean:
     """Sums in float64, in which no finite update can overflow and none drowns another."""
 
     def __init__(self) -> None:
-        self._sums: Tensors = {}
+        self.sums: Tensors = {}
         self.weight = 0.0
 
     def add(self, tensors: Tensors, weight: float) -> None:
         for name, array in tensors.items():
-            if name not in self._sums:
-                self._sums[name] = np.zeros(array.shape)
-            total, values = self._sums[name].reshape(-1), array.reshape(-1)
+            if name not in self.sums:
+                self.sums[name] = np.zeros(array.shape)
+            total = self.sums[name]
+            if array.size <= _BLOCK:
+                total += np.multiply(array, weight, dtype=np.float64)
+                continue
+            total, values = total.reshape(-1), array.reshape(-1)
             for start in range(0, values.size, _BLOCK):  # A block's product stays in the cache.
                 block = slice(start, start + _BLOCK)
                 total[block] += np.multiply(values[block], weight, dtype=np.float64)
         self.weight += weight
 
+    def add_sums(self, sums: Tensors, weight: float) -> None:
+        """Add tensors that are weighted already. They become this mean's to write to."""
+        for name, array in sums.items():
+            if self.sums.setdefault(name, array) is not array:
+                self.sums[name] += array
+        self.weight += weight
+
     def result(self, dtype: type = np.float32) -> Tensors:
-        sums = self._sums.items()
+        sums = self.sums.items()
         return {name: (sum_ / self.weight).astype(dtype, copy=False) for name, sum_ in sums}
+
+
+class GroupedMean:
+    """The mean of updates that come in order: each group is summed, and then the groups are.
+
+    Args:
+        groups: The group of each client. Those that it leaves out form one.
+    """
+
+    def __init__(self, groups: Mapping[int, int]) -> None:
+        self._groups, self._current = groups, 0
+        self._total, self._group = Mean(), Mean()
+
+    def add(self, update: Update, weight: float) -> None:
+        if (group := self._groups.get(update.client, 0)) != self._current:
+            self._current = group
+            self._close_group()
+        (self._group.add_sums if update.is_summed else self._group.add)(update.after, weight)
+
+    def result(self) -> Tensors:
+        self._close_group()
+        return self._total.result(np.float64)
+
+    def _close_group(self) -> None:
+        self._total.add_sums(self._group.sums, self._group.weight)
+        self._group = Mean()
 
 
 def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> Iterator[Update]:
@@ -55,7 +92,7 @@ def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> It
     in_memory: set[int] = set()
     spool, turn = Spool(), 0
     for arrival in arrivals:
-        if isinstance(arrival, Update) and arrival.client != clients[turn]:
+        if isinstance(arrival, Update) and arrival.after and arrival.client != clients[turn]:
             if len(in_memory) < _WAITING:
                 in_memory.add(arrival.client)
             else:
@@ -65,16 +102,19 @@ def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> It
         while turn < len(clients) and clients[turn] in early:
             if isinstance(due := early.pop(clients[turn]), Update):
                 in_memory.discard(due.client)
-                yield due if due.after else replace(due, after=spool.take(due.client))
+                yield replace(due, after=spool.take(due.client)) if due.client in spool else due
             turn += 1
 
 
 class Spool:
-    """Clients' arrays as float32, in a temporary file that goes when this does."""
+    """Clients' arrays, in a temporary file that goes when this does."""
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[int, dict[str, Shape]]] = {}
+        self._places: dict[int, tuple[int, dict[str, tuple[Shape, np.dtype]]]] = {}
         self._end = 0
+
+    def __contains__(self, client: int) -> bool:
+        return client in self._places
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
@@ -85,21 +125,20 @@ class Spool:
     def put(self, client: int, tensors: Tensors) -> None:
         try:
             start = self._file.seek(self._end if self._places else 0)
-            self._file.writelines(
-                np.ascontiguousarray(a, np.float32).data for a in tensors.values()
-            )
+            self._file.writelines(np.ascontiguousarray(array).data for array in tensors.values())
             self._file.flush()
         except OSError as error:
             raise FedetError(
                 f"Cannot keep an update in {tempfile.gettempdir()}: {error.strerror}. Free some "
                 "space, or set TMPDIR."
             ) from error
-        self._places[client], self._end = (start, shapes(tensors)), self._file.tell()
+        outline = {name: (array.shape, array.dtype) for name, array in tensors.items()}
+        self._places[client], self._end = (start, outline), self._file.tell()
 
     def take(self, client: int) -> Tensors:
         start, outline = self._places.pop(client)
         self._file.seek(start)
-        tensors = {name: np.empty(shape, np.float32) for name, shape in outline.items()}
+        tensors = {name: np.empty(*form) for name, form in outline.items()}
         for array in tensors.values():
             self._file.readinto(array.data)  # type: ignore[attr-defined]
         return tensors
@@ -111,8 +150,8 @@ class Spool:
         memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
         views: dict[int, Tensors] = {}
         for client, (offset, outline) in self._places.items():
-            for name, shape in outline.items():
-                array = np.frombuffer(memory, np.float32, math.prod(shape), offset)
+            for name, (shape, dtype) in outline.items():
+                array = np.frombuffer(memory, dtype, math.prod(shape), offset)
                 views.setdefault(client, {})[name] = array.reshape(shape)
                 offset += array.nbytes
         return views

@@ -112,6 +112,11 @@ class Plan:
     def parts(self) -> Parts:
         return parts_of(self.strategy)
 
+    @functools.cached_property
+    def weighs_equally(self) -> bool:
+        """An accountant's ε holds only if no client has more of the mean than another."""
+        return strategies.setting(self.strategy, "accountant") is not None
+
     @property
     def goal(self) -> Goal | None:
         return None if self.keep_best is None else Goal.parse("keep_best", self.keep_best)

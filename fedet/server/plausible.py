@@ -11,16 +11,35 @@ _TRAINED = 1e9
 _MEASURED = 1e12
 
 
-def implausible(plan: Plan, before: Tensors, after: Tensors) -> str | None:
-    """The first change in an update that no training makes, if there is one."""
-    for name, array in after.items():
-        if name in plan.schema.trainable or name.startswith(UPLOAD_PREFIX):
-            limit = _TRAINED
-        else:
-            limit = _MEASURED**2 if name in plan.program.manifest.variances else _MEASURED
-        if array.size and max(array.max(), -array.min()) > limit:
-            moved = array != before[name]  # A frozen mask may hold any value.
-            change = np.abs(array[moved] - before[name][moved].astype(float)).max(initial=0)
-            if change > limit:
-                return f"changes {name} by {change:.3g}, where the limit is {limit:g}"
-    return None
+class Plausible:
+    """The limits for the tensors of a plan's program."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._limits = dict.fromkeys(plan.program.manifest.variances, _MEASURED**2)
+        self._limits |= dict.fromkeys(plan.schema.trainable, _TRAINED)
+
+    def excess(self, before: Tensors, after: Tensors) -> str | None:
+        """The first change in an update that no training makes, if there is one."""
+        for name, array in after.items():
+            is_upload = name.startswith(UPLOAD_PREFIX)
+            limit = _TRAINED if is_upload else self._limits.get(name, _MEASURED)
+            if array.size and max(array.max(), -array.min()) > limit:
+                moved = array != before[name]  # A frozen mask may hold any value.
+                change = np.abs(array[moved] - before[name][moved].astype(float)).max(initial=0)
+                if change > limit:
+                    return f"changes {name} by {change:.3g}, where the limit is {limit:g}"
+        return None
+
+
+def is_ordinary(before: Tensors, after: Tensors) -> bool:
+    """Whether `after` has the form of `before`, and values that are finite and far within limits.
+
+    Nearly every update is so, and this one pass over it then stands for all the checks.
+    """
+    return list(after) == list(before) and all(
+        array.dtype == np.float32
+        and array.ndim
+        and array.shape == before[name].shape
+        and np.vdot(array, array) < _TRAINED
+        for name, array in after.items()
+    )

@@ -113,21 +113,16 @@ def sample_rate(plan: Plan) -> float | None:
     return getattr(plan.parts.wrapper, "sample_rate", None)
 
 
-def weighs_equally(plan: Plan) -> bool:
-    """An accountant's ε holds only if no client has more of the mean than another."""
-    return strategies.setting(plan.strategy, "accountant") is not None
-
-
 def weight_of(plan: Plan, reply: Reply) -> float:
-    if weighs_equally(plan):
+    if plan.weighs_equally:
         return 1
-    return float(reply.metrics[COUNT] if plan.secagg else reply.weight or reply.metrics[COUNT])
+    return float(reply.metrics[COUNT]) if plan.secagg else reply.own_weight
 
 
 def request_keys(plan: Plan) -> dict[str, Any]:
     """The rounds that share a client's target ε and, under SecAgg+, how it must weigh and clip."""
     keys: dict[str, Any] = {ROUNDS_KEY: int(plan.rounds)}
-    if plan.secagg and weighs_equally(plan):
+    if plan.secagg and plan.weighs_equally:
         keys[WEIGHT_KEY] = min(_EQUAL_WEIGHT, plan.secagg.max_examples)
     if plan.secagg and plan.parts.wrapper:
         keys[differential_privacy.KEY_CLIPPING_NORM] = float(plan.parts.wrapper.clipping_norm)

@@ -7,6 +7,7 @@ from flwr.app import Message
 
 from fedet.aliases import Tensors
 from fedet.wire.details import Details
+from fedet.wire.messages import COUNT
 
 
 @dataclass(kw_only=True)
@@ -32,6 +33,11 @@ class Reply:
     def client(self) -> int:
         return self.request.metadata.dst_node_id
 
+    @property
+    def own_weight(self) -> float:
+        """Its weight in the mean, unless privacy sets another."""
+        return float(self.weight or self.metrics[COUNT])
+
     def why_undefined(self, name: str) -> str:
         """A sentence on why a metric is undefined, if the client gave one."""
         lines = self.details.undefined if self.details else []
@@ -46,12 +52,18 @@ class Update:
     Attributes:
         before: What the client started from. An upload starts from zero.
         after: What it returned, decoded, finite and in the same order.
+        is_summed: Whether a worker has summed it with its neighbours. `after` is then their
+            weighted sum on the first of them, and empty on the others.
     """
 
     reply: Reply
     before: Tensors
     after: Tensors
+    is_summed: bool = False
 
     @property
     def client(self) -> int:
         return self.reply.client
+
+    def with_arrays(self, before: Tensors, after: Tensors) -> "Update":
+        return Update(self.reply, before, after, self.is_summed)

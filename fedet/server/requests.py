@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from flwr.app import Message
 
-from fedet.aliases import Config, Stage, Tensors
+from fedet.aliases import Config, Stage
 from fedet.server import privacy
 from fedet.server.algorithm import ServerHalf
 from fedet.server.flower import strategies
@@ -40,6 +40,11 @@ class Requests:
     def algorithm(self) -> AlgorithmSpec | None:
         return self._half.spec
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the model's arrays, in the order in which they travel."""
+        return list(self._model.arrays)
+
     def sample(self, stage: Stage, number: int) -> list[Message]:
         """Have the strategy choose a stage's clients. The requests are in order of node id."""
         config = self._plan.round_config(number)
@@ -68,11 +73,6 @@ class Requests:
             messages.write_config(content, sent | ours)
             self._half.attach_to(content, stage)
         return list(requests)
-
-    def starting_point(self, request: Message) -> Tensors:
-        """The model that `request` holds, and zeros for what its algorithm has the client send."""
-        sent = messages.read_arrays(request.content, list(self._model.arrays))
-        return sent if self.algorithm is None else sent | self.algorithm.zeros()
 
 
 @contextlib.contextmanager

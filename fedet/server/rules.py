@@ -5,7 +5,7 @@ have no part in a distance or a norm.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from fedet.errors import FedetError
 from fedet.privacy.dp import distance
 from fedet.server.flower import strategies
 from fedet.server.flower.parts import MEANS, Parts
-from fedet.server.mean import Mean
+from fedet.server.mean import GroupedMean, Mean
 from fedet.server.reply import Update
 from fedet.wire.messages import TRAIN_LOSS
 
@@ -37,18 +37,21 @@ class Rule(Protocol):
         """The combined arrays and, if the rule selects, the positions of the updates it took."""
 
 
-def rule_for(parts: Parts, trained: Sequence[str], evaluate: Evaluate) -> Rule:
+def rule_for(
+    parts: Parts, trained: Sequence[str], evaluate: Evaluate, groups: Mapping[int, int]
+) -> Rule:
     """The rule of a stock strategy.
 
     Args:
         parts: The strategy.
         trained: The names of the parameters. All other arrays are measured.
         evaluate: The strategy's own evaluation of a model, if it has one.
+        groups: As for `GroupedMean`.
     """
     layer = parts.inner
     is_legacy = isinstance(layer, strategies.LegacyStrategy)
     if parts.rule in MEANS:
-        return _Average()
+        return _Average(groups)
     if parts.rule == "QFedAvg" and is_legacy:
         return _Fair(trained, layer.q_param, layer.learning_rate, TRAIN_LOSS, evaluate)
     if parts.rule == "QFedAvg":
@@ -65,14 +68,14 @@ def rule_for(parts: Parts, trained: Sequence[str], evaluate: Evaluate) -> Rule:
 class _Average:
     """FedAvg (McMahan et al., 2017)."""
 
-    def __init__(self) -> None:
-        self._mean = Mean()
+    def __init__(self, groups: Mapping[int, int]) -> None:
+        self._mean = GroupedMean(groups)
 
     def add(self, update: Update, weight: float) -> None:
-        self._mean.add(update.after, weight)
+        self._mean.add(update, weight)
 
     def result(self) -> tuple[Tensors, None]:
-        return self._mean.result(np.float64), None
+        return self._mean.result(), None
 
 
 class _Fair:

@@ -29,7 +29,7 @@ class Run:
 
     def __init__(self, plan: Plan, fleet: Fleet, on_update: OnUpdate | None = None) -> None:
         self.plan, self.fleet = plan, fleet
-        self.on_update: OnUpdate = on_update or (lambda _: None)
+        self.on_update = on_update
         # Simulated nodes are all there from the start, so waiting for more would be in vain.
         self._node_timeout = plan.timeout if fleet.population is None else 0
         if fleet.population is not None:

@@ -1,18 +1,21 @@
 """What a reply must be before a strategy may see it."""
 
+import copy
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
 
+from fedet.aliases import Tensors
 from fedet.errors import ConfigError, DataError, FedetError, ProgramError, StateError
 from fedet.server.flower import strategies
 from fedet.server.plan import Plan
-from fedet.server.plausible import implausible
+from fedet.server.plausible import Plausible, is_ordinary
 from fedet.server.reply import Reply, Update
 from fedet.server.requests import Requests
 from fedet.wire import compression, messages, rows
-from fedet.wire.algorithm import ALGORITHM_KEY
+from fedet.wire.algorithm import ALGORITHM_KEY, AlgorithmSpec
 from fedet.wire.arrays import checked_update, listing
 from fedet.wire.details import Details
 from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS
@@ -21,17 +24,46 @@ from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS
 _MAX_EXAMPLES = 10**9
 
 
+@dataclass
+class _Asked:
+    """What a screen reads of `Requests`, as it stood at one moment."""
+
+    names: list[str]
+    algorithm: AlgorithmSpec | None
+    columns: tuple[str, ...] | None
+
+
 class Screen:
     """Reads the replies of one run. Each method raises a `FedetError` for an unusable one."""
 
     def __init__(self, plan: Plan, requests: Requests) -> None:
-        self._plan, self._requests = plan, requests
+        self._requests: Requests | _Asked = requests
+        self._digest, self._personal = plan.program.digest, plan.schema.personal
+        self._compressed = bool(plan.compression)
         self._weight_key = strategies.weight_key(plan.strategy)
+        self._has_dp = strategies.dp_wrapper(plan.strategy) is not None
+        self._is_stock = strategies.all_stock(plan.strategy)
         # These two bound an update themselves, and may lose the round without it.
-        self._limits_change = not (
-            strategies.dp_wrapper(plan.strategy)
-            or (plan.parts.rule == "Bulyan" and strategies.malicious(plan.parts.inner))
-        )
+        is_bulyan = plan.parts.rule == "Bulyan" and strategies.malicious(plan.parts.inner)
+        self._plausible = None if self._has_dp or is_bulyan else Plausible(plan)
+        self._last: tuple[RecordDict, Tensors] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def for_workers(self) -> "Screen":
+        """A copy that can be pickled. It passes no table before the run has an order of columns."""
+        twin, requests = copy.copy(self), self._requests
+        twin._requests = _Asked(requests.names, requests.algorithm, requests.columns or ())
+        return twin
+
+    def starting_point(self, request: Message) -> Tensors:
+        """The model that `request` holds, and zeros for what its algorithm has the client send."""
+        if self._last is None or self._last[0] is not request.content:
+            sent = messages.read_arrays(request.content, self._requests.names)
+            spec = self._requests.algorithm
+            self._last = request.content, sent if spec is None else sent | spec.zeros()
+        return self._last[1]
 
     def reply(self, request: Message, content: RecordDict) -> Reply:
         details = Details.read(content)
@@ -63,37 +95,38 @@ class Screen:
         return reply
 
     def update(self, request: Message, content: RecordDict) -> Update:
-        reply, before = self.reply(request, content), self._requests.starting_point(request)
+        reply, before = self.reply(request, content), self.starting_point(request)
         record = messages.array_record(content)
         if not compression.is_compressed(record):
             after = messages.read_arrays(rows.expanded(content, before), list(before))
-        elif self._plan.compression:
+        elif self._compressed:
             after = compression.decode(before, record)
         else:
             raise StateError("The update is compressed, which this run did not ask for.")
+        if is_ordinary(before, after):
+            return Update(reply, before, after)
         after = checked_update(before, after)
-        if self._limits_change and (change := implausible(self._plan, before, after)):
+        if self._plausible and (change := self._plausible.excess(before, after)):
             raise StateError(f"The update {change}. Its training has diverged, or it is damaged.")
         return Update(reply, before, after)
 
     def _check_setup(self, details: Details) -> None:
-        if details.program != (digest := self._plan.program.digest):
+        if details.program != self._digest:
             raise ProgramError(
                 f"The reply is from the program with digest {details.program[:12]}, not "
-                f"{digest[:12]}."
+                f"{self._digest[:12]}."
             )
-        if lost := self._plan.schema.personal - set(details.personal):
+        if lost := self._personal - set(details.personal):
             raise ConfigError(
                 f"The server takes {listing(sorted(lost))} to be personal, but the client does not "
                 "keep them. Give both the same personal= patterns."
             )
 
     def _check_records(self, records: dict[str, Any]) -> None:
-        strategy = self._plan.strategy
         for key, record in records.items():
-            if isinstance(record, ArrayRecord) and strategies.dp_wrapper(strategy):
+            if isinstance(record, ArrayRecord) and self._has_dp:
                 raise StateError(f"The reply has more arrays in {key!r}, which would get no noise.")
-            if not isinstance(record, ConfigRecord) and strategies.all_stock(strategy):
+            if not isinstance(record, ConfigRecord) and self._is_stock:
                 raise StateError(
                     f"The reply has a second {type(record).__name__}, {key!r}, which Flower's own "
                     "strategies cannot take. Read it in a strategy of your own."

@@ -120,7 +120,7 @@ class _Masks:
             self._flowers.add(content)
         elif self.strong is not None:
             record, key = _record(content), constants.Key.MASKED_PARAMETERS
-            start = self._run.requests.starting_point(reply.request)
+            start = self._run.screen.starting_point(reply.request)
             self.strong.add(record[key], reply.metrics[COUNT], start)
             record[key] = []  # Flower's workflow keeps the reply.
 

@@ -103,7 +103,7 @@ class _Polling:
         self._first_deadline = math.inf
         self._stopped: Exception | None = None
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
+    def send(self, requests: Sequence[Message], timeout: float, fold: object = None) -> None:
         with self._changed:
             now = time.monotonic()
             batch = [_Pending(request, now, timeout) for request in requests]

@@ -128,10 +128,11 @@ class SynchronousTraining:
         if run.plan.secagg is not None:
             replies = self._gather_masked(number, requests, exchange, aggregator, charge)
         else:
-            exchange.send(requests)
+            exchange.send(requests, fold=aggregator.fold)
             clients = [request.metadata.dst_node_id for request in requests]
             for update in in_order(exchange.receive(run.screen.update), clients):
-                run.on_update(update)
+                if run.on_update is not None:
+                    run.on_update(update)
                 aggregator.add(update)
                 replies.append(update.reply)
         if not replies:
@@ -157,7 +158,7 @@ class SynchronousTraining:
             raise NoUpdateError(
                 f"SecAgg+ needs {secagg.min_clients} clients, and the round has {len(requests)}."
             )
-        before = run.requests.starting_point(requests[0])
+        before = run.screen.starting_point(requests[0])
         replies, mean = train_securely(
             secagg, run, exchange, requests, before, number, charge.expose_draw
         )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from flwr.app import Message
 
 from fedet.server.fleet import Answer
+from fedet.server.folding import Fold, Folded
 
 
 class Finished(NamedTuple):
@@ -23,13 +24,14 @@ class Finished(NamedTuple):
     reply: Message | None
     seconds: float
     commit: Callable[[], None]
+    folded: Folded | None = None
 
     def answer(self, timeout: float) -> Answer:
         self.commit()
-        return Answer(self.request, self.reply if self.seconds <= timeout else None)
+        return Answer(self.request, self.reply if self.seconds <= timeout else None, self.folded)
 
 
-Work = Callable[[Sequence[Message]], Iterable[Finished]]
+Work = Callable[[Sequence[Message], Fold | None], Iterable[Finished]]
 
 
 class AsComputed:
@@ -39,8 +41,8 @@ class AsComputed:
         self._work, self._advance = work, advance
         self._batches: deque[Iterator[Answer]] = deque()
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
-        self._batches.append(self._answers(requests, timeout))
+    def send(self, requests: Sequence[Message], timeout: float, fold: Fold | None = None) -> None:
+        self._batches.append(self._answers(requests, timeout, fold))
 
     def receive(self) -> Answer | None:
         while self._batches:
@@ -49,9 +51,11 @@ class AsComputed:
             self._batches.popleft()
         return None
 
-    def _answers(self, requests: Sequence[Message], timeout: float) -> Iterator[Answer]:
+    def _answers(
+        self, requests: Sequence[Message], timeout: float, fold: Fold | None
+    ) -> Iterator[Answer]:
         longest = 0.0
-        for finished in self._work(requests):
+        for finished in self._work(requests, fold):
             longest = max(longest, finished.seconds)
             yield finished.answer(timeout)
         self._advance(min(longest, timeout))
@@ -70,13 +74,13 @@ class InSimulatedTime:
         self._new: list[tuple[Message, int, float, float]] = []
         self._due: list[tuple[float, int, float, Finished]] = []
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
+    def send(self, requests: Sequence[Message], timeout: float, fold: Fold | None = None) -> None:
         self._new += [(request, next(self._numbers), self.now, timeout) for request in requests]
 
     def receive(self) -> Answer | None:
         new, self._new = self._new, []
         terms = {id(request): rest for request, *rest in new}
-        for finished in self._work([request for request, *_ in new]):
+        for finished in self._work([request for request, *_ in new], None):
             number, sent, timeout = terms[id(finished.request)]
             due = sent + min(finished.seconds, timeout)
             heapq.heappush(self._due, (due, int(number), timeout, finished))

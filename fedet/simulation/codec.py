@@ -5,15 +5,22 @@ twice. With small clients that takes longer than their training. Bytes cannot ch
 they are shared.
 """
 
+import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flwr.app import Array, ArrayRecord, Message
+from flwr.app import Array, ArrayRecord, Error, Message, Metadata, RecordDict
 
 from fedet.wire.arrays import Shape, make_array
-from fedet.wire.flower import MessageProto, serde
+from fedet.wire.flower import MessageProto, filled, serde
 from fedet.wire.messages import without_arrays
+
+_SMALL = 4096
+_after_the_id = operator.attrgetter(
+    "src_node_id", "dst_node_id", "reply_to_message_id", "group_id", "created_at", "ttl",
+    "message_type", "src_task_id", "dst_task_id",
+)  # fmt: skip
 
 
 class Body(NamedTuple):
@@ -24,9 +31,9 @@ class Body(NamedTuple):
 
 
 class Packet(NamedTuple):
-    """A protobuf is its fields one after another, so the head and the body's join into one."""
+    """A message. Its head is the arguments of its `Metadata`."""
 
-    head: bytes
+    head: tuple[Any, ...]
     body: Body
 
 
@@ -47,11 +54,30 @@ def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[i
 
 
 def decode_message(packet: Packet) -> Message:
-    message = serde.message_from_proto(MessageProto.FromString(packet.head + packet.body.proto))
-    records: Any = dict(message.content.items()) if packet.body.arrays else {}
-    for key, name, dtype, shape, stype, data in packet.body.arrays:
-        records[key][name] = make_array(dtype, shape, stype, data)
-    return message
+    head, (proto, arrays) = packet
+    parsed = (_parse_small if len(proto) <= _SMALL else _parse)(proto)
+    if isinstance(parsed, Error):
+        return Message(metadata=Metadata(*head), error=Error(parsed.code, parsed.reason))  # type: ignore[call-overload]
+    values = {
+        key: {name: v.copy() if type(v) is list else v for name, v in record.items()}
+        for key, record in parsed.items()
+    }
+    for key, name, dtype, shape, stype, data in arrays:
+        values[key][name] = make_array(dtype, shape, stype, data)
+    records = {key: filled(type(record)(), values[key]) for key, record in parsed.items()}
+    return Message(metadata=Metadata(*head), content=filled(RecordDict(), records))  # type: ignore[call-overload]
+
+
+def _parse(data: bytes) -> Any:
+    """A body's error, or its records without their arrays."""
+    proto = MessageProto.FromString(data)
+    if proto.HasField("error"):
+        return serde.error_from_proto(proto.error)
+    return serde.recorddict_from_proto(proto.content)
+
+
+# The requests of a round are alike, and copying one takes a tenth of the time of reading it.
+_parse_small = functools.lru_cache(maxsize=4)(_parse)
 
 
 def _fields(array: Array) -> tuple[str, Shape, str, bytes]:
@@ -62,10 +88,9 @@ def _fields(array: Array) -> tuple[str, Shape, str, bytes]:
     return dtype, tuple(map(operator.index, array.shape)), stype, data
 
 
-def _head(message: Message, message_id: str) -> bytes:
-    proto = MessageProto(metadata=serde.metadata_to_proto(message.metadata))
-    proto.metadata.message_id = message_id
-    return bytes(proto.SerializeToString())
+def _head(message: Message, message_id: str) -> tuple[Any, ...]:
+    metadata = message.metadata
+    return metadata.run_id, message_id, *_after_the_id(metadata)
 
 
 def _body(message: Message) -> Body:

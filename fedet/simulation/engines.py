@@ -5,9 +5,11 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
+from fedet.simulation.folding import run_jobs
 from fedet.simulation.grid import App, LocalGrid
 from fedet.simulation.workers.pool import Pool, WorkerError
 from fedet.simulation.workers.processes import local_workers, usable_cores
@@ -34,7 +36,8 @@ class Engine:
     @contextlib.contextmanager
     def grid(self, build: Callable[[], App], population: int) -> Iterator[LocalGrid]:
         """A grid whose nodes run the app that `build` makes. No worker outlives the block."""
-        grid = LocalGrid.serving(build(), population)
+        app = build()
+        grid = LocalGrid(population, lambda jobs: chain.from_iterable(run_jobs(app, jobs)))
         with contextlib.ExitStack() as stack:
             try:
                 if self.workers != 0:

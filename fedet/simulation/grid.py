@@ -12,11 +12,13 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.server.fleet import Channel, Timeline
+from fedet.server.folding import Fold, Folded
 from fedet.simulation.channels import AsComputed, Finished, InSimulatedTime
 from fedet.simulation.clock import Clock, unstamp
 from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
@@ -30,48 +32,75 @@ _RUN_ID = 1
 _ASKED_FIRST = 16
 
 
-@dataclass(frozen=True)
-class Job:
-    """A serialised message for one of `population` nodes, with that node's serialised state."""
+class Job(NamedTuple):
+    """A serialised message for one of `population` nodes, with that node's serialised state.
+
+    Attributes:
+        fold: Is set if the update may be summed with those of its neighbours.
+        position: Its place among the requests that share `fold`.
+    """
 
     node: int
     population: int
     message: Packet
     state: bytes
+    fold: Fold | None = None
+    position: int = 0
+
+
+class Answered(NamedTuple):
+    """An app's reply, the node's new state, and the simulated seconds that it took."""
+
+    reply: Message
+    state: bytes
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """A node's new state, and its reply unless that was lost."""
+    """A node's new state, and its reply unless that was lost or `folded`."""
 
     node: int
     reply: Packet | None
     state: bytes
+    seconds: float = 0
+    folded: Folded | None = None
 
-    @functools.cached_property
+    @property
     def size(self) -> int:
         """The bytes of its reply, roughly."""
+        if self.folded is not None:
+            return sum(array.nbytes for array in self.folded.sums.values())
         proto, arrays = (b"", ()) if self.reply is None else self.reply.body
-        return len(proto) + sum(len(data) for *_, data in arrays)
+        return len(proto) + sum(len(array[-1]) for array in arrays)
 
 
 Executor = Callable[[Iterable[Job]], Iterable[Outcome]]
 
 
 def run_job(app: App, job: Job) -> Outcome:
+    return serialised(job, answer_job(app, job))
+
+
+def answer_job(app: App, job: Job) -> Answered:
     """Answer a job as a SuperNode would: an exception is an error reply, and changes no state."""
     message = decode_message(job.message)
     node_config = {"partition-id": job.node, "num-partitions": job.population}
     context = Context(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
     try:
-        asked, answer = message.metadata.message_id, app(message, context)
-        if (answer.metadata.src_node_id, answer.metadata.reply_to_message_id) != (job.node, asked):
+        asked, reply = message.metadata.message_id, app(message, context)
+        if (reply.metadata.src_node_id, reply.metadata.reply_to_message_id) != (job.node, asked):
             raise ValueError("The app's answer is no reply. Build it with reply_to=message.")
-        reply = encode_message(answer)
-        state = _encode_state(context.state)
+        return Answered(reply, _encode_state(context.state), unstamp(reply))
+    except Exception as error:
+        return Answered(error_reply(decode_message(job.message), reason_for(error)), job.state)
+
+
+def serialised(job: Job, answer: Answered) -> Outcome:
+    try:
+        return Outcome(job.node, encode_message(answer.reply), answer.state, answer.seconds)
     except Exception as error:
         return failed(job, reason_for(error))
-    return Outcome(job.node, reply, state)
 
 
 def context_of(node: int, state: bytes) -> Context:
@@ -105,6 +134,8 @@ class LocalGrid(Grid):
     Attributes:
         clock: Keeps simulated time, if the nodes report theirs.
         identity: Settings of the nodes that a resumed run must share.
+        may_repeat: Whether a node can be given a job again with no harm. Only then may a worker
+            fold updates, since its sum is lost if it crashes.
         states: The serialised state of each node that has any.
     """
 
@@ -115,6 +146,7 @@ class LocalGrid(Grid):
         self.population: int = population
         self.clock: Clock | None = None
         self.identity: dict[str, object] = {}
+        self.may_repeat = False
         self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
         self.states = StateFile()
@@ -154,15 +186,15 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         asked = {key: self._waiting.pop(key) for key in list(message_ids) if key in self._waiting}
-        answers = (finished.answer(math.inf) for finished in self._work_on(asked))
-        return [reply for _, reply in answers if reply is not None]
+        answers = (finished.answer(math.inf) for finished in self._work_on(asked, None))
+        return [answer.reply for answer in answers if answer.reply is not None]
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:
         channel = self.open()
         channel.send(list(messages), timeout or math.inf)
-        return [reply for _, reply in iter(channel.receive, None) if reply is not None]
+        return [each.reply for each in iter(channel.receive, None) if each.reply is not None]
 
     def open(self) -> Channel:
         return AsComputed(self._work, (self.clock or Clock()).advance)
@@ -177,26 +209,35 @@ class LocalGrid(Grid):
         """A copy of a node's context."""
         return context_of(node, self.states.get(node, b""))
 
-    def _work(self, requests: Sequence[Message]) -> Iterator[Finished]:
-        return self._work_on(self._with_ids(requests))
+    def _work(self, requests: Sequence[Message], fold: Fold | None) -> Iterator[Finished]:
+        return self._work_on(self._with_ids(requests), fold if self.may_repeat else None)
 
-    def _work_on(self, asked: Mapping[str, Message]) -> Iterator[Finished]:
+    def _work_on(self, asked: Mapping[str, Message], fold: Fold | None) -> Iterator[Finished]:
         """Each request as soon as its node is done with it, and last those that got no reply."""
-        costs = {key: self._cost(request.metadata.dst_node_id) for key, request in asked.items()}
-        order = dict.fromkeys([*heapq.nlargest(_ASKED_FIRST, costs, key=costs.__getitem__), *asked])
+        keys, requests = list(asked), list(asked.values())
+        costs = [self._cost(request.metadata.dst_node_id) for request in requests]
+        positions = range(len(requests))
+        order = dict.fromkeys(
+            [*heapq.nlargest(_ASKED_FIRST, positions, costs.__getitem__), *positions]
+        )
+        packets = encode_requests((keys[position], requests[position]) for position in order)
         jobs = (
-            Job(node, self.population, packet, self.states.get(node, b""))
-            for node, packet in encode_requests((key, asked[key]) for key in order)
+            Job(node, self.population, packet, self.states.get(node, b""), fold, position)
+            for position, (node, packet) in zip(order, packets, strict=True)
         )
         unanswered = dict(asked)
+        key_of = {request.metadata.dst_node_id: key for key, request in asked.items()}
         for outcome in self._execute(jobs) if asked else ():
             commit = functools.partial(self.states.__setitem__, outcome.node, outcome.state)
-            if outcome.reply is None:
+            if outcome.folded is not None:  # A round that folds asks no node twice.
+                request = unanswered.pop(key_of[outcome.node])
+                yield Finished(request, None, outcome.seconds, commit, outcome.folded)
+            elif outcome.reply is not None:
+                reply = decode_message(outcome.reply)
+                request = unanswered.pop(reply.metadata.reply_to_message_id)
+                yield Finished(request, reply, outcome.seconds, commit)
+            else:
                 commit()
-                continue
-            reply = decode_message(outcome.reply)
-            request = unanswered.pop(reply.metadata.reply_to_message_id)
-            yield Finished(request, reply, unstamp(reply), commit)
         yield from (Finished(request, None, 0, lambda: None) for request in unanswered.values())
 
     def _with_ids(self, messages: Iterable[Message]) -> dict[str, Message]:

@@ -43,17 +43,18 @@ class Partitioned:
     seed: int
 
     def __call__(self, context: Context) -> ExecuTorchClient:
-        index, node = int(context.node_config["partition-id"]), find_node(context)
-        asked = RoundConfig.parse({} if node is None else node.config)
+        index = int(context.node_config["partition-id"])
         train, test = self._source("partitions", index), self._source("tests", index)
-        if train is not None:
+        if train is not None and train.may_draw:
+            asked = _settings(context)
             seed = derive_seed(asked.seed, asked.server_round, index, "train")
             if current_protection().record_dp:
                 # Known draws would pass to other examples when one joins, and move the whole sum.
                 seed = secrets.randbits(128)
             train = with_seed(train, seed, repeatable=False)
-        if test is not None:
-            test = with_seed(test, derive_seed(asked.seed, index, "evaluate"), repeatable=True)
+        if test is not None and test.may_draw:
+            seed = derive_seed(_settings(context).seed, index, "evaluate")
+            test = with_seed(test, seed, repeatable=True)
         return ExecuTorchClient(
             self.program,
             train,
@@ -146,6 +147,11 @@ def central_test(test: Any, seed: int) -> Any:
     if test is None or isinstance(test, tuple | list | str | os.PathLike):
         return test
     return with_seed(as_source(test), derive_seed(seed, "test"), repeatable=True)
+
+
+def _settings(context: Context) -> RoundConfig:
+    node = find_node(context)
+    return RoundConfig.parse({} if node is None else node.config)
 
 
 def _may_be_data(value: Any) -> bool:

@@ -189,6 +189,8 @@ def simulate(
     runner = Engine(engine, workers, timeout if speeds is None else max(timeout, _TIMEOUT))
     with quiet_flower(), runner.grid(clients.build_app, population) as grid:
         grid.clock = None if speeds is None else Clock()
+        # A mod or a client of the user's may keep state where no checkpoint of the node has it.
+        grid.may_repeat = data is not None and not protections.mods
         grid.identity = {
             "local_dp": protections.local_dp and repr(protections.local_dp),
             "record_dp": record_dp and "on",

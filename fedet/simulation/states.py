@@ -38,6 +38,8 @@ class StateFile(Mapping[int, bytes]):
         return self._file.read(place.size)
 
     def __setitem__(self, node: int, state: bytes) -> None:
+        if not state and node not in self._places:
+            return
         place = self._places.get(node, _Place(0, 0, 0))
         if place.size == len(state) and state == self.get(node, b""):
             return

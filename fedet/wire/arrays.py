@@ -12,6 +12,7 @@ from flwr.app import Array, ArrayRecord
 
 from fedet.aliases import Tensors
 from fedet.errors import NonFiniteError, StateError
+from fedet.wire.flower import filled
 
 Shape = tuple[int, ...]
 Buffer = bytes | memoryview
@@ -101,10 +102,7 @@ def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
 
 def to_local_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
     """A record that copies nothing, for use in this process. `serialise` it to send it."""
-    record = ArrayRecord()
-    for name, array in tensors.items():
-        record[name] = _LocalArray(array)
-    return record
+    return filled(ArrayRecord(), {name: _LocalArray(array) for name, array in tensors.items()})
 
 
 def serialise(record: ArrayRecord) -> None:

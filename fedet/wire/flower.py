@@ -1,7 +1,8 @@
 """The one home of the names that fedet needs from Flower but Flower does not make public."""
 
 import importlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from flwr.common import serde
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
@@ -35,6 +36,8 @@ __all__ = [
     "workflow_constants",
 ]
 
+_Record = TypeVar("_Record")
+
 # Only `fedet node` needs these modules, and they take 20 MB, so they load on first use.
 _NODE_MODULES = {
     "address": "flwr.supercore.address",
@@ -62,6 +65,12 @@ def __getattr__(name: str) -> Any:
     if name not in _NODE_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(_NODE_MODULES[name])
+
+
+def filled(record: _Record, values: Mapping[str, Any]) -> _Record:
+    """A new, empty record with `values`, which must be valid: Flower's slow checks are skipped."""
+    vars(record)["_data"].update(values)
+    return record
 
 
 def set_message_id(message: Any, message_id: str) -> None:

@@ -29,7 +29,8 @@ def test_a_strategy_does_not_wait_for_ever_for_nodes(family):
     grid = Shrinking(3, lambda jobs: (run_job(app, job) for job in jobs))
     server = fedet.server_app(fleet.program(), strategy=family.FedAvg(), timeout=0.5)
     coordinator = server.start(SuperLinkFleet(grid))
-    assert coordinator.step().updated
+    record = coordinator.step()
+    assert len(record.participants) + len(record.failures) == 3
     grid.online = 1
     with pytest.raises(fedet.FedetError, match=r"there are 1 after 0\.5 s"):
         coordinator.step()

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from flwr.app import Message
 
 from fedet.aliases import Tensors
-from fedet.server import privacy
 from fedet.server.flower import strategies
 from fedet.server.history import Failure
 from fedet.server.plan import Plan
@@ -34,7 +33,7 @@ def for_strategy(
             answers.append(messages.error_reply(request, reasons.get(node, "No update.")))
             continue
         metrics = {key: value for key, value in reply.metrics.items() if key not in withheld}
-        equal = arrays is not None and privacy.weighs_equally(plan)
+        equal = arrays is not None and plan.weighs_equally
         count = 1 if equal else metrics[COUNT]
         metrics[weight_key] = 1 if equal else reply.weight or count
         del metrics[COUNT]

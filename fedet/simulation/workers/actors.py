@@ -132,8 +132,8 @@ class _Actor:
         except WorkerError as error:
             raise WorkerError(f"A worker cannot load the clients. {error}") from error
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        return map(self._run, jobs)
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
+        return ([self._run(job)] for job in jobs)
 
     def close(self) -> None:
         with self._lock:

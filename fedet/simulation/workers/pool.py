@@ -1,19 +1,25 @@
 """Hands jobs to workers as they fall idle. A worker that is lost costs one client its turn."""
 
-import contextlib
 import math
 import queue
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Protocol
 
 from fedet.errors import FedetError
+from fedet.server.folding import GROUP
+from fedet.simulation.folding import follows
 from fedet.simulation.grid import Job, Outcome, failed
 
 STARTUP_SECONDS = 600
 # Short jobs go to a worker together, since waiting for each would be a good part of its time.
 _BATCH_SECONDS = 0.05
+# A batch may grow to this, to take in the rest of a group whose updates can be folded.
+_GROUP_SECONDS = 0.25
+# A job that takes less than this gains nothing by starting early.
+_SHORT_SECONDS = 0.02
 # With this many bytes of outcomes unread, a worker waits to hand in another.
 _BACKLOG = 1 << 20
 
@@ -28,8 +34,8 @@ class Worker(Protocol):
     def start(self) -> None:
         """Start a process unless one is running, and wait until it has loaded the app."""
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        """Answer `jobs` in order. At one that it cannot, end the process with a `WorkerError`."""
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
+        """Answer `jobs` as `run_jobs` does. If it cannot, end the process with a `WorkerError`."""
 
     def close(self) -> None:
         """End the process for good. Another thread may be waiting on it."""
@@ -45,9 +51,9 @@ class Pool:
 
     def __init__(self, workers: Sequence[Worker]) -> None:
         self._workers, self._remaining = workers, len(workers)
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        # An outcome, None from a worker that has become ready, or what ended a worker's thread.
-        self._news: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
+        self._jobs, self._waiting = deque[Job](), threading.Condition()
+        # Outcomes, none from a worker that has become ready, or what ended a worker's thread.
+        self._news: queue.SimpleQueue[list[Outcome] | BaseException] = queue.SimpleQueue()
         self._unanswered = 0
         self._backlog, self._closed, self._room = 0, False, threading.Condition()
         self._longest: dict[int, float] = {}
@@ -64,82 +70,100 @@ class Pool:
 
     def __call__(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
         while self._unanswered:  # The last caller stopped listening.
-            self._next_outcome()
-        for job in jobs:
-            self._jobs.put(job)
-            self._unanswered += 1
+            self._next_outcomes()
+        jobs = list(jobs)
+        self._unanswered = len(jobs)
+        self._put_first(jobs)
         while self._unanswered:
-            yield self._next_outcome()
+            yield from self._next_outcomes()
 
     def cost(self, node: int) -> float:
-        """The longest that `node` has taken. One that has never run might take any time."""
-        return self._longest.get(node, math.inf)
+        """The longest that `node` has taken, or 0 if that is short.
+
+        One that has never run might take any time, unless the others are short.
+        """
+        seconds = self._longest.get(node, 0 if self._usual < _SHORT_SECONDS else math.inf)
+        return 0 if seconds < _SHORT_SECONDS else seconds
 
     def close(self) -> None:
-        with self._room:
-            self._closed = True
-            self._room.notify_all()
+        self._closed = True
+        for condition in self._room, self._waiting:
+            with condition:
+                condition.notify_all()
         for worker in self._workers:
             worker.close()
-            self._jobs.put(None)
         for thread in self._threads:
             thread.join()
 
-    def _next_outcome(self) -> Outcome:
-        while (outcome := self._listen()) is None:
-            pass
-        self._unanswered -= 1
+    def _next_outcomes(self) -> list[Outcome]:
+        outcomes = self._listen()
+        self._unanswered -= len(outcomes)
         with self._room:
-            self._backlog -= outcome.size
+            self._backlog -= sum(outcome.size for outcome in outcomes)
             self._room.notify_all()
-        return outcome
+        return outcomes
 
-    def _listen(self) -> Outcome | None:
+    def _listen(self) -> list[Outcome]:
         while isinstance(news := self._news.get(), BaseException):
             self._remaining -= 1
             if not (isinstance(news, WorkerError) and self._remaining):
                 raise news
         return news
 
+    def _put_first(self, jobs: Sequence[Job]) -> None:
+        with self._waiting:
+            self._jobs.extendleft(reversed(jobs))
+            self._waiting.notify_all()
+
     def _serve(self, worker: Worker) -> None:
         try:
             worker.start()
-            self._news.put(None)
-            while (job := self._jobs.get()) is not None:
-                self._work(worker, self._batch_from(job))
+            self._news.put([])
+            while batch := self._next_batch():
+                self._work(worker, batch)
         except BaseException as error:
             self._news.put(error)
 
-    def _batch_from(self, first: Job) -> list[Job]:
-        """`first` and the short jobs after it, but never so many that another worker runs dry."""
-        batch, seconds = [first], self._longest.get(first.node, self._usual)
-        with contextlib.suppress(queue.Empty):
-            while seconds < _BATCH_SECONDS and self._jobs.qsize() > len(batch) * len(self._workers):
-                if (job := self._jobs.get_nowait()) is None:
-                    self._jobs.put(None)
-                    break
-                batch.append(job)
+    def _next_batch(self) -> list[Job]:
+        """A job and the short ones after it, but never so many that another worker runs dry."""
+        jobs, batch, seconds = self._jobs, list[Job](), 0.0
+        with self._waiting:
+            self._waiting.wait_for(lambda: jobs or self._closed)
+            while jobs and not self._closed and (not batch or self._has_room(batch, seconds)):
+                batch.append(job := jobs.popleft())
                 seconds += self._longest.get(job.node, self._usual)
         return batch
+
+    def _has_room(self, batch: list[Job], seconds: float) -> bool:
+        left, workers = len(self._jobs), len(self._workers)
+        if follows(batch[-1], self._jobs[0]):
+            return seconds < _GROUP_SECONDS and left > len(batch) * (workers - 1)
+        return seconds < _BATCH_SECONDS and left > len(batch) * workers
 
     def _work(self, worker: Worker, batch: list[Job]) -> None:
         done, started = 0, perf_counter()
         try:
-            for outcome in worker.run(batch):
-                self._note(outcome.node, perf_counter() - started)
-                self._hand_in(outcome)
-                done, started = done + 1, perf_counter()
+            for outcomes in worker.run(batch):
+                seconds = (perf_counter() - started) / len(outcomes)
+                for outcome in outcomes:
+                    self._note(outcome.node, seconds)
+                self._hand_in(outcomes)
+                done, started = done + len(outcomes), perf_counter()
         except WorkerError as error:
-            for job in batch[done + 1 :]:
-                self._jobs.put(job)
-            self._hand_in(failed(batch[done], str(error)))
+            rest = batch[done:]
+            if len(rest) > 1 and follows(rest[0], rest[1]):
+                # Any job of the group may be to blame, so each is tried again by itself.
+                self._put_first([job._replace(fold=None) for job in rest[:GROUP]] + rest[GROUP:])
+            else:
+                self._put_first(rest[1:])
+                self._hand_in([failed(rest[0], str(error))])
             worker.start()
 
-    def _hand_in(self, outcome: Outcome) -> None:
+    def _hand_in(self, outcomes: list[Outcome]) -> None:
         with self._room:
             self._room.wait_for(lambda: self._backlog < _BACKLOG or self._closed)
-            self._backlog += outcome.size
-        self._news.put(outcome)
+            self._backlog += sum(outcome.size for outcome in outcomes)
+        self._news.put(outcomes)
 
     def _note(self, node: int, seconds: float) -> None:
         self._longest[node] = max(seconds, self._longest.get(node, 0))

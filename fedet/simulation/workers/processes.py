@@ -19,6 +19,7 @@ from pathlib import Path
 
 from fedet.simulation.grid import Job, Outcome
 from fedet.simulation.workers.channel import Channel
+from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
 from fedet.simulation.workers.shared_data import SharedData, Span
 from fedet.simulation.workers.worker import ENVIRONMENT
@@ -78,15 +79,17 @@ class _Process:
             self._stop()
             raise WorkerError(f"A worker cannot load the clients ({problem}).")
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
         self.start()  # No client is to blame for a process that died while it was idle.
         with self._talking(self._timeout) as channel:
-            channel.send(jobs)  # One pickle holds one copy of the model that they share.
-            for _ in jobs:
-                outcome, caught = channel.receive()
+            channel.send(self._model.left_out_of(jobs))
+            left = len(jobs)
+            while left:
+                outcomes, caught = channel.receive()
                 for text, category in caught:
                     warnings.warn(text, category, stacklevel=1)
-                yield outcome
+                left -= len(outcomes)
+                yield outcomes
 
     def close(self) -> None:
         with self._lock:
@@ -99,7 +102,7 @@ class _Process:
                 raise WorkerError("The simulation has ended.")
             try:
                 ours, theirs = socket.socketpair()
-                self._channel = Channel(ours)
+                self._channel, self._model = Channel(ours), LastModel()
                 with theirs:
                     descriptors = (theirs.fileno(), self._data_file)
                     self._process = subprocess.Popen(

@@ -10,8 +10,10 @@ import warnings
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
-from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
+from fedet.simulation.folding import run_jobs
+from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for
 from fedet.simulation.workers.channel import Channel
+from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.shared_data import SharedData
 
 # The workers already fill the cores, and a result's rounding must not depend on their number.
@@ -27,7 +29,7 @@ def load_app(shared: SharedData) -> App:
 
 
 def main(descriptor: int, data_file: int) -> None:
-    """Say whether the app loaded, and then answer each job with its outcome and its warnings."""
+    """Say whether the app loaded, and then answer jobs with their outcomes and warnings."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # A process that a client starts must not keep the socket open, and so hide this one's crash.
     os.set_inheritable(descriptor, False)
@@ -46,12 +48,12 @@ def main(descriptor: int, data_file: int) -> None:
 
 def _serve(app: App, parent: Channel) -> None:
     gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
+    model = LastModel()
     with quiet_flower(), warnings.catch_warnings(record=True) as caught:
         while True:
-            for job in parent.receive():
-                outcome = run_job(app, job)
+            for outcomes in run_jobs(app, model.put_into(parent.receive())):
                 sys.stdout.flush()
-                parent.send((outcome, list(map(_portable, caught))))
+                parent.send((outcomes, list(map(_portable, caught))))
                 caught.clear()
 
 
