@@ -138,3 +138,25 @@ def lora():
 MODELS = {
     f.__name__: f for f in (mlp, lenet, cnn, transformer, resnet8, keywords, sensor, lstm, lora)
 }
+
+
+class _Recommender(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.head = nn.Embedding(200_000, 24, sparse=True), nn.Linear(24, 10)
+
+    def forward(self, x):
+        return self.head(self.items(x).mean(1))
+
+
+def recommender():
+    """A table of 200,000 x 24, read at a user's last 20 items. Time it with `--momentum 0`."""
+
+    def batch(rows):
+        return torch.randint(0, 200_000, (rows, 20)), torch.randint(0, 10, (rows,))
+
+    return _Recommender(), F.cross_entropy, batch
+
+
+OTHERS = {"recommender": recommender}
+"""Models that are timed only on request, and are no part of the mean."""

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from benchmarks import memory
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, OTHERS
 
-LR, MOMENTUM, BATCHES = 1e-4, 0.9, 16
+LR, BATCHES = 1e-4, 16
 
 
 def call(model, x):
@@ -33,9 +33,10 @@ def rows(data, index):
 class Eager:
     """Also the interface: `prepare` once, `load` for each thread count, then `train`."""
 
-    def __init__(self, name, size, cache):
+    def __init__(self, name, size, cache, momentum):
         torch.manual_seed(0)
-        self.model, self.loss, make = MODELS[name]()
+        self.model, self.loss, make = (MODELS | OTHERS)[name]()
+        self.momentum = momentum
         self.size, self.data, self.file = size, make(size * BATCHES), cache / f"{name}-{size}"
         self.example = rows(self.data, torch.arange(size))
         self.trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
@@ -45,11 +46,11 @@ class Eager:
 
     def load(self, threads):
         torch.set_num_threads(threads)
-        self.optimizer = torch.optim.SGD(self.trainable.values(), LR, MOMENTUM)
+        self.optimizer = torch.optim.SGD(self.trainable.values(), LR, self.momentum)
 
     def gradients(self):
         found = torch.autograd.grad(self.forward(*self.example), list(self.trainable.values()))
-        return dict(zip(self.trainable, found, strict=True))
+        return {name: g.to_dense() for name, g in zip(self.trainable, found, strict=True)}
 
     def batches(self, steps):
         orders = (torch.randperm(self.size * BATCHES).split(self.size) for _ in itertools.count())
@@ -86,10 +87,14 @@ class Compiled(Eager):
 
 
 class Fedet(Eager):
+    """The lean runtime, as on a device."""
+
     def prepare(self):
+        os.environ["FEDET_RUNTIME"] = "lean"
         import fedet
 
         self.program = fedet.export(self.model, self.loss, self.example)
+        self.program.save(self.file.with_suffix(".pte"))
 
     def load(self, threads):
         import fedet
@@ -108,11 +113,21 @@ class Fedet(Eager):
         return self.trainer.named_gradients()
 
     def train(self, steps):
-        self.trainer.fit(self.data, epochs=steps, max_steps=steps, lr=LR, momentum=MOMENTUM)
+        self.trainer.fit(self.data, epochs=steps, max_steps=steps, lr=LR, momentum=self.momentum)
 
     def evaluate(self, passes):
         for _ in range(passes):
             self.trainer.evaluate(self.data)
+
+
+class FedetTorch(Fedet):
+    """The program that `Fedet` has just saved, on `TrainingModule` and the native SGD."""
+
+    def prepare(self):
+        os.environ["FEDET_RUNTIME"] = "torch"
+        import fedet
+
+        self.program = fedet.load(self.file.with_suffix(".pte"))
 
 
 class _WithLoss(torch.nn.Module):
@@ -175,7 +190,7 @@ class Stock(Eager):
             gradients = self.run(*batch)
             parameters = self.module.named_parameters()
             self.optimizer = self.optimizer or self.training.get_sgd_optimizer(
-                parameters, LR, MOMENTUM
+                parameters, LR, self.momentum
             )
             self.optimizer.step(gradients)
 
@@ -190,7 +205,7 @@ class StockXnnpack(Stock):
 
 
 class OnnxRuntime(Eager):
-    """Its SGD has no momentum, which is in its favour."""
+    """Its SGD has no momentum, so only `--momentum 0` is a fair comparison."""
 
     def prepare(self):
         import onnx
@@ -244,6 +259,7 @@ class OnnxRuntime(Eager):
 PEERS = {
     "eager": Eager,
     "fedet": Fedet,
+    "fedet+torch": FedetTorch,
     "compile": Compiled,
     "stock": Stock,
     "stock+xnnpack": StockXnnpack,
@@ -257,10 +273,10 @@ class Worker:
         # Its lazy imports are no part of a model's memory.
         torch.optim.SGD([torch.zeros(1)]).step()
 
-    def prepare(self, name, size, cache):
+    def prepare(self, name, size, cache, momentum):
         self.peer, start = None, time.perf_counter()
         torch.set_num_threads(1)
-        self.peer = self.kind(name, size, Path(cache))
+        self.peer = self.kind(name, size, Path(cache), momentum)
         self.expected = torch.autograd.grad(
             self.peer.loss(call(self.peer.model, self.peer.example[0]), self.peer.example[1]),
             list(self.peer.trainable.values()),
@@ -276,10 +292,11 @@ class Worker:
         getattr(peer, "warm", lambda: None)()
         working = memory.heap() - heap if hasattr(peer, "warm") else None
         found = peer.gradients()
-        pairs = zip(peer.trainable, self.expected, strict=True)
+        expected = [gradient.to_dense() for gradient in self.expected]
+        pairs = zip(peer.trainable, expected, strict=True)
         gap = sum(np.square(np.asarray(found[name]) - g.numpy()).sum() for name, g in pairs)
-        error = float(gap / sum(g.square().sum().item() for g in self.expected)) ** 0.5
-        del found
+        error = float(gap / sum(g.square().sum().item() for g in expected)) ** 0.5
+        del found, expected
         self.is_quick = self.time("train", 1) < 5
         return {"error": error, "peak": peak(), "working": working}
 

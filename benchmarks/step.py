@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import tables
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, OTHERS
 from benchmarks.peers import PEERS
 
 GRADIENT_TOLERANCE = 5e-3
@@ -54,15 +54,15 @@ class Peer:
             raise Failed("no export" if request[0] == "prepare" else "no run")
         return reply["result"]
 
-    def prepare(self, model, size, cache):
+    def prepare(self, model, size, cache, momentum):
         """Export or compile. A rival's failure is slow to come, so it is cached like its export."""
         known = cache / f"{model}.{self.name}.{self.timeout:g}.failed"
         if known.exists():
             raise Failed(known.read_text())
         try:
-            return self.ask("prepare", model, size, str(cache))
+            return self.ask("prepare", model, size, str(cache), momentum)
         except Failed as failure:
-            if self.name != "fedet":
+            if not self.name.startswith("fedet"):
                 known.write_text(str(failure))
             raise
 
@@ -100,8 +100,9 @@ def interleave(peers, action, rounds):
     """Seconds for each peer, a sample a round. A slow rival sits out the later rounds."""
     first = {peer: peer.ask("time", action, 1) for peer in peers}
     least = 4 if action == "train" else 1  # fit's own set-up is paid once an epoch, not a step.
+    first |= {p: p.ask("time", action, 10 * least) for p, t in first.items() if t < SLICE / 20}
     counts = {p: max(round(SLICE / t), least if t < 0.3 else 1) for p, t in first.items()}
-    rivals = [peer for peer in peers if peer.name not in ("eager", "fedet")]
+    rivals = [peer for peer in peers if not peer.name.startswith(("eager", "fedet"))]
     turns = {peer: 0 if first[peer] > 5 else 3 for peer in rivals if first[peer] > 0.5}
     samples = {peer.name: [first[peer]] if turns.get(peer) == 0 else [] for peer in peers}
     for turn in range(rounds):
@@ -116,7 +117,7 @@ def measure(peers, model, size, options):
     facts, working = {}, []
     for peer in peers:
         try:
-            facts[peer.name] = peer.prepare(model, size, options.cache)
+            facts[peer.name] = peer.prepare(model, size, options.cache, options.momentum)
             facts[peer.name] |= peer.ask("check")
             if not facts[peer.name]["error"] < GRADIENT_TOLERANCE:
                 raise Failed("wrong")
@@ -139,10 +140,11 @@ def measure(peers, model, size, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=[*MODELS, *OTHERS], default=list(MODELS))
     parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=list(PEERS)[2:])
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--momentum", type=float, default=0.9)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--timeout", type=float, default=120, help="seconds for one export")
     parser.add_argument("--cache", type=Path, default=Path("build/benchmark"))

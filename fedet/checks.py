@@ -11,10 +11,11 @@ import numpy as np
 from fedet.errors import ConfigError
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_WHOLE, _REAL = (int, Integral), (float, int, Real)  # The plain types first, which is far quicker.
 
 
 def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, _WHOLE) or not low <= int(value) <= high:
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ConfigError(f"{name} must be a whole number {span}, not {value!r}.")
     return int(value)
@@ -22,7 +23,7 @@ def whole(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 def real(name: str, value: Any, high: float = _FLOAT32_MAX, *, signed: bool = False) -> float:
     low = -high if signed else 0
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= float(value) <= high:
+    if isinstance(value, bool) or not isinstance(value, _REAL) or not low <= float(value) <= high:
         raise ConfigError(f"{name} must be a number from {low:.3g} to {high:.3g}, not {value!r}.")
     return float(value)
 
@@ -56,5 +57,7 @@ def is_digest(value: object) -> bool:
 
 
 def all_finite(array: np.ndarray) -> bool:
-    """Whether `array` holds no NaN and no infinity. It allocates nothing of the array's size."""
-    return not array.size or (math.isfinite(array.min()) and math.isfinite(array.max()))
+    """Whether `array` holds no NaN and no infinity. It allocates nothing large."""
+    if array.size <= 4096:  # One call less counts for more here.
+        return np.count_nonzero(np.isfinite(array)) == array.size
+    return math.isfinite(array.min()) and math.isfinite(array.max())

@@ -16,6 +16,7 @@ from fedet.compiler.dry_run import DryRun
 from fedet.compiler.frozen import build_base
 from fedet.compiler.ir.graph import needed
 from fedet.compiler.ir.sizes import Varying, number, spread
+from fedet.compiler.passes.sparse import with_sparse_gradients
 from fedet.compiler.per_example.clipping import COUNTED, NORM, SCALE, Clipping
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task, dtype_name
@@ -53,13 +54,13 @@ def assemble(
     container = Container()
 
     weights = {f"state {name}": tensor for name, tensor in task.parameters.items()}
-    arguments = [
+    step = [
         *batch,
         *(a for a in state if a.key not in weights),
         *_noise_arguments(manifest.noise),
         *mapped,
-        *([Argument(ACTIVE, (), torch.bool)] if base else []),
     ]
+    arguments = [*step, *([Argument(ACTIVE, (), torch.bool)] if base else [])]
     branches = [(trace.graph, trace.results) for trace in training]
     cost = emit_method(container, m.TRAIN, arguments, weights, branches, delegate=delegate)
     count = len(training[0].results)
@@ -67,7 +68,12 @@ def assemble(
     container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
     container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(task.parameters))
     shapes = [tuple(tensor.shape) for tensor in task.parameters.values()]
-    emit_optimizers(container, shapes, [name not in manifest.unused for name in task.parameters])
+    used = [name not in manifest.unused for name in task.parameters]
+    emit_optimizers(container, shapes, used, delegate=delegate)
+    if sparse := with_sparse_gradients(training):
+        arguments = [*step, *(a for key in weights for a in state if a.key == key)]
+        emit_method(container, m.SPARSE, arguments, {}, sparse.branches, delegate=delegate)
+        container.add_constant_method(m.TABLES, sparse.tables)
 
     rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]

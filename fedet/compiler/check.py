@@ -74,6 +74,8 @@ class Checker:
             outputs = [] if training else list(results.items())[1:]
             if self._manifest.loss_only:
                 results = {k: v for k, v in results.items() if not k.startswith("output ")}
+            tables = self._session.tables if training else ()
+            results |= {f"{name}, by rows": results[name] for name in results if tables}
             return results | {f"predicted {name}": output for name, output in outputs}
 
         def exact() -> Arrays:
@@ -130,10 +132,21 @@ class Checker:
             count = 1 + len(manifest.outputs) * (not manifest.loss_only)
             results = session.infer(EVALUATE, batch, noise)[:count]
             return results + session.infer(PREDICT, features, noise)
-        results = session.forward_backward(batch, noise)
-        results = results[:-1] if manifest.counts_tokens else results
-        results += [session.state[spec.name] for spec in manifest.buffers]
-        return results + list(session.module.gradients().values())
+        results = self._with_buffers(session.forward_backward(batch, noise))
+        results += session.gradients().values()
+        if session.tables:
+            session.restore(state)
+            outputs, gradients, look_ups = session.sparse_backward(batch, noise)
+            gradients |= {name: np.zeros_like(state[name]) for name in session.tables}
+            for name, index, rows_used in look_ups:
+                np.add.at(gradients[name], index, rows_used)
+            results += self._with_buffers(outputs)
+            results += [gradients[spec.name] for spec in manifest.parameters]
+        return results
+
+    def _with_buffers(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        outputs = outputs[:-1] if self._manifest.counts_tokens else outputs
+        return [*outputs, *self._session.buffers().values()]
 
 
 def without_zeros(state: Arrays, manifest: Manifest, rng: np.random.Generator) -> Arrays:

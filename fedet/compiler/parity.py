@@ -13,7 +13,7 @@ from fedet.compiler.task import Task
 from fedet.program import Program
 from fedet.program.manifest import NoiseSpec
 from fedet.runtime import Trainer
-from fedet.runtime.batches import random_streams
+from fedet.runtime.batches import NOISE, random_stream
 from fedet.runtime.session import draw
 
 _EPOCHS, _MOMENTUM, _WEIGHT_DECAY = 2, 0.9, 0.01
@@ -65,7 +65,7 @@ def check_parity(
 def _train_eagerly(
     task: Task, state: Arrays, batches: list[int], noise: Sequence[NoiseSpec], lr: float
 ) -> Arrays:
-    total, (_, rng) = 0.0, random_streams(0)
+    total, rng = 0.0, random_stream(0, NOISE)
     parameters = list(task.parameters.values())
     gradients = [parameter.grad for parameter in parameters]
     with with_state(task, state, training=True):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ TRAIN = "forward"
 EVALUATE = "fedet_evaluate"
 PREDICT = "fedet_predict"
 CLIP = "fedet_clip"
+SPARSE = "fedet_sparse"
+TABLES = "fedet_tables"
 BUFFERS = "fedet_buffers"
 MANIFEST = "fedet_manifest"
 LABELS = "fedet_labels"
@@ -148,7 +151,7 @@ class Manifest:
                 return spec.lengths.index(array.shape[1]) * self.batch_size + rows - 1
         return rows - 1
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[TensorSpec, ...]:
         """The trainable tensors of the state."""
         return tuple(spec for spec in self.state if spec.trainable)

@@ -1,18 +1,22 @@
 """Which rows go into which step."""
 
+import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-from fedet.data.batch import conform
-from fedet.data.source import Source, leaves
+from fedet.data.source import Source
 from fedet.errors import ConfigError, DataError, FedetWarning
 from fedet.program import Manifest
+from fedet.runtime.blocks import blocks
 from fedet.runtime.inference import rows_span
 from fedet.runtime.options import FitOptions
 from fedet.runtime.session import draw
+
+ORDER, NOISE = range(2)
 
 
 class Batch(NamedTuple):
@@ -23,9 +27,9 @@ class Batch(NamedTuple):
     rows: int
 
 
-def random_streams(seed: int) -> list[np.random.Generator]:
-    """Independent generators for the order of examples and for noise."""
-    return [np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[i])) for i in range(2)]
+def random_stream(seed: int, purpose: int) -> np.random.Generator:
+    """One of a seed's independent generators, for `ORDER` or for `NOISE`."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[purpose]))
 
 
 def rows_taken(manifest: Manifest) -> str:
@@ -44,7 +48,6 @@ class Batches:
 
     def __init__(self, source: Source, manifest: Manifest, options: FitOptions) -> None:
         self._source, self._manifest, self._options = source, manifest, options
-        self._order, self._noise = random_streams(options.seed)
         self._size = size = options.rows(manifest)
         if manifest.ordered and options.shuffle:
             raise ConfigError(
@@ -63,30 +66,35 @@ class Batches:
         self.allowed = min(self.total, (options.max_epochs or asked) * len(self._starts))
         self.skipped = 0
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        """The rows of each step."""
+    @functools.cached_property
+    def _noise(self) -> np.random.Generator:
+        return random_stream(self._options.seed, NOISE)
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, Iterable[Batch]]]:
+        """The rows of each step, and its batches, which are read when they are needed."""
         options, count, number = self._options, self.examples, 0
+        each, rng = self._starts.step, random_stream(options.seed, ORDER)
         while number < self.allowed:
-            order = self._order.permutation(count) if options.shuffle else np.arange(count)
-            for start in self._starts:
-                if number == self.allowed:
-                    return
-                yield order[start : min(start + self._starts.step, self._used)]
+            order = rng.permutation(count) if options.shuffle else np.arange(count)
+            starts = self._starts[: self.allowed - number]
+            order = order[: min(len(starts) * each, self._used)]
+            batches = self._read(order)
+            for start in starts:
+                yield order[start : start + each], islice(batches, options.accumulate)
                 number += 1
             # A count of steps that ends with an epoch has no use for the batch after them.
-            by_steps = number in (options.steps, options.max_steps)
-            self.skipped += self._used < count and not options.drop_last and not by_steps
+            is_over = starts == self._starts and number not in (options.steps, options.max_steps)
+            self.skipped += is_over and self._used < count and not options.drop_last
 
-    def read(self, rows: np.ndarray) -> Iterator[Batch]:
+    def _read(self, rows: np.ndarray) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
-        for start in range(0, len(rows), self._size):
-            arrays, count = self._take(rows[start : start + self._size])
-            position = self._manifest.position(arrays, count)
-            yield Batch(arrays, draw(self._manifest.noise, position, self._noise), count)
-
-    def _take(self, rows: np.ndarray) -> tuple[list[np.ndarray], int]:
-        x, y = self._source.take(rows)
-        return conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
+        manifest, source = self._manifest, self._source
+        # A user's own code may be slow or random, so it runs only for a batch that trains.
+        for batches, _ in blocks(source, rows, self._size, manifest.inputs, not source.may_draw):
+            for arrays, count in batches:
+                position = manifest.position(arrays, count)
+                noise = draw(manifest.noise, position, self._noise) if manifest.noise else []
+                yield Batch(arrays, noise, count)
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

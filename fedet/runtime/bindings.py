@@ -137,13 +137,19 @@ def set_thread_count(count: int) -> None:
         pass
 
 
-@contextlib.contextmanager
-def thread_pool(count: int | None = None) -> Iterator[None]:
+def thread_pool(count: int | None = None) -> contextlib.AbstractContextManager[None]:
     """Keep other threads from resizing the pool, which would free it under a running method.
 
     Args:
         count: The size that the pool must have. The default leaves it as it is.
     """
+    if count is None and threading.get_ident() in _pool_users:
+        return contextlib.nullcontext()  # A block around this one holds it. This is much quicker.
+    return _holding_pool(count)
+
+
+@contextlib.contextmanager
+def _holding_pool(count: int | None) -> Iterator[None]:
     count = None if count is None else whole("threads", count, 1, 1024)
     me = threading.get_ident()
     with _pool_changes:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class _SharedTrainer(Trainer):
         self._session.restore(checked)
         self.loaded = checked
 
-    def _starting_state(self) -> Mapping[str, np.ndarray]:
+    def _starting_state(self, without: Collection[str]) -> Mapping[str, np.ndarray]:
         start, self.loaded = self.loaded or self.weights, None
         return start
 

@@ -2,21 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fedet.data.batch import InputSpec, conform
 from fedet.data.source import Source, leaves, map_leaves
 from fedet.errors import ConfigError, DataError, FedetWarning, NonFiniteError, ProgramError
 from fedet.program.manifest import EVALUATE, PREDICT, Manifest
+from fedet.runtime.blocks import blocks
 from fedet.runtime.metrics import Metric, Output, apply_metric, check_metrics, output_of
 from fedet.runtime.results import EvalResult
 from fedet.runtime.session import Session, draw
-
-_BLOCK_BYTES = 1 << 20
-"""Small batches are read and checked together, up to this size, which saves calls."""
 
 
 def evaluate(
@@ -33,14 +30,14 @@ def evaluate(
     total, weight, correct, counted = 0.0, 0, 0, 0
     kept: dict[int, list[np.ndarray]] = {i: [] for chosen in wanted.values() for i, _ in chosen}
     targets: list[Any] = []
-    rng = np.random.default_rng(0)
-    for batches, y in _blocks(source, usable, manifest.batch_size, manifest.inputs):
+    rng, call = np.random.default_rng(0), object()
+    for batches, y in blocks(source, np.arange(usable), manifest.batch_size, manifest.inputs):
         for arrays, rows in batches:
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
             else:
                 noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
-                loss, *outputs = session.infer(EVALUATE, arrays, noise, weights)
+                loss, *outputs = session.infer(EVALUATE, arrays, noise, weights, call)
             hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
             share = outputs.pop().item() if manifest.counts_tokens else rows
@@ -48,7 +45,8 @@ def evaluate(
             if share and (count or not (manifest.accuracy and math.isnan(loss.item()))):
                 total, weight = total + loss.item() * share, weight + share
             if kept and manifest.loss_only:
-                outputs = session.infer(PREDICT, arrays[: len(manifest.features)], noise, weights)
+                features = arrays[: len(manifest.features)]
+                outputs = session.infer(PREDICT, features, noise, weights, call)
             for index, parts in kept.items():
                 parts.append(outputs[index].copy())
         if metrics:
@@ -84,12 +82,12 @@ def predict(
     index, axis = _choose(manifest, output)
     if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
         raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
-    rng = np.random.default_rng(0)
+    rng, call, every = np.random.default_rng(0), object(), np.arange(len(source))
     parts = []
-    for batches, _ in _blocks(source, len(source), manifest.batch_size, manifest.features):
+    for batches, _ in blocks(source, every, manifest.batch_size, manifest.features):
         for arrays, rows in batches:
             noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
-            parts.append(session.infer(PREDICT, arrays, noise, weights)[index].copy())
+            parts.append(session.infer(PREDICT, arrays, noise, weights, call)[index].copy())
     return _join(parts, axis, 0 if manifest.lengths else None)
 
 
@@ -111,25 +109,6 @@ def _taken(manifest: Manifest) -> str:
 
 def rows_span(low: int, high: int) -> str:
     return f"exactly {high} rows" if low == high else f"{low} to {high} rows"
-
-
-def _blocks(
-    source: Source, count: int, size: int, specs: Sequence[InputSpec]
-) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], Any]]:
-    """Runs of rows in order: their checked batches, and their ``y`` as given, but padded."""
-    nbytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
-    is_uniform = all(spec.batched and not spec.lengths for spec in specs)
-    together = min(_BLOCK_BYTES // max(nbytes, 1), 32) if is_uniform else 1
-    step = size * max(together, 1)
-    for start in range(0, count, step):
-        x, y = source.take(np.arange(start, min(start + step, count)))
-        arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), specs)
-        batches = [
-            ([a[i : i + size] for a in arrays] if rows > size else arrays, min(size, rows - i))
-            for i in range(0, rows, size)
-        ]
-        padded = {spec.name: a for spec, a in zip(specs, arrays, strict=True) if spec.lengths}
-        yield batches, map_leaves(padded.get, y, "y") if padded else y
 
 
 def _wanted(manifest: Manifest, metric: Metric) -> list[tuple[int, int]]:

@@ -10,20 +10,25 @@ class LeanModule:
     def __init__(self, module: Any, names: Sequence[str]) -> None:
         self.model = module
         self._names = names
-        self._tensors: list[np.ndarray] = []
+        self._results: list[Any] = []
 
     def forward_backward(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        outputs, split = self.run(method_name, inputs), -2 * len(self._names)
-        self._tensors = outputs[split:]
-        return outputs[:split]
+        results, split = self._run(method_name, inputs), -2 * len(self._names)
+        self._results = results[split:]
+        return [*map(np.asarray, results[:split])]
 
     def run(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        arrays = [array.reshape(-1).reshape(array.shape) for array in inputs]
-        outputs = self.model.run_method(method_name, arrays, clone_outputs=False)
-        return [np.asarray(output) for output in outputs]
+        return [*map(np.asarray, self._run(method_name, inputs))]
 
     def gradients(self) -> dict[str, np.ndarray]:
-        return dict(zip(self._names, self._tensors[: len(self._names)], strict=True))
+        return self._named(self._results[: len(self._names)])
 
     def parameters(self) -> dict[str, np.ndarray]:
-        return dict(zip(self._names, self._tensors[len(self._names) :], strict=True))
+        return self._named(self._results[len(self._names) :])
+
+    def _named(self, results: Sequence[Any]) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, map(np.asarray, results), strict=True))
+
+    def _run(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[Any]:
+        arrays = [array.reshape(-1).reshape(array.shape) for array in inputs]
+        return self.model.run_method(method_name, arrays, clone_outputs=False)

@@ -11,67 +11,66 @@ import numpy as np
 from fedet import optim
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, DataError, NonFiniteError
-from fedet.optim.base import Chain, InPlace, Weights
-from fedet.optim.optimizers import SGD
+from fedet.optim.base import InPlace, Weights
 from fedet.program import Manifest
-from fedet.runtime import bindings
 from fedet.runtime.batches import Batch, Batches
+from fedet.runtime.descent import descent
 from fedet.runtime.options import FitOptions
 from fedet.runtime.private import PoissonBatches
 from fedet.runtime.results import FitResult
-from fedet.runtime.session import Session
+from fedet.runtime.session import LookUps, Session
+from fedet.runtime.sparse import SparseTables
 from fedet.runtime.state import checked_state
 
 
 def train(
-    session: Session, manifest: Manifest, batches: Batches, options: FitOptions, start: Weights
+    session: Session, batches: Batches, options: FitOptions, start: Weights, tables: SparseTables
 ) -> FitResult:
     """Take the steps of `batches` from the live state, whose values `start` holds."""
-    live, weights = session.state, session.weights
+    manifest, live, weights = session.manifest, session.state, session.weights
     transforms, optimizer = options.chain(start)
-    names = _trained(manifest, optim.chain(transforms, optimizer))
-    transforms, descend = _descent(session, names, transforms, optimizer)
-    state = transforms.init(weights)
-    may_repeat = not all(isinstance(link, InPlace) for link in transforms.links)
+    names = [n for n in _trained(manifest, (transforms, optimizer)) if n not in tables.names]
+    state, descend = transforms.init(weights), descent(session, names, optimizer)
+    may_repeat = not all(isinstance(link, InPlace) for link in (*transforms.links, optimizer))
 
     def gradients_at(used: list[Batch], buffers: Tensors, others: Weights) -> Tensors:
         with session.trying(buffers | checked_state(others, manifest, partial=True)):
             mean = mean_gradients(session, used, names, sum(batch.rows for batch in used))
             return {name: gradient.copy() for name, gradient in mean.gradients.items()}
 
-    def plain(rows: np.ndarray) -> tuple[Mean, Callable[[Weights], Tensors]]:
-        used, buffers = (list(batches.read(rows)), session.buffers()) if may_repeat else ([], {})
-        mean = mean_gradients(session, used or batches.read(rows), names, len(rows))
-        return mean, functools.partial(gradients_at, used, buffers)
-
-    def noised(rows: np.ndarray) -> tuple[Mean, Callable[[Weights], Tensors]]:
-        """A transform may put all that it sees into the weights, so it sees nothing else."""
-        assert private
-        return Mean(math.nan, private.noised_mean(session, rows, names), 1), _no_second_look
-
     private = batches if isinstance(batches, PoissonBatches) else None
     seen = np.full(batches.examples, bool(private))
     total, count = 0.0, 0
     rates: list[float] = []
-    for number, rows in enumerate(batches):
+    repeat: Callable[[Weights], Tensors] = _no_second_look
+    for number, (rows, used) in enumerate(batches):
         if number and options.should_stop and options.should_stop():
             break
-        (loss, gradients, weight), repeat = noised(rows) if private else plain(rows)
         rates.append(optimizer.lr_at(number, batches.total))
-        step = optim.Step(number, batches.total, rates[-1], loss, weights, repeat)
-        transforms.update(gradients, state, step)
+        if private:  # A transform may put all that it sees into the weights, so it sees no more.
+            mean = Mean(math.nan, private.noised_mean(session, rows, names), 1)
+        elif tables.names:
+            mean, look_ups = _sparse_mean(session, *used, names=names)
+            tables.descend(look_ups, rates[-1])
+        else:
+            if may_repeat:
+                repeat = functools.partial(gradients_at, used := list(used), session.buffers())
+            mean = mean_gradients(session, used, names, len(rows))
+        step = optim.Step(number, batches.total, rates[-1], mean.loss, weights, repeat)
+        transforms.update(mean.gradients, state, step)
         if session.state is not live:
             raise ConfigError(
                 "The program was loaded again during fit, because the thread count changed or a "
                 "call on the trainer failed. Set the thread count beforehand."
             )
-        descend(gradients)
-        seen[rows], total, count = True, total + loss * weight, count + weight
+        descend(mean.gradients, step)
+        seen[rows], total, count = True, total + mean.loss * mean.weight, count + mean.weight
     if not count:
         raise DataError("Every target in these steps is the loss's ignore_index.")
+    tables.require_finite()
     return FitResult(
         loss=total / count,
-        num_examples=int(seen.sum()),
+        num_examples=int(np.count_nonzero(seen)),
         steps=len(rates),
         skipped=batches.skipped,
         stopped_early=len(rates) < batches.total,
@@ -121,10 +120,9 @@ def mean_gradients(
     sums: Tensors = {}
     for batch in batches:
         outputs = session.forward_backward(batch.arrays, batch.noise)
-        weight = outputs[-1].item() if session.manifest.counts_tokens else batch.rows
-        if not weight:
+        if not (weight := _weight(session, batch, outputs)):
             continue  # Every target is ignored, so the mean loss is 0 / 0.
-        outputs, latest = _finite(outputs), session.module.gradients()
+        outputs, latest = _finite(outputs), session.gradients()
         if batch.rows == rows:
             return Mean(outputs[0].item(), {name: latest[name] for name in names}, weight)
         loss, total = loss + weight * outputs[0].item(), total + weight
@@ -141,35 +139,24 @@ def mean_gradients(
     return Mean(loss / total, sums, total)
 
 
-def _trained(manifest: Manifest, transform: optim.Transform) -> list[str]:
+def _sparse_mean(session: Session, batch: Batch, *, names: Sequence[str]) -> tuple[Mean, LookUps]:
+    """`mean_gradients` of one batch, with look-ups in place of the tables' gradients."""
+    outputs, gradients, look_ups = session.sparse_backward(batch.arrays, batch.noise)
+    if not (weight := _weight(session, batch, outputs)):
+        return Mean(0.0, {name: np.zeros_like(gradients[name]) for name in names}, 0), []
+    loss = _finite(outputs)[0].item()
+    return Mean(loss, {name: gradients[name] for name in names}, weight), look_ups
+
+
+def _weight(session: Session, batch: Batch, outputs: list[np.ndarray]) -> int:
+    return outputs[-1].item() if session.manifest.counts_tokens else batch.rows
+
+
+def _trained(manifest: Manifest, transforms: Iterable[optim.Transform]) -> list[str]:
     """The parameters that move."""
     names = [spec.name for spec in manifest.parameters]
-    frozen = transform.frozen(names)
+    frozen = {name for transform in transforms for name in transform.frozen(names)}
     trained = [name for name in names if name not in frozen and name not in manifest.unused]
     if frozen and not trained:
         raise ConfigError("The transform freezes every parameter, so there is nothing to train.")
     return trained
-
-
-def _descent(
-    session: Session, names: Sequence[str], transforms: Chain, optimizer: optim.Optimizer
-) -> tuple[Chain, Callable[[Tensors], None]]:
-    """What NumPy does to the gradients, and the function that then moves the weights by them.
-
-    ExecuTorch's SGD cannot change its rate, and a new one would lose the velocity. So under a
-    schedule NumPy works out the step, and a native SGD with a rate of 1 takes it.
-    """
-    whole = optim.chain(transforms, optimizer)
-    if isinstance(optimizer, SGD) and not bindings.is_lean():
-        from fedet.runtime.training_module import native_sgd
-
-        if optimizer.schedule == optim.constant_schedule():
-            return transforms, native_sgd(session.module, names, optimizer)
-        plain = SGD(lr=1, momentum=0, dampening=0, weight_decay=0, nesterov=False)
-        return whole, native_sgd(session.module, names, plain)
-
-    def subtract(updates: Tensors) -> None:
-        for name, update in updates.items():
-            session.state[name] -= update
-
-    return whole, subtract

@@ -1,6 +1,7 @@
 """The keywords of `Trainer.fit`, and the transforms that they are shorthand for."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -92,8 +93,9 @@ class FitOptions:
         if isinstance(last, optim.Optimizer):
             self._require_defaults("transform", "optimizer", *_OF_THE_OPTIMIZER)
             return optim.chain(*links), last
-        return optim.chain(*links), self._optimizer()
+        return optim.chain(*links), self._optimizer
 
+    @functools.cached_property
     def _optimizer(self) -> optim.Optimizer:
         if isinstance(self.optimizer, optim.Optimizer):
             self._require_defaults("optimizer", *_OF_THE_OPTIMIZER)
@@ -103,23 +105,22 @@ class FitOptions:
                 f"optimizer must be 'sgd', 'adam' or 'adamw', not {self.optimizer!r:.80}."
             )
         shared: dict[str, Any] = {"weight_decay": self.weight_decay, "schedule": self._schedule()}
-        # Both are built, so that a bad value is refused whichever of them it belongs to.
-        adam = _ADAMS.get(self.optimizer, optim.adam)(
-            self.lr, betas=self.betas, eps=self.eps, **shared
-        )
         if self.optimizer != "sgd" and (self.momentum or self.dampening or self.nesterov):
             raise ConfigError(
                 "momentum, dampening and nesterov belong to SGD. Adam takes betas, which are "
                 "beta1 and beta2 in a round config."
             )
-        sgd = optim.sgd(
+        if self.optimizer != "sgd":
+            return _ADAMS[self.optimizer](self.lr, betas=self.betas, eps=self.eps, **shared)
+        if self.betas is not FitOptions.betas or self.eps is not FitOptions.eps:
+            optim.adam(betas=self.betas, eps=self.eps)  # A bad value is refused even if unused.
+        return optim.sgd(
             self.lr,
             momentum=self.momentum,
             dampening=self.dampening,
             nesterov=self.nesterov,
             **shared,
         )
-        return sgd if self.optimizer == "sgd" else adam
 
     def _schedule(self) -> Schedule:
         if callable(self.lr_schedule):

@@ -2,17 +2,18 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.checks import all_finite
-from fedet.data.source import Source
+from fedet.data.batch import conform
+from fedet.data.source import Source, leaves
 from fedet.errors import ConfigError, FedetWarning
 from fedet.program import Manifest
 from fedet.program.manifest import NoiseSpec
-from fedet.runtime.batches import Batches
+from fedet.runtime.batches import Batch, Batches
 from fedet.runtime.entropy import Entropy
 from fedet.runtime.options import FitOptions
 from fedet.runtime.session import Session, draw
@@ -42,9 +43,10 @@ class PoissonBatches(Batches):
         self._noise = np.random.default_rng()
         self._left_out = 0
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def __iter__(self) -> Iterator[tuple[np.ndarray, Iterable[Batch]]]:
+        """The rows of each step, which `noised_mean` reads."""
         for _ in range(self.allowed):
-            yield self._entropy.sample(self.examples, self.expected)
+            yield self._entropy.sample(self.examples, self.expected), ()
 
     def noised_mean(self, session: Session, rows: np.ndarray, names: Sequence[str]) -> Tensors:
         """The sum of the clipped gradients of ``rows`` and the noise, over the expected size."""
@@ -96,6 +98,10 @@ class PoissonBatches(Batches):
                 yield self._joined(waiting.pop(length))
         yield from map(self._joined, waiting.values())
 
+    def _take(self, rows: np.ndarray) -> tuple[list[np.ndarray], int]:
+        x, y = self._source.take(rows)
+        return conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
+
     def _joined(self, examples: list[list[np.ndarray]]) -> tuple[list[np.ndarray], int]:
         pairs = zip(self._manifest.inputs, zip(*examples, strict=True), strict=True)
         return [np.concatenate(all_) if s.batched else all_[0] for s, all_ in pairs], len(examples)
@@ -109,7 +115,7 @@ class PoissonBatches(Batches):
     def _of_one(self, session: Session, row: list[np.ndarray], names: Collection[str]) -> Tensors:
         """An error would tell that this example was drawn, so a bad gradient counts as zero."""
         session.forward_backward(row, self._masks(row, 1))
-        latest = session.module.gradients()
+        latest = session.gradients()
         norm = math.sqrt(sum(np.square(latest[name], dtype=float).sum() for name in names))
         if not math.isfinite(norm):
             self._left_out += 1

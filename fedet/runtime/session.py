@@ -10,9 +10,12 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import DataError, ProgramError
 from fedet.program import Manifest, Program
-from fedet.program.manifest import BUFFERS, CLIP, NoiseSpec
+from fedet.program.manifest import BUFFERS, CLIP, SGD, SPARSE, TABLES, NoiseSpec
 from fedet.runtime import bindings
 from fedet.runtime.lean_module import LeanModule
+
+LookUps = list[tuple[str, np.ndarray, np.ndarray]]
+"""For each use of a table: its name, the numbers of the rows used, and a gradient for each."""
 
 
 def draw(specs: Sequence[NoiseSpec], position: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -26,7 +29,12 @@ def draw(specs: Sequence[NoiseSpec], position: int, rng: np.random.Generator) ->
 
 
 class Session:
-    """Runs checked batches. What it returns is native memory, valid until the next call."""
+    """Runs checked batches. What it returns is native memory, valid until the next call.
+
+    Attributes:
+        has_optimizers: Whether the program can step its own weights.
+        tables: For each look-up that `sparse_backward` returns, the name of its table.
+    """
 
     def __init__(self, program: Program, manifest: Manifest, *, trace: bool = False) -> None:
         self._program, self._manifest, self._trace = program, manifest, trace
@@ -35,6 +43,10 @@ class Session:
         self._frozen: list[np.ndarray] = []
         if program.base and manifest.base:
             self._frozen = [*map(_as_input, program.base.tensors(manifest.base))]
+        methods = {} if manifest.is_stock else program.signatures
+        self.has_optimizers = SGD in methods
+        self.tables = [*map(str, methods[TABLES].outputs)] if TABLES in methods else []
+        self._dense = [name for name in self._names if name not in self.tables]
         self._load()
 
     @property
@@ -51,18 +63,23 @@ class Session:
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
         """Read-only views of `state`. They keep its memory alive, even if the method reloads."""
-        state, owner = self.state, (self._program, self.module)
-        return MappingProxyType({name: _view(array, owner) for name, array in state.items()})
+        if self._generation != bindings.generation:
+            self._reload()
+        return self._weights
 
-    def snapshot(self) -> Tensors:
-        return {name: array.copy() for name, array in self._state.items()}
+    def gradients(self) -> Tensors:
+        """Those of the last `forward_backward`, in the program's memory."""
+        # A program that has optimisers writes them to the same tensors on every branch.
+        return self._gradients if self.has_optimizers else self.module.gradients()
+
+    def snapshot(self, without: Collection[str] = ()) -> Tensors:
+        return {name: array.copy() for name, array in self._state.items() if name not in without}
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
-        """Set the whole state."""
-        if self._generation != bindings.generation:
-            self._load()
-        for name, array in self._state.items():
-            array[...] = state[name]
+        """Set the tensors that ``state`` has."""
+        live = self.state
+        for name, array in state.items():
+            live[name][...] = array
 
     def buffers(self) -> Tensors:
         """Copies of the buffers."""
@@ -76,10 +93,10 @@ class Session:
         """
         saved = self.buffers() | {name: self._state[name].copy() for name in weights}
         try:
-            self._write(weights)
+            self.restore(weights)
             yield
         finally:
-            self._write(saved)
+            self.restore(saved)
 
     def forward_backward(
         self, batch: list[np.ndarray], noise: list[np.ndarray]
@@ -89,10 +106,25 @@ class Session:
             buffers = [self.state[name] for name in self._buffer_names]
             method, inputs = self._manifest.method, batch + buffers + noise + self._last(True)
             outputs = self._guard(lambda module: module.forward_backward(method, inputs))
-        split = len(outputs) - len(buffers)
-        for buffer, value in zip(buffers, outputs[split:], strict=True):
-            buffer[...] = value
-        return outputs[:split]
+        return self._keep_buffers(outputs)
+
+    def sparse_backward(
+        self, batch: list[np.ndarray], noise: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], Tensors, LookUps]:
+        """The results of `forward_backward`, the gradients of all but `tables`, and look-ups."""
+
+        def weights() -> list[np.ndarray]:
+            return [*self._frozen, *(self._state[name] for name in self._names)]
+
+        buffers = [self._state[name] for name in self._buffer_names]
+        results = self.run(SPARSE, batch + buffers + noise, weights, SPARSE)
+        rows = len(results) - 2 * len(self.tables)
+        dense = rows - len(self._dense)
+        return (
+            self._keep_buffers(results[:dense]),
+            dict(zip(self._dense, results[dense:rows], strict=True)),
+            list(zip(self.tables, results[rows::2], results[rows + 1 :: 2], strict=True)),
+        )
 
     def infer(
         self,
@@ -100,12 +132,40 @@ class Session:
         batch: list[np.ndarray],
         noise: list[np.ndarray],
         weights: Mapping[str, np.ndarray] | None = None,
+        key: object = None,
     ) -> list[np.ndarray]:
-        """Run an eval-mode method. It reads checked ``weights`` in place of those live ones."""
+        """Run an eval-mode method. It reads checked ``weights`` in place of those live ones.
+
+        Calls that have the same ``key`` promise that the weights hold still between them.
+        """
+
+        def rest() -> list[np.ndarray]:
+            state = self._state | {name: _as_input(a) for name, a in (weights or {}).items()}
+            return [*state.values(), *noise, *self._frozen]
+
+        return self.run(method, batch, rest, None if noise else key)
+
+    def run(
+        self,
+        method: str,
+        inputs: list[np.ndarray],
+        rest: Callable[[], list[np.ndarray]] = list,
+        key: object = None,
+    ) -> list[np.ndarray]:
+        """Run a method on ``inputs`` and then the ``rest``.
+
+        Passing a tensor takes microseconds, and ExecuTorch keeps an omitted input. So the rest is
+        left out if the method's last call had the same ``key``. The caller keeps its memory alive.
+        """
+
+        def call(module: Any) -> list[np.ndarray]:
+            is_known = key is not None and self._keys.pop(method, None) is key
+            results = module.run(method, inputs if is_known else inputs + rest())
+            self._keys[method] = key
+            return results
+
         with bindings.thread_pool():
-            state = self.state | {name: _as_input(a) for name, a in (weights or {}).items()}
-            inputs = [*batch, *state.values(), *noise, *self._frozen]
-            return self._guard(lambda module: module.run(method, inputs))
+            return self._guard(call)
 
     def clipped_sum(
         self,
@@ -118,9 +178,9 @@ class Session:
         """Each row's squared norm over ``names``, and the clipped sum times ``scale``."""
         counted = [[name in names] for name in self._names]
         own = [np.array(values, np.float32) for values in ([norm], [scale], counted)]
-        with bindings.thread_pool():
-            inputs = [*batch, *noise, *self.state.values(), *self._frozen, *own]
-            squares, *sums = self._guard(lambda module: module.run(CLIP, inputs))
+        squares, *sums = self.run(
+            CLIP, batch + noise, lambda: [*self._state.values(), *self._frozen, *own]
+        )
         pairs = zip(self._names, sums, strict=True)
         return squares, {name: total for name, total in pairs if name in names}
 
@@ -128,9 +188,12 @@ class Session:
         """The training method's last inputs: a base, and whether to compute anything."""
         return [*self._frozen, np.array(active)] if self._frozen else []
 
-    def _write(self, weights: Mapping[str, np.ndarray]) -> None:
-        for name, array in weights.items():
-            self._state[name][...] = array
+    def _keep_buffers(self, results: list[np.ndarray]) -> list[np.ndarray]:
+        """Take the new buffers off the end of ``results``."""
+        split = len(results) - len(self._buffer_names)
+        for name, value in zip(self._buffer_names, results[split:], strict=True):
+            self._state[name][...] = value
+        return results[:split]
 
     def _guard(self, call: Callable[[Any], list[np.ndarray]]) -> list[np.ndarray]:
         if self._generation != bindings.generation:
@@ -149,9 +212,8 @@ class Session:
     def _reload(self) -> None:
         state = {name: _view(array, self.module) for name, array in self._state.items()}
         self._load()
-        self._write(state)
+        self.restore(state)
 
-    @bindings.thread_pool()
     def _load(self) -> None:
         """Parameters only become visible as outputs, so run the method once on a dummy batch."""
         manifest, rows = self._manifest, self._manifest.min_rows
@@ -163,8 +225,8 @@ class Session:
                 for spec in manifest.inputs
             ]
             try:
-                with bindings.quiet():
-                    module = self._new_module()
+                with bindings.thread_pool(), bindings.quiet():
+                    module, generation = self._new_module(), bindings.generation
                     buffers = module.run(BUFFERS, []) if self._buffer_names else []
                     buffers = [buffer.copy() for buffer in buffers]
                     module.forward_backward(manifest.method, batch + buffers + rest)
@@ -173,7 +235,11 @@ class Session:
                 continue
             live = module.parameters() | dict(zip(self._buffer_names, buffers, strict=True))
             self._state = {spec.name: live[spec.name] for spec in manifest.state}
-            self.module, self._generation = module, bindings.generation
+            owner = self._program, module
+            self._weights = MappingProxyType({n: _view(a, owner) for n, a in self._state.items()})
+            self.module, self._generation = module, generation
+            self._gradients: Tensors = module.gradients()
+            self._keys: dict[str, object] = {}
             return
         raise ProgramError(
             f"ExecuTorch cannot run method {manifest.method!r} ({failure}). The file is damaged, "

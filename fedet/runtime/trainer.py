@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from fedet.runtime.private import PoissonBatches
 from fedet.runtime.record_dp import Spending
 from fedet.runtime.results import EvalResult, FitResult
 from fedet.runtime.session import Session, draw
+from fedet.runtime.sparse import SparseTables
 from fedet.runtime.state import checked_state, require_finite
 
 _STOCK_DROPOUT = (
@@ -92,7 +93,7 @@ class Trainer:
             noise = draw(self._manifest.noise, self._manifest.position(arrays, rows), self._rng)
             stack.enter_context(self._all_or_nothing())
             outputs = loop.forward_backward(self._session, Batch(arrays, noise, rows))
-            gradients = self._session.module.gradients()
+            gradients = self._session.gradients()
             require_finite(gradients, "The gradient of")
         outputs = outputs[:-1] if self._manifest.counts_tokens else outputs
         self._outputs = tuple(output.copy() for output in outputs)
@@ -147,8 +148,9 @@ class Trainer:
         with self._reading(data) as source, bindings.thread_pool():
             kind = PoissonBatches if checked.record_dp else Batches
             batches = kind(source, self._manifest, checked)
-            with self._all_or_nothing() as start:
-                result = loop.train(self._session, self._manifest, batches, checked, start)
+            tables = SparseTables(self._session, checked)
+            with tables, self._all_or_nothing(without=tables.names) as start:
+                result = loop.train(self._session, batches, checked, start, tables)
         batches.warn_of_skipped()
         return result
 
@@ -183,9 +185,8 @@ class Trainer:
         with self._reading(data) as source, bindings.thread_pool(), np.errstate(all="ignore"):
             options.accumulate = len(source)  # So the whole epoch is one step.
             batches = Batches(source, self._manifest, options)
-            (rows,) = batches
+            ((rows, read),) = batches
             with self._session.trying(self._stand_ins(weights)):
-                read = batches.read(rows)
                 means = loop.mean_gradients(self._session, read, names, len(rows)).gradients
             gradients = {name: mean.copy() for name, mean in means.items()}
         require_finite(gradients, "The gradient of")
@@ -210,7 +211,7 @@ class Trainer:
         session, manifest, others = self._session, self._manifest, self._stand_ins(weights)
         # A stock program has only its training method, which takes no weights as inputs.
         swap = session.trying(others) if manifest.is_stock else contextlib.nullcontext()
-        with self._reading(data) as source, swap:
+        with self._reading(data) as source, bindings.thread_pool(), swap:
             return inference.evaluate(session, manifest, source, metrics, others)
 
     def predict(
@@ -225,7 +226,7 @@ class Trainer:
             weights: Stand in for some or all of the live ones, which stay as they are.
         """
         others = self._stand_ins(weights)
-        with self._reading((x,)) as source:
+        with self._reading((x,)) as source, bindings.thread_pool():
             return inference.predict(self._session, self._manifest, source, output, others)
 
     @contextlib.contextmanager
@@ -246,22 +247,24 @@ class Trainer:
     def _stand_ins(self, weights: Mapping[str, Any] | None) -> Tensors:
         return {} if weights is None else checked_state(weights, self._manifest, partial=True)
 
-    def _starting_state(self) -> Mapping[str, np.ndarray]:
+    def _starting_state(self, without: Collection[str]) -> Mapping[str, np.ndarray]:
         """The values that the live state has now, for a call that is about to change it."""
-        return self._session.snapshot()
+        return self._session.snapshot(without)
 
     @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[Mapping[str, np.ndarray]]:
+    def _all_or_nothing(self, without: Collection[str] = ()) -> Iterator[Mapping[str, np.ndarray]]:
         """Restore the state if the block fails or leaves it non-finite.
 
         A non-finite gradient leaves a non-finite weight for good, so one look at the end does the
-        work of a look at every gradient of every step.
+        work of a look at every gradient of every step. The block itself answers for the tensors
+        that this goes ``without``.
         """
-        start = self._starting_state()
+        start = self._starting_state(without)
         try:
             with np.errstate(all="ignore"):
                 yield start
-            require_finite(self._session.state, "After training,")
+            state = self._session.state
+            require_finite({n: state[n] for n in state if n not in without}, "After training,")
         except BaseException:
             self._session.restore(start)
             raise

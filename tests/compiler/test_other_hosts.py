@@ -24,7 +24,8 @@ class Branching(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.norm, self.last = nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 3)
+        # The first weight is large enough for XNNPACK to step it, and the others are not.
+        self.first, self.norm, self.last = nn.Linear(4, 515), nn.LayerNorm(515), nn.Linear(515, 3)
         self.unused, self.gain = nn.Linear(2, 2), nn.Parameter(torch.tensor(1.5))
 
     def forward(self, x):
@@ -62,7 +63,7 @@ def test_the_first_calls_gradient_tensors_serve_every_branch(module):
         (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
         (torch.optim.SGD, {"momentum": 0.8, "nesterov": True}),
         (torch.optim.Adam, {"weight_decay": 0.1, "betas": (0.8, 0.9), "eps": 1e-3}),
-        (torch.optim.AdamW, {"weight_decay": 0.1}),
+        (torch.optim.AdamW, {"weight_decay": 0.1, "eps": 1e-3}),
     ],
 )
 def test_the_programs_optimisers_are_pytorchs(module, kind, options):
@@ -73,7 +74,7 @@ def test_the_programs_optimisers_are_pytorchs(module, kind, options):
     state = [torch.zeros_like(weight) for weight in weights * (1 if method == SGD else 2)]
     for step, rows in enumerate((8, 3, 8, 5), start=1):
         x, y = map(torch.tensor, fleet.examples(rows, seed=step))
-        settings["lr"] = 0.1 / step
+        settings["lr"] = 0.01 / step
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()
         optimizer.step()

@@ -17,7 +17,7 @@ from fedet.compiler.ir.sizes import is_static, largest
 _INPUT, _OUTPUT, _INTERNAL = 1, 2, 0xFFFFFFFF
 _TRANSPOSE_B, _KEEP_DIMS = 1, 0x40
 _ABSENT, _BY_NAME = 2**32 - 1, 2**64 - 1
-_MAX_RANK, _MAX_NODES = 6, 64
+MAX_RANK, _MAX_NODES = 6, 64
 
 _PLAIN = {
     aten.add.Tensor: xnn.XNNAdd,
@@ -47,7 +47,7 @@ def supports(node: Node) -> bool:
     if node.op in (CONVOLUTION, MAX_POOL):
         return True
     if is_widening(node):
-        return len(node.shape) <= _MAX_RANK
+        return len(node.shape) <= MAX_RANK
     if node.op not in _PLAIN and node.op not in _OTHERS:
         return False
     if node.op is aten.clamp.default and not is_static(node.args):
@@ -59,7 +59,7 @@ def supports(node: Node) -> bool:
     if node.op in _DROPS_NAN and any(operand.may_be_nonfinite for operand in node.operands):
         return False
     return all(
-        n.dtype == torch.float32 and 0 < len(n.shape) <= _MAX_RANK and 0 not in n.shape
+        n.dtype == torch.float32 and 0 < len(n.shape) <= MAX_RANK and 0 not in n.shape
         for n in (node, *node.operands)
     )
 
@@ -180,6 +180,8 @@ def _define(node: Node, ids: list[int]) -> Any:
         body = xnn.XNNBatchMatrixMultiply(*ids, _TRANSPOSE_B * _is_transpose(node.args[1]))
     elif node.op is aten.permute_copy.default:
         body = xnn.XNNStaticTranspose(len(node.shape), node.args[1], *ids, 0)
+    elif node.op is aten.sqrt.default:  # For Adam alone, which must fail at infinity anyway.
+        body = xnn.XNNSquareRoot(*ids, 0)
     elif is_widening(node):
         body = xnn.XNNConvert(*ids, 0)
     elif node.op is aten.mean.dim:

@@ -153,10 +153,12 @@ def _embedding_backward(
     order = [axis for axis in grad.order if axis != index.ndim]  # Any order of tokens will do.
     grad, index = grad.permute(*order, index.ndim), _flat(index.permute(*order))
     grad = grad.reshape(index.shape[0], out.shape[1])
-    if rows <= _ONE_HOT_ROWS:
-        result = matmul(one_hot(index, rows).transpose(), grad)
-    else:
-        result = _index_add(out, full(out.graph, out.shape, 0), 0, index, grad)
+    if rows > _ONE_HOT_ROWS:
+        if padding >= 0:
+            counts = pointwise(aten.ne.Tensor, index, padding, dtype=torch.bool)
+            grad = grad * cast(counts, grad.dtype).reshape(index.shape[0], 1)
+        return _index_add(out, full(out.graph, out.shape, 0), 0, index, grad)
+    result = matmul(one_hot(index, rows).transpose(), grad)
     return result if padding < 0 else result * table(out.graph, np.arange(rows)[:, None] != padding)
 
 

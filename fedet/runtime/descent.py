@@ -1,0 +1,82 @@
+"""The last part of a step: moving the weights by their gradients."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from fedet import optim
+from fedet.aliases import Tensors
+from fedet.optim.optimizers import SGD, Adam
+from fedet.program import manifest
+from fedet.runtime import bindings
+from fedet.runtime.session import Session
+
+Descent = Callable[[Tensors, optim.Step], None]
+"""Takes a step. It may overwrite the gradients."""
+
+
+def descent(session: Session, names: Sequence[str], optimizer: optim.Optimizer) -> Descent:
+    """How ``optimizer`` moves the parameters ``names``, from a fresh state.
+
+    Where torch is present, SGD is ExecuTorch's native one. Otherwise the program takes the step
+    itself, unless it has no method for this optimiser or some of its parameters must stay still.
+    """
+    if isinstance(optimizer, SGD) and not bindings.is_lean():
+        return _native(session, names, optimizer)
+    moves_all = len(names) + len(session.manifest.unused) == len(session.manifest.parameters)
+    if isinstance(optimizer, SGD | Adam) and session.has_optimizers and moves_all:
+        return _in_program(session, optimizer)
+
+    def subtract(updates: Tensors) -> None:
+        for name, update in updates.items():
+            session.state[name] -= update
+
+    return _in_numpy(session, optimizer, subtract)
+
+
+def _native(session: Session, names: Sequence[str], optimizer: SGD) -> Descent:
+    """ExecuTorch's SGD cannot change its rate, and a new one would lose the velocity.
+
+    So under a schedule NumPy works out the step, and a native SGD with a rate of 1 takes it.
+    """
+    from fedet.runtime.training_module import native_sgd
+
+    if optimizer.schedule == optim.constant_schedule():
+        move = native_sgd(session.module, names, optimizer)
+        return lambda gradients, _: move(gradients)
+    plain = SGD(lr=1, momentum=0, dampening=0, weight_decay=0, nesterov=False)
+    return _in_numpy(session, optimizer, native_sgd(session.module, names, plain))
+
+
+def _in_numpy(
+    session: Session, optimizer: optim.Optimizer, subtract: Callable[[Tensors], None]
+) -> Descent:
+    checked = optim.chain(optimizer)
+    state = checked.init(session.weights)
+    return lambda gradients, step: subtract(checked.update(gradients, state, step))
+
+
+def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
+    known = {"step": 0, **vars(optimizer)}
+    own = session.gradients()
+    if isinstance(optimizer, Adam):
+        method, tensors_each = manifest.ADAM, 2
+        known["beta1"], known["beta2"] = optimizer.betas
+    else:
+        method, tensors_each = manifest.SGD, int(optimizer.momentum > 0)
+    settings = np.array([known[name] for name in manifest.SETTINGS[method]], np.float64)
+    state = [np.zeros(g.shape, g.dtype) for g in [*own.values()] * tensors_each]
+    # Plain SGD never reads a velocity, so its inputs are the same from one fit to the next.
+    key = object() if state else method
+
+    def tensors() -> list[np.ndarray]:
+        return [*(session.state[name] for name in own), *own.values(), *(state or own.values())]
+
+    def descend(gradients: Tensors, step: optim.Step) -> None:
+        for name, gradient in gradients.items():
+            if gradient is not own[name]:
+                own[name][...] = gradient
+        settings[0], settings[1] = step.number + 1, step.lr
+        session.run(method, [settings], tensors, key)
+
+    return descend
