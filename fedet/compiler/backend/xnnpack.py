@@ -12,6 +12,7 @@ from fedet.compiler.internals import serialize_xnnpack_binary
 from fedet.compiler.internals import xnn_schema as xnn
 from fedet.compiler.ir.frozen import is_widening
 from fedet.compiler.ir.graph import CONVOLUTION, MAX_POOL, PRODUCTS, Node, aten
+from fedet.compiler.ir.panels import is_narrow
 from fedet.compiler.ir.sizes import is_static, largest
 
 _INPUT, _OUTPUT, _INTERNAL = 1, 2, 0xFFFFFFFF
@@ -160,9 +161,16 @@ def _compile(pickled: bytes) -> bytes:
     return serialize_xnnpack_binary(pickle.loads(pickled), bytearray())
 
 
+def _is_fully_connected(node: Node) -> bool:
+    """Only that operator takes a bias or packed weights, or has a kernel for narrow results."""
+    if node.op is not aten.mm.default:
+        return node.op is aten.addmm.default
+    return operands(node)[1].packed or is_narrow(largest(node.shape[1]))
+
+
 def _define(node: Node, ids: list[int]) -> Any:
     limits = None
-    if node.op is aten.addmm.default or (node.op is aten.mm.default and operands(node)[1].packed):
+    if _is_fully_connected(node):
         bias, rows, weight, result = [_ABSENT, *ids][-4:]
         flags = _TRANSPOSE_B * (not _is_transpose(node.args[-1]))  # It expects (outputs, inputs).
         body = xnn.XNNFullyConnected(rows, weight, bias, result, flags)

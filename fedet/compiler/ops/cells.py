@@ -2,7 +2,7 @@
 
 A cell takes the hidden state's product, the input's term and the state, all as (units, batch). It
 gives the new state, and a function from that state's gradients to those of the product, the term
-and the old state. A gradient that is absent is the number 0.
+and the old state. A term or a gradient that is absent is the number 0.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,6 @@ the forward pass and both gradients, of a convolution and of a transposed one al
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +13,13 @@ import numpy as np
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import Shape, largest
 from fedet.compiler.ir.value import Value
-from fedet.compiler.ops import depthwise
-from fedet.compiler.ops.indexing import invert, spread, take, zero_extended
+from fedet.compiler.ops import depthwise, patches, winograd
+from fedet.compiler.ops.indexing import invert, spread, take
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.registry import Result, rule
 from fedet.compiler.ops.shapes import concat, full, pad
 from fedet.compiler.ops.windows import from_planes, per_axis, sliding, to_planes
-
-_TILE = 64 * 1024
-"""Floats of patches made at a time: they and XNNPACK's copy of them should fit the L2 cache."""
-_COLUMNS = 128
-"""The fewest columns in a tile, so that a pass over the weights is worth its while."""
-_LONGEST = 32 * 1024
-"""The most columns where nothing is gathered. A weight's gradient adds them up in one run."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class _Geometry:
         groups, outputs, inputs, _ = weight.shape
         inverse = invert(self.table[taps].reshape(-1), size)
         per_input = groups * inverse.size * largest(map_.shape[2])
-        chunk = inputs if len(taps) == 1 else min(2 * _TILE // per_input, inputs)
+        chunk = inputs if len(taps) == 1 else min(2 * patches.TILE // per_input, inputs)
         # Scattering moves a row for each input channel, and gathering one for each output channel.
         if len(taps) == 1 or (2 * inputs <= outputs and chunk * len(taps) >= outputs):
             return _multiply_scatter(_take_taps(weight, taps), map_, inverse, chunk)
@@ -67,10 +59,10 @@ class _Geometry:
         if shape[:2] == (self.groups, 1) and self.groups > 1:
             return depthwise.kernel_gradient(image, map_, self.table).reshape(*shape)
         taps, result = _used_taps(self.table), None
-        for windows, patches in _patches(image, self.table[taps], self.groups):
+        for windows, tile in patches.tiles(image, self.table[taps], self.groups):
             rows = take(map_, 1, windows, shared=False)
-            rows = rows.reshape(self.groups, map_.shape[0] // self.groups, patches.shape[2])
-            part = matmul(rows, patches.transpose(), any_layout=len(windows) < map_.shape[1])
+            rows = rows.reshape(self.groups, map_.shape[0] // self.groups, tile.shape[2])
+            part = _product(rows, tile.transpose(), any_layout=len(windows) < map_.shape[1])
             result = part if result is None else result + part
         assert result is not None
         result = result.reshape(shape[0] * shape[1], len(taps))
@@ -95,16 +87,12 @@ def _take_taps(weight: Value, taps: np.ndarray) -> Value:
     return take(Value.of(weight.dense([3, 0, 1, 2]), [3, 0, 1, 2]), 3, taps)
 
 
-def _patches(planes: Value, table: np.ndarray, groups: int) -> Iterator[tuple[np.ndarray, Value]]:
-    """Runs of windows, each with its (groups, channels x taps, windows x batch) patches."""
-    (channels, _, batch), (taps, windows) = planes.shape, table.shape
-    planes, table = zero_extended(planes, 1, table)
-    columns = max(_TILE // (channels * taps), _COLUMNS // groups)
-    columns = _LONGEST if taps == 1 else columns
-    count = math.ceil(windows / max(columns // largest(batch), 1))
-    for run in np.array_split(np.arange(windows), count):
-        patches = take(planes, 1, table[:, run].reshape(-1), shared=False)
-        yield run, patches.reshape(groups, channels // groups * taps, len(run) * batch)
+def _product(a: Value, b: Value, *, any_layout: bool = False) -> Value:
+    """Each group's product. One group goes as plain matrices, which have more kernels."""
+    if a.shape[0] > 1:
+        return matmul(a, b, any_layout=any_layout)
+    a, b = (x.reshape(*x.shape[1:]) for x in (a, b))
+    return matmul(a, b, any_layout=any_layout).with_rank(3)
 
 
 def _gather_multiply(weight: Value, planes: Value, table: np.ndarray) -> Value:
@@ -117,8 +105,8 @@ def _gather_multiply(weight: Value, planes: Value, table: np.ndarray) -> Value:
     taps = _used_taps(table)
     kernel = Value.of(_take_taps(weight, taps).dense()).reshape(groups, outputs, inputs * len(taps))
     tiles = [
-        Value.of(matmul(kernel, patches).dense()).reshape(groups * outputs, len(run), batch)
-        for run, patches in _patches(planes, table[taps], groups)
+        Value.of(_product(kernel, tile).dense()).reshape(groups * outputs, len(run), batch)
+        for run, tile in patches.tiles(planes, table[taps], groups)
     ]
     return concat(tiles, 1)
 
@@ -133,7 +121,7 @@ def _multiply_scatter(weight: Value, map_: Value, inverse: np.ndarray, chunk: in
     parts = []
     for run in np.array_split(np.arange(inputs), math.ceil(inputs / chunk)):
         rows = take(kernel, 1, run).reshape(groups, len(run) * taps, outputs)
-        shares = Value.of(matmul(rows, map_.reshape(groups, outputs, windows * batch)).dense())
+        shares = Value.of(_product(rows, map_.reshape(groups, outputs, windows * batch)).dense())
         shares = take(
             shares.reshape(groups, len(run), taps * windows, batch), 2, inverse.reshape(-1)
         )
@@ -152,6 +140,8 @@ def _geometry(x: Shape, y: Shape, weight: Value, options: tuple[Any, ...]) -> _G
 def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
     geometry, rank = _geometry(x.shape, out.shape, weight, options), x.ndim - 2
     apply = geometry.transpose if options[3] else geometry.correlate
+    if fast := winograd.for_output(x, out.shape, weight, *options):
+        apply = fast.correlate
     y = from_planes(apply(to_planes(x, rank), weight), out.shape)
     return y if bias is None else y + bias.reshape(bias.shape[0], *(1,) * rank)
 
@@ -165,6 +155,9 @@ def _convolution_backward(
     inputs, grads = to_planes(x, x.ndim - 2), to_planes(grad, x.ndim - 2)
     image, map_ = (grads, inputs) if transposed else (inputs, grads)
     for_bias = total(grads, [1, 2]).reshape(grad.shape[1])
-    for_weight = geometry.weight_gradient(image, map_, weight.shape)
-    for_x = (geometry.correlate if transposed else geometry.transpose)(grads, weight)
+    if fast := winograd.for_gradients(grad, x, weight, *options[:-1]):
+        for_x, for_weight = fast.gradients(grads, inputs, weight)
+    else:
+        for_weight = geometry.weight_gradient(image, map_, weight.shape)
+        for_x = (geometry.correlate if transposed else geometry.transpose)(grads, weight)
     return from_planes(for_x, x.shape), for_weight, for_bias

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedet.compiler.ir.frozen import Stored
 from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.panels import PANEL, paid_columns
 from fedet.compiler.ir.sizes import is_static, largest, numel, spread
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.reductions import LONG, total
@@ -17,7 +18,6 @@ from fedet.compiler.ops.shapes import concat, full, narrow
 
 # XNNPACK reads the left operand in place, row by row. It copies the right one, stored either way
 # round, into panels of columns on every call. Costs are in cycles an element.
-_PANEL = 32
 _PACK, _TRANSPOSE, _MULTIPLY = 0.6, 1.0, 1 / 22
 _REUSED = 4
 """An operand of this many products, such as a recurrent weight, is worth transposing once."""
@@ -40,7 +40,7 @@ def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
 
 def _cost(a: Value, b: Value) -> float:
     order = range(a.ndim)
-    panels = numel(b.shape[:-1]) * -(-largest(b.shape[-1]) // _PANEL) * _PANEL
+    panels = numel(b.shape[:-1]) * paid_columns(largest(b.shape[-1]), stacked=b.ndim > 2)
     cost = panels * (_PACK + _MULTIPLY * largest(a.shape[-2]))
     if not a.is_laid_out(order) and a.graph.products[a.node] < _REUSED:
         cost += _TRANSPOSE * numel(a.shape)
@@ -99,7 +99,7 @@ def _by_stored(x: Value, weight: Value) -> Value:
     height, width = stored.values.shape
     is_summed = weight.order[0] == 0  # Whether the stored rows run along the axis that is summed.
     most = max(min(_TILE // width, LONG if is_summed else height), 1)
-    step = min(-(-math.ceil(height / math.ceil(height / most)) // _PANEL) * _PANEL, most)
+    step = min(-(-math.ceil(height / math.ceil(height / most)) // PANEL) * PANEL, most)
     parts: list[Value] = []
     for start in range(0, height, step):
         count = min(step, height - start)

@@ -1,7 +1,7 @@
 """LSTM, GRU and plain RNN layers, unrolled with the batch as the last axis.
 
-Only the hidden-to-hidden product has to run step by step. The input's projection and every weight
-gradient are one matrix product over all steps.
+Only the hidden-to-hidden product has to run step by step. Every weight gradient is one matrix
+product over all steps, and so is the input's projection if one step has too few columns for it.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,24 @@ from torch import Tensor
 
 from fedet.compiler.internals import current_mode
 from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.panels import paid_columns
+from fedet.compiler.ir.sizes import largest
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops import cells
 from fedet.compiler.ops.registry import by_rule, replaces
+from fedet.compiler.ops.shapes import concat, narrow
+
+_FULL = 1.1
+"""A batch fills a product's panels if it pays for at most this many columns for each row."""
+_CACHED = 2**20
+"""The most input weights that are worth reading again at each step."""
 
 
 class _Steps(torch.autograd.Function):
     """A layer's loop over ``terms``, the projected inputs as (steps, gates, batch).
+
+    If the weight has more columns than the state has units, ``terms`` are the inputs themselves,
+    and each step multiplies them together with the state.
 
     It adds the loop to the graph directly, both ways. Tracing each step's operators on tensors with
     a symbolic batch size would take ten times as long.
@@ -31,9 +42,14 @@ class _Steps(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.weight, ctx.projection, ctx.steps, outputs = weight, projection, {}, {}
         ctx.shapes = [tensor if tensor is None else tensor.shape for tensor in tensors]
+        ctx.joins = weight.shape[1] != state[0].shape[0]
+        # Adding a column to each column is far slower than adding two matrices.
+        bias = Value.of(bias.expand(weight.shape[0], terms.shape[2]).dense()) if bias else 0
         for t, term in list(enumerate(_unstacked(terms)))[:: -1 if back else 1]:
-            product, before = _product(weight, state[0]), state[0]
-            state, backward = cells.CELLS[kind](product + (bias or 0), term, state)
+            before = concat([term, state[0]], 0) if ctx.joins else state[0]
+            product = _product(weight, before) + bias
+            added: Any = 0 if ctx.joins else term
+            state, backward = cells.CELLS[kind](product, added, state)
             ctx.steps[t] = before, state[0], backward
             outputs[t] = state[0] = _product(projection, state[0]) if projection else state[0]
         shapes = [(ctx.shapes[0][0], *ctx.shapes[4]), *ctx.shapes[4:]]
@@ -45,7 +61,7 @@ class _Steps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Any) -> Any:
         recorder: Any = current_mode()
-        (steps, _, batch), dtype = ctx.shapes[0], ctx.weight.dtype
+        (steps, features, batch), dtype = ctx.shapes[0], ctx.weight.dtype
 
         def tensor(value: Value, *shape: Any) -> Tensor:
             recorder.bind(result := torch.empty(shape, dtype=dtype), value)
@@ -61,18 +77,24 @@ class _Steps(torch.autograd.Function):
         state: list[Any] = [_read(recorder, gradient) or 0 for gradient in given[1:]]
         state[0] = state[0] or zeros
         of_outputs, of_products, of_terms = {}, {}, {}
+        weight, units, is_wanted = ctx.weight.transpose(), zeros.shape[0], ctx.needs_input_grad[2]
+        if not is_wanted:
+            weight = narrow(weight, 0, weight.shape[0] - units, units)
         for t, (_, _, backward) in reversed(ctx.steps.items()):
             of_outputs[t] = state[0] = outputs[t] + state[0]
             if ctx.projection:
                 state[0] = _product(ctx.projection.transpose(), state[0])
             of_products[t], of_terms[t], state = backward(*state)
-            state[0] += _product(ctx.weight.transpose(), of_products[t])
+            of_before = _product(weight, of_products[t])
+            if ctx.joins and is_wanted:
+                of_terms[t] = narrow(of_before, 0, 0, features)
+            state[0] += narrow(of_before, 0, weight.shape[0] - units, units)
         before, after = ({t: step[i] for t, step in ctx.steps.items()} for i in (0, 1))
         products = over_steps(of_products)
         return (
             None,
             None,
-            tensor(_stacked(of_terms), *ctx.shapes[0]),
+            tensor(_stacked(of_terms), *ctx.shapes[0]) if is_wanted else None,
             products @ over_steps(before).T,
             ctx.shapes[2] and products.sum(1, keepdim=True),
             ctx.projection and over_steps(of_outputs) @ over_steps(after).T,
@@ -101,15 +123,29 @@ def _direction(
     kind: Any, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], biased: bool, back: bool
 ) -> tuple[Tensor, list[Tensor]]:
     """One pass over (steps, features, batch). ``state`` is [h] or [h, c], as (units, batch)."""
+    projection = weights[-1] if len(weights) % 2 else None
+    outputs, *last = _Steps.apply(kind, back, *_terms(kind, x, weights, biased), projection, *state)
+    return outputs, last
+
+
+def _terms(
+    kind: Any, x: Tensor, weights: Sequence[Tensor], biased: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The terms of `_Steps`, with the weight and the bias of each step's product."""
+    recorder: Any = current_mode()
+    rows = largest(recorder.read(x).shape[2])
+    fits = paid_columns(rows) <= _FULL * rows and weights[0].numel() <= _CACHED
+    if fits and kind is not torch.gru and len({w.requires_grad for w in weights}) == 1:
+        if not biased:
+            return x, torch.cat(list(weights[:2]), 1), None
+        x = torch.cat([x.new_ones(x.shape[0], 1, x.shape[2]), x], 1)  # The bias is one more input.
+        return x, torch.cat([(weights[2] + weights[3])[:, None], *weights[:2]], 1), None
     inputs, hidden_bias = weights[0] @ x.transpose(0, 1).flatten(1), None
     if biased and kind is torch.gru:  # Its gates need the input's and the state's terms apart.
         inputs, hidden_bias = inputs + weights[2][:, None], weights[3][:, None]
     elif biased:
         inputs = inputs + (weights[2] + weights[3])[:, None]
-    terms = inputs.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1)
-    projection = weights[-1] if len(weights) % 2 else None
-    outputs, *last = _Steps.apply(kind, back, terms, weights[1], hidden_bias, projection, *state)
-    return outputs, last
+    return inputs.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1), weights[1], hidden_bias
 
 
 @replaces(torch._pack_padded_sequence)

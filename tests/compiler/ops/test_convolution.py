@@ -1,9 +1,12 @@
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from fedet.compiler.ops import convolution
+import fedet
+from fedet.compiler.ops import patches, winograd
 from tests.compiler.support import check_layer, few
 
 
@@ -50,8 +53,8 @@ def test_transposed_convolution(case, optimize, extend):
 def test_convolution_in_many_tiles(case):
     rank, options, shape = case
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "_TILE", 200)
-        patch.setattr(convolution, "_COLUMNS", 35)
+        patch.setattr(patches, "TILE", 200)
+        patch.setattr(patches, "_COLUMNS", 35)
         check_layer(getattr(nn, f"Conv{rank}d")(**options), shape)
 
 
@@ -80,3 +83,45 @@ def test_convolution_in_many_tiles(case):
 )
 def test_special_convolutions(layer, shape):
     check_layer(layer, shape)
+
+
+@pytest.fixture
+def filterings(monkeypatch):
+    """Winograd's form at any size. The list gets the rows in each step of each use of it."""
+    for name in ("_CHANNELS", "_ROW", "_IMAGE"):
+        monkeypatch.setattr(winograd, name, 1)
+    made, filtering = [], winograd.Filtering
+    monkeypatch.setattr(
+        winograd,
+        "Filtering",
+        lambda scheme, *rest: made.append(len(scheme.result)) or filtering(scheme, *rest),
+    )
+    return made
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "tile", "steps"),
+    [
+        (nn.Conv2d(2, 3, 3, padding=1), (2, 19, 4), 10**5, {2, 4}),
+        (nn.Conv2d(3, 2, (5, 2), padding=(4, 3), dilation=(1, 2)), (3, 5, 3), 60, {2}),
+        (nn.Conv3d(2, 2, (7, 2, 1)), (2, 14, 3, 2), 150, {2, 3}),
+    ],
+    ids=["long bands", "wide padding, in tiles", "3-D, in parts"],
+)
+def test_convolution_in_fewer_multiplications(filterings, monkeypatch, layer, shape, tile, steps):
+    monkeypatch.setattr(patches, "TILE", tile)
+    monkeypatch.setattr(patches, "_COLUMNS", 10)
+    check_layer(layer, shape)
+    assert set(filterings) == steps
+
+
+def test_fewer_multiplications_keep_zeros_and_ties(filterings):
+    """A ReLU and a max-pool after it would otherwise pass other gradients than PyTorch's."""
+    torch.manual_seed(0)
+    x = torch.randn(2, 3, 24, 5)
+    x[0, :, 3:16], x[1, :, 3:16] = 0, x[1, :, 3:4]
+    layer = nn.Conv2d(3, 4, 5, bias=False)
+    y = fedet.Trainer(fedet.export(layer, nn.MSELoss(), (x, layer(x).detach()))).predict(x)
+    assert filterings
+    assert not y[0, :, 3:12].any()
+    assert (np.diff(y[1, :, 3:12], axis=1) == 0).all()

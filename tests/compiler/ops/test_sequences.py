@@ -66,6 +66,18 @@ def test_recurrent(kind, layers, steps, options, optimize):
     check_layer(Lambda(forward, rnn=rnn), (steps, 3), optimize=optimize)
 
 
+@pytest.mark.parametrize(
+    "rnn",
+    [nn.LSTM(3, 4, 2, proj_size=2, bidirectional=True), nn.RNN(3, 4, 2, bias=False)],
+    ids=["LSTM", "RNN"],
+)
+def test_a_full_batch_multiplies_the_input_with_the_state(rnn):
+    """Only the second layer's input needs a gradient."""
+    torch.manual_seed(0)
+    model = Lambda(lambda m, x: m.rnn(x.transpose(0, 1))[0].mean(0)[:, :2], rnn=rnn)
+    check_parity(model, nn.MSELoss(), (torch.randn(32, 3, 3), torch.randn(32, 2)))
+
+
 def test_cells_and_a_learned_first_state():
     def forward(m, x):
         first = m.first.expand(1, x.shape[0], 4).contiguous()
