@@ -13,7 +13,8 @@ from fedet.errors import DataError
 # What a user calls each row: a frame's index. None stands for the rows' positions.
 Labels = np.ndarray | None
 
-FILL_ADVICE = "Drop or fill such rows, or give fedet.data.table a transformer that imputes them."
+_INPUT_ADVICE = "Drop or fill such rows, or give fedet.data.table a transformer that imputes them."
+_TARGET_ADVICE = "Drop the rows that have no target."
 
 
 def is_missing(value: Any) -> bool:
@@ -35,7 +36,7 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def missing(column: Any, row: str, advice: str = FILL_ADVICE) -> DataError:
+def missing(column: Any, row: str, advice: str = _INPUT_ADVICE) -> DataError:
     return DataError(f"The column {column!r} has missing values, such as in {row}. {advice}")
 
 
@@ -44,7 +45,7 @@ def class_numbers(column: Any, values: np.ndarray, classes: Sequence[Any], rows:
     numbers, found = {name: i for i, name in enumerate(classes)}, np.empty(len(values), np.int64)
     for position, value in enumerate(values.tolist()):
         if is_missing(value):
-            raise missing(column, row_name(rows, position), "Drop the rows that have no target.")
+            raise missing(column, row_name(rows, position), _TARGET_ADVICE)
         if isinstance(value, list | dict | np.ndarray) or value not in numbers:
             raise DataError(
                 f"The column {column!r} has {value!r:.80} in {row_name(rows, position)}, which is "
@@ -76,7 +77,8 @@ class Located(Wrapper):
                 if key in self._names and _has_nan(array):
                     names, (row, *rest) = self._names[key], np.argwhere(np.isnan(array))[0]
                     column = names[rest[0]] if isinstance(names, list) else names
-                    raise missing(column, row_name(self._rows, indices[row]))
+                    advice = _INPUT_ADVICE if key.startswith(".0") else _TARGET_ADVICE
+                    raise missing(column, row_name(self._rows, indices[row]), advice)
         return batch
 
 

@@ -155,8 +155,9 @@ def _refuse_cells(name: Any, cells: list[Any], rows: Labels) -> None:
     if (position := next(words, None)) is not None:
         raise DataError(
             f"The column {name!r} has dtype text: {row_name(rows, position)} holds "
-            f"{str(cells[position])!r:.80}. Give fedet.data.table a fitted scikit-learn "
-            "transformer itself as transform= for an input, or classes=[...] for a target."
+            f"{str(cells[position])!r:.80}. For an input, give fedet.data.table a fitted "
+            "scikit-learn transformer as transform= (the object itself, not its method). For a "
+            "target, list its values as classes=."
         ) from None
     for position, cell in enumerate(cells):
         if any(map(is_missing, cell if isinstance(cell, list) else [cell])):

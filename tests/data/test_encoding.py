@@ -129,6 +129,12 @@ def test_a_column_of_text_may_be_all_missing():
     np.testing.assert_array_equal(x[:, 1:], [[0, 1, 0]] * 30)
 
 
+def test_an_imputer_may_come_after_a_scaler():
+    fitted = make_pipeline(StandardScaler(), SimpleImputer()).fit(PUBLIC[["age"]])
+    x, _ = whole(examples(marked(pd.NA), fitted))
+    np.testing.assert_array_equal(x, fitted.transform(GAPS[["age"]]).astype(np.float32))
+
+
 def test_a_blank_that_the_transformer_knows_stays_a_blank():
     frame = pd.DataFrame({"ward": ["", "a", None], "note": ["", "no pain", "pain"]}, dtype=object)
     fitted = make_column_transformer(
@@ -241,5 +247,4 @@ def test_the_example_scores_each_site_about_as_a_pooled_model_does():
     assert list(scores.index) == hospital_sites.SITES
     for name, rows in test.groupby("clinic_name"):
         theirs = roc_auc_score(rows.result, pooled.decision_function(fitted.transform(rows)))
-        print(name, theirs)
-        assert scores[name] > max(0.5, theirs - 0.05)
+        assert scores[name] == pytest.approx(theirs, abs=0.05)

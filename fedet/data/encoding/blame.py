@@ -35,7 +35,7 @@ def blame(
         middle = (low + high) // 2
         low, high = (low, middle) if fault(frame.iloc[low:middle]) else (middle, high)
     bad = frame.iloc[low:high]
-    if not len(bad) or (cause := fault(bad)) is None:
+    if (cause := fault(bad)) is None:
         return DataError(f"The transformer fails on the table: {error}")
     row = row_name(np.asarray(bad.index), 0)
     # A row that works takes the bad row's cells, one at a time.

@@ -52,12 +52,16 @@ class Encoder:
             )
         self._expected = expectations(transformer, self._names)
         self.reads = list(self._expected)
+        if not self.reads:
+            raise DataError(f"The {type(transformer).__name__} drops all its columns.")
 
     def encode(self, cells: Mapping[Any, Any]) -> tuple[Any, tuple[str, ...]]:
         """The rows as numbers, and their columns. `cells` has a series for each of `reads`."""
         import pandas
 
         index = next(iter(cells.values())).index
+        if not len(index):
+            raise DataError("The table has no rows to encode.")
         columns = {
             n: _as_expected(cells[n].reset_index(drop=True), e) for n, e in self._expected.items()
         }

@@ -51,13 +51,14 @@ def expectations(transformer: Any, names: Sequence[Any]) -> dict[Any, Expected]:
 
 
 def _readers(transformer: Any, names: list[Any]) -> Iterator[tuple[Any, Any, int]]:
-    """Each column with each step that sees its own values, and its position in that step."""
+    """Each column with each step that can still tell its values, and its position in that step."""
     if steps := _steps(transformer):
         for step in steps:
             yield from _readers(step, names)
-            if not hasattr(step, "statistics_"):  # Only a SimpleImputer leaves the values be.
+            if hasattr(step, "statistics_"):  # A SimpleImputer leaves the other values be.
+                names = _after_imputer(step, names)
+            elif not hasattr(step, "scale_"):  # A scaler passes missing ones on.
                 break
-            names = _after_imputer(step, names)
     elif hasattr(transformer, "transformers_"):
         for _, part, chosen in transformer.transformers_:
             if part != "drop" and (selected := _selected(names, chosen)):
