@@ -1,6 +1,6 @@
 """Single cells of a table: which are missing, and how an error points to one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ class Located(Wrapper):
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         batch = self.source.take(indices)
-        if any(map(_has_nan, leaves(batch, "").values())):
+        if _has_nan(batch[0]) or _has_nan(batch[1]):
             for key, array in leaves(self._cells.take(indices), "").items():
                 if key in self._names and _has_nan(array):
                     names, (row, *rest) = self._names[key], np.argwhere(np.isnan(array))[0]
@@ -82,6 +82,7 @@ class Located(Wrapper):
         return batch
 
 
-def _has_nan(array: Any) -> bool:
-    is_float = isinstance(array, np.ndarray) and array.dtype.kind == "f"
-    return is_float and array.size > 0 and bool(np.isnan(array.min()))
+def _has_nan(tree: Any) -> bool:
+    if isinstance(tree, np.ndarray):
+        return tree.dtype.kind == "f" and np.count_nonzero(np.isnan(tree)) > 0
+    return isinstance(tree, Mapping | tuple) and any(map(_has_nan, leaves(tree, "").values()))
