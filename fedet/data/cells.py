@@ -84,5 +84,5 @@ class Located(Wrapper):
 
 def _has_nan(tree: Any) -> bool:
     if isinstance(tree, np.ndarray):
-        return tree.dtype.kind == "f" and np.count_nonzero(np.isnan(tree)) > 0
+        return tree.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(tree)))
     return isinstance(tree, Mapping | tuple) and any(map(_has_nan, leaves(tree, "").values()))
