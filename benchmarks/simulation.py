@@ -1,7 +1,13 @@
-"""Simulation beside Flower's and Apple's pfl, and with 10,000 clients. Prints Markdown.
+"""Simulation beside Flower's and Apple's pfl, and with up to a million clients. Prints Markdown.
 
     python -m benchmarks.simulation
-    python -m benchmarks.simulation --rounds 3 --scale-rounds 5 --peers flower   # a short look
+    python -m benchmarks.simulation --parts scale population
+
+The parts:
+    demo        `fedet demo` on Fashion-MNIST beside the peers, from start to end
+    scale       the cost of one of 10,000 small clients, and how much of it is training
+    peers       LeNet over 10,000 small clients beside the peers
+    population  1,000,000 clients beside 10,000, under both of Flower's families of strategy
 
 Each job is a fresh process. With --repeats they take turns, and the fastest counts. Linux only.
 """
@@ -31,6 +37,7 @@ from fedet.simulation.workers.processes import usable_cores
 ROOT = Path(__file__).parents[1]
 PFL = "pfl==0.6.0"
 PEERS = {"flower": f"Flower {version('flwr')} with PyTorch", "pfl": PFL.replace("==", " ")}
+MODELS = {"tiny": "Tiny", "lenet": "LeNet"}
 PRIVATE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -90,23 +97,46 @@ def run(folder, python, *arguments, ranks=1):
     return lines
 
 
-def demo_job(rounds, *arguments, **options):
+def timed_rounds(rounds, *arguments, **options):
     started = time.perf_counter()
     lines = [(at, line) for at, line in run(*arguments, **options) if line.startswith("round ")]
     if len(lines) != rounds:
         sys.exit(f"{arguments} ran {len(lines)} rounds of {rounds}.")
-    times = [at for at, _ in lines]
+    times, accuracy = [at for at, _ in lines], re.search(r"accuracy (\S+)", lines[-1][1])
     return {
         "seconds": time.perf_counter() - started,
         "first": times[0],
         "later": statistics.mean(b - a for a, b in itertools.pairwise(times)),
-        "accuracy": float(re.search(r"accuracy (\S+)", lines[-1][1])[1]),
+        "accuracy": accuracy and float(accuracy[1]),
     }
 
 
-def scale_job(folder, *arguments):
-    lines = run(folder, sys.executable, "benchmarks.simulation_scale", folder, *arguments)
-    return json.loads(lines[-1][1])
+def scale_job(folder, **settings):
+    """A job of `simulation_scale`, by default on 100 of 10,000 clients a round."""
+    usual = {"clients": 10_000, "cohort": 100, "workers": usable_cores(), "family": "Message"}
+    settings = usual | {"lazy": False} | settings
+    export(folder, settings["model"])
+    command = (sys.executable, "benchmarks.simulation_scale", folder, json.dumps(settings))
+    return lambda: json.loads(run(folder, *command)[-1][1])
+
+
+def export(folder, name):
+    if not (path := folder / f"{name}.pte").exists():
+        from torch import nn
+
+        import fedet
+        from benchmarks.models import classifier, lenet
+
+        tiny = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 10))
+        model, loss, batch = lenet() if name == "lenet" else classifier(tiny, (16,))
+        fedet.export(model, loss, batch(32)).save(path)
+
+
+def peer_job(folder, options, peer, job, rounds):
+    cores = usable_cores()
+    python, ranks = (pfl_python(options.cache), cores) if peer == "pfl" else (sys.executable, 1)
+    arguments = (python, "benchmarks.simulation_peers", peer, job, folder, rounds, cores)
+    return functools.partial(timed_rounds, rounds, folder, *arguments, ranks=ranks)
 
 
 def fastest(jobs, repeats):
@@ -123,7 +153,7 @@ def workers_of(count):
 
 def side_by_side(folder, options):
     cores, rounds = usable_cores(), options.rounds
-    job = functools.partial(demo_job, rounds, folder)
+    job = functools.partial(timed_rounds, rounds, folder)
     demo = ["fedet", "demo", "--dataset", "fashion-mnist", "--rounds", rounds, "--output", folder]
     demo += ["--data-dir", options.data_dir] if options.data_dir else []
     names = {count: f"fedet, {workers_of(count)}" for count in (cores, 2, 1)}
@@ -132,9 +162,7 @@ def side_by_side(folder, options):
         for count, name in names.items()
     }
     for peer in options.peers:
-        python, ranks = (pfl_python(options.cache), cores) if peer == "pfl" else (sys.executable, 1)
-        arguments = (python, "benchmarks.simulation_peers", peer, folder, rounds, cores)
-        jobs[PEERS[peer]] = functools.partial(job, *arguments, ranks=ranks)
+        jobs[PEERS[peer]] = peer_job(folder, options, peer, "demo", rounds)
     results = fastest(jobs, options.repeats)
     ours, one, two = (results[names[count]] for count in (cores, 1, 2))
     rows = [
@@ -158,54 +186,85 @@ def side_by_side(folder, options):
     )
 
 
-def scale(folder, options):
-    if not (folder / "fashion-mnist.pte").exists():
-        import fedet
-        from benchmarks.models import lenet
+def milliseconds(*seconds):
+    return [f"{each * 1e3:.2f}" for each in seconds]
 
-        model, loss, batch = lenet()
-        fedet.export(model, loss, batch(32)).save(folder / "fashion-mnist.pte")
-    # A round of 100 clients is a whole epoch, so it takes a hundred times the training.
-    cores, many = usable_cores(), (10_000, options.scale_rounds)
-    runs = [(*many, 1, 1), (*many, 1, cores), (*many, 2, cores)]
-    runs += [(100, 3, 1, cores), (100, 3, 2, cores)]
-    jobs = {each: functools.partial(scale_job, folder, *each) for each in runs}
+
+def scale(folder, options):
+    cores = usable_cores()
+    runs = [(model, 10_000, workers) for model in MODELS for workers in sorted({1, cores})]
+    jobs = {
+        # A round of 100 clients is a whole epoch, so it takes a hundred times the training.
+        (model, clients, workers): scale_job(
+            folder,
+            model=model,
+            clients=clients,
+            workers=workers,
+            rounds=options.scale_rounds if clients > 100 else 3,
+        )
+        for model, clients, workers in [*runs, ("lenet", 100, cores)]
+    }
+    rows = [
+        [
+            MODELS[model],
+            f"{clients:,}",
+            str(workers),
+            *milliseconds(each["seconds"], each["cpu"], each["training"]),
+            *milliseconds(each["cpu"] - each["training"]),
+            f"{each['memory'] / 1e6:,.0f}",
+        ]
+        for (model, clients, workers), each in fastest(jobs, options.repeats).items()
+    ]
+    header = ["Model", "Clients", "Workers", "A client, ms", "Its CPU time, ms"]
+    header += ["Of that training, ms", "Overhead, ms", "Peak memory, MB"]
+    return table(f"Fashion-MNIST, 100 clients a round, {cores} cores", header, rows)
+
+
+def beside_peers(folder, options):
+    def per_client(job):
+        return lambda: {"seconds": job()["later"] / 100}
+
+    jobs = {"fedet": scale_job(folder, model="lenet", rounds=options.scale_rounds)}
+    for peer in options.peers:
+        rounds = min(options.scale_rounds, 6) if peer == "flower" else options.scale_rounds
+        jobs[PEERS[peer]] = per_client(peer_job(folder, options, peer, "scale", rounds))
+    times = {name: each["seconds"] for name, each in fastest(jobs, options.repeats).items()}
+    rows = [[name, *milliseconds(t), f"{t / times['fedet']:.1f}"] for name, t in times.items()]
+    title = f"LeNet, 100 of 10,000 clients a round, {usable_cores()} cores"
+    return table(title, ["Simulator", "A client, ms", "Over fedet's"], rows)
+
+
+def population(folder, options):
+    settings = {"model": "tiny", "cohort": 1000, "lazy": True, "rounds": 6}
+    jobs = {
+        (family, clients): scale_job(folder, family=family, clients=clients, **settings)
+        for family, clients in itertools.product(("Message", "legacy"), (10_000, 1_000_000))
+    }
     results = fastest(jobs, options.repeats)
     rows = [
         [
+            f"{family} `FedAvg`",
             f"{clients:,}",
-            str(workers),
-            str(used),
-            *(f"{result[key] * 1e3:.2f}" for key in ("seconds", "cpu", "training")),
-            f"{(result['seconds'] - result['training'] / workers) * 1e3:.2f}",
-            f"{result['memory'] / 1e6:,.0f}",
+            *milliseconds(each["seconds"], each["cpu"]),
+            f"{each['seconds'] / results[family, 10_000]['seconds']:.2f}",
+            f"{each['memory'] / 1e6:,.0f}",
         ]
-        for (clients, _, workers, used), result in results.items()
+        for (family, clients), each in results.items()
     ]
-    confined, one, two, few_on_one, few = results.values()
-    header = ["Clients", "Workers", "Cores", "A client, ms", "Its CPU time, ms", "Its training, ms"]
-    title = "LeNet on Fashion-MNIST, 100 clients a round"
-    return (
-        f"{table(title, [*header, 'Overhead, ms', 'Peak memory, MB'], rows)}\n\n"
-        "Times are for each client trained. Training is `Trainer.fit` alone, and overhead is the "
-        "rest of the wall-clock time. Memory is the sum of all the processes' peaks. "
-        f"10,000 clients take {two['memory'] / few['memory']:.2f} times the memory of 100. "
-        f"Two workers run 100 clients {few_on_one['seconds'] / few['seconds']:.2f} times as fast "
-        f"as one. They run 10,000 clients {one['seconds'] / two['seconds']:.2f} times as fast, or "
-        f"{confined['seconds'] / two['seconds']:.2f} times if the one shares a core with the "
-        "server."
-    )
+    header = ["Strategy", "Clients", "A client, ms", "Its CPU time, ms", "Over the time at 10,000"]
+    title = f"The tiny model, 1,000 clients a round, {usable_cores()} cores"
+    return table(title, [*header, "Peak memory, MB"], rows)
 
 
 def main():
-    parts = {"demo": side_by_side, "scale": scale}
+    parts = {"demo": side_by_side, "scale": scale, "peers": beside_peers, "population": population}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=15, help="of the demo job")
-    parser.add_argument("--scale-rounds", type=int, default=50, help="of 10,000 clients")
+    parser.add_argument("--scale-rounds", type=int, default=30, help="of 10,000 clients")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--data-dir", type=Path, help="a folder with Fashion-MNIST's IDX files")
     parser.add_argument("--cache", type=Path, default=ROOT / "build" / "benchmark")

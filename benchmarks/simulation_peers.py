@@ -1,6 +1,8 @@
-"""The job of `fedet demo --dataset fashion-mnist` on the peers, neither of which imports fedet.
+"""The benchmark's jobs on the peers, neither of which imports fedet.
 
-`benchmarks.simulation` runs this module, on a folder of arrays that holds the demo's own split.
+`benchmarks.simulation` runs this module on a folder of arrays. The job `demo` is that of
+`fedet demo --dataset fashion-mnist`, on the demo's own split. The job `scale` trains 100 of 10,000
+clients a round, each on six examples, and scores nothing.
 """
 
 import dataclasses
@@ -16,7 +18,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.models import lenet
 
-CLIENTS = 10
+CLIENTS = {"demo": 10, "scale": 10_000}
+COHORT = {"demo": 10, "scale": 100}
 BATCH_SIZE = 32
 LR = 0.02
 MOMENTUM = 0.9
@@ -26,9 +29,19 @@ def read(folder, name):
     return tuple(torch.from_numpy(np.load(folder / f"{name}-{axis}.npy")) for axis in "xy")
 
 
+def partition(job, folder, client):
+    if job == "demo":
+        return read(folder, client)
+    arrays = (np.load(folder / f"train-{axis}.npy", mmap_mode="r") for axis in "xy")
+    return tuple(torch.tensor(array[client :: CLIENTS[job]]) for array in arrays)
+
+
 @torch.no_grad()
 def report(number, model, test):
     """Score the model, and print the round's line as fedet does."""
+    if test is None:
+        print(f"round {number}")
+        return
     loss = correct = 0
     for x, y in zip(test[0].split(256), test[1].split(256), strict=True):
         logits = model(x)
@@ -38,7 +51,7 @@ def report(number, model, test):
     print(f"round {number}  loss {loss / count:.4f}  accuracy {correct / count:.4f}")
 
 
-def flower(folder, rounds, cores):
+def flower(job, folder, rounds, cores):
     """Flower's own simulation, with a single-threaded PyTorch client on each core."""
     from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
     from flwr.clientapp import ClientApp
@@ -53,7 +66,7 @@ def flower(folder, rounds, cores):
         torch.set_num_threads(1)
         model, *_ = lenet()
         model.load_state_dict(message.content["arrays"].to_torch_state_dict())
-        data = TensorDataset(*read(folder, context.node_config["partition-id"]))
+        data = TensorDataset(*partition(job, folder, context.node_config["partition-id"]))
         optimizer = torch.optim.SGD(model.parameters(), lr=LR, momentum=MOMENTUM)
         total = 0.0
         for x, y in DataLoader(data, BATCH_SIZE, shuffle=True):
@@ -69,24 +82,29 @@ def flower(folder, rounds, cores):
     @server.main()
     def serve(grid, context):
         torch.manual_seed(0)
-        (model, *_), test = lenet(), read(folder, "test")
+        (model, *_), test = lenet(), read(folder, "test") if job == "demo" else None
 
         def evaluate(number, arrays):
             if number:
                 model.load_state_dict(arrays.to_torch_state_dict())
                 report(number, model, test)
 
-        strategy = FedAvg(fraction_evaluate=0, min_train_nodes=CLIENTS, min_available_nodes=CLIENTS)
+        strategy = FedAvg(
+            fraction_train=COHORT[job] / CLIENTS[job],
+            fraction_evaluate=0,
+            min_train_nodes=COHORT[job],
+            min_available_nodes=CLIENTS[job],
+        )
         strategy.start(grid, ArrayRecord(model.state_dict()), rounds, evaluate_fn=evaluate)
 
     backend = {
         "client_resources": {"num_cpus": 1, "num_gpus": 0.0},
         "init_args": {"num_cpus": cores, "include_dashboard": False},
     }
-    run_simulation(server, client, CLIENTS, backend_config=backend)
+    run_simulation(server, client, CLIENTS[job], backend_config=backend)
 
 
-def pfl(folder, rounds, cores):
+def pfl(job, folder, rounds, cores):
     """One of pfl's processes, which `RANK` names. There is one on each core."""
     torch.set_num_threads(1)
     rank = int(os.environ["RANK"])
@@ -128,14 +146,17 @@ def pfl(folder, rounds, cores):
 
     np.random.seed(0)
     torch.manual_seed(0)
-    (module, *_), test = lenet(), read(folder, "test")
+    (module, *_), test = lenet(), read(folder, "test") if job == "demo" else None
     module.loss, module.metrics = lambda x, y: F.cross_entropy(module(x), y), lambda *_: {}
-    parts = [read(folder, client) for client in range(CLIENTS)]
+    parts = [partition(job, folder, client) for client in range(CLIENTS[job])]
     sizes = {client: len(y) for client, (_, y) in enumerate(parts)}
-    users = FederatedDataset(shuffled, get_user_sampler("minimize_reuse", list(sizes)), sizes)
+    sampler = get_user_sampler("minimize_reuse", list(sizes))
+    users = FederatedDataset(
+        shuffled, sampler, sizes if job == "demo" else None
+    )  # To balance them.
     local = functools.partial(torch.optim.SGD, momentum=MOMENTUM)
     TrainOnly().run(
-        NNAlgorithmParams(rounds, rounds, train_cohort_size=CLIENTS, val_cohort_size=None),
+        NNAlgorithmParams(rounds, rounds, train_cohort_size=COHORT[job], val_cohort_size=None),
         SimulatedBackend(users, None, postprocessors=[WeightByDatapoints()]),
         PyTorchModel(module, local, torch.optim.SGD(module.parameters(), lr=1.0)),
         NNTrainHyperParams(local_num_epochs=1, local_learning_rate=LR, local_batch_size=BATCH_SIZE),
@@ -145,5 +166,5 @@ def pfl(folder, rounds, cores):
 
 
 if __name__ == "__main__":
-    name, folder, rounds, cores = sys.argv[1:]
-    {"flower": flower, "pfl": pfl}[name](Path(folder), int(rounds), int(cores))
+    name, job, folder, rounds, cores = sys.argv[1:]
+    {"flower": flower, "pfl": pfl}[name](job, Path(folder), int(rounds), int(cores))

@@ -58,6 +58,9 @@ def is_digest(value: object) -> bool:
 
 def all_finite(array: np.ndarray) -> bool:
     """Whether `array` holds no NaN and no infinity. It allocates nothing large."""
+    # One quick pass settles it, unless the squares overflow.
+    if array.dtype == np.float32 and array.flags.c_contiguous and np.vdot(array, array) < math.inf:
+        return True
     if array.size <= 4096:  # One call less counts for more here.
         return np.count_nonzero(np.isfinite(array)) == array.size
     return math.isfinite(array.min()) and math.isfinite(array.max())

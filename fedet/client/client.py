@@ -191,30 +191,29 @@ class ExecuTorchClient(NumPyClient):
         half = ClientHalf(self._algorithm, config, self._node, self._state)
         self._details = self._new_details()
         self._note_unread(settings, config)
-        with contextlib.ExitStack() as stack:
-            log = stack.enter_context(logged(device, stage))
+        with logged(device, stage) as log:
             limits = limits_if_ready(device, program.source)
             protection = current_protection()
             protection.check(stage, device, None if self._has_own_program else program.digest)
             sent, threads = schema.to_state(request), allowed_threads(device, self._threads)
             # A request's personal entries are only where a client starts from.
-            trainer = stack.enter_context(program.use(sent | self._personal(), threads=threads))
-            log |= {"program": program.digest, "server_round": settings.server_round}
-            if device is not None:
-                keep_model(device, program, sent, schema.personal, half.name)
-            work = Work(
-                trainer=trainer,
-                data=self._examples(stage, config),
-                train_data=lambda: self._examples("train", config),
-                start={name: sent[name] for name in schema.weights},
-                personal=sorted(schema.personal & schema.trainable),
-                settings=settings,
-                limits=limits,
-                metrics=self._metrics,
-                seed=self._seed(settings, request),
-                budget=protection.budget if protection.record_dp else None,
-            )
-            yield half, work, log
+            with program.use(sent | self._personal(), threads=threads) as trainer:
+                log |= {"program": program.digest, "server_round": settings.server_round}
+                if device is not None:
+                    keep_model(device, program, sent, schema.personal, half.name)
+                work = Work(
+                    trainer=trainer,
+                    data=self._examples(stage, config),
+                    train_data=lambda: self._examples("train", config),
+                    start={name: sent[name] for name in schema.weights},
+                    personal=sorted(schema.personal & schema.trainable),
+                    settings=settings,
+                    limits=limits,
+                    metrics=self._metrics,
+                    seed=self._seed(settings, request),
+                    budget=protection.budget if protection.record_dp else None,
+                )
+                yield half, work, log
 
     @property
     def _device(self) -> Device | None:

@@ -29,6 +29,8 @@ def is_first_step(message: Message) -> bool:
 
 def is_strong(message: Message) -> bool:
     """Whether a first step offers the strong masks, or a third step uses them."""
+    if not is_secure(message):
+        return False
     step: Any = message.content.config_records.get(constants.RECORD_KEY_CONFIGS, {})
     return bool(step.get(strong_masks.FORM_KEY) == strong_masks.FORM)
 

@@ -29,7 +29,7 @@ from fedet.server.rules import NoUpdateError as NoUpdateError
 from fedet.server.rules import rule_for
 from fedet.server.run import Run
 from fedet.wire.algorithm import UPLOAD_PREFIX
-from fedet.wire.arrays import as_float, to_local_record
+from fedet.wire.arrays import as_float
 
 
 @dataclass(frozen=True)
@@ -181,14 +181,11 @@ class _ByRule(_Round):
         arrays, chosen = self._rule.result() if self._mean is None else (self._mean, None)
         if not self._dp and (change := Plausible(plan).excess(self._before, arrays)):
             raise NoUpdateError(f"the result of {type(self._layer).__name__} {change}.")
-        shown = {reply.client: self._mean or {} for reply in replies}
+        shown = None
         if self._shown is not None:
-            shown |= self._shown.views()
-        requests = [reply.request for reply in replies]
-        answers = for_strategy(plan, requests, replies, (), shown, to_local_record)
-        if chosen is not None and isinstance(self._layer, strategies.MessageStrategy):
-            answers = [answers[index] for index in chosen]
-        return plan.schema.mirror(self._before, arrays), stock.train_metrics(self._layer, answers)
+            shown = {reply.client: self._mean or {} for reply in replies} | self._shown.views()
+        metrics = stock.train_metrics(plan, replies, shown, chosen)
+        return plan.schema.mirror(self._before, arrays), metrics
 
     def _step(self, arrays: Tensors) -> Tensors:
         """A server optimiser moves the parameters. Running statistics keep their mean.

@@ -45,10 +45,12 @@ class Mean:
         self.weight += weight
 
     def add_sums(self, sums: Tensors, weight: float) -> None:
-        """Add tensors that are weighted already. They become this mean's to write to."""
+        """Add tensors that are weighted already. This mean may keep them and write to them."""
         for name, array in sums.items():
-            if self.sums.setdefault(name, array) is not array:
+            if name in self.sums:
                 self.sums[name] += array
+            else:
+                self.sums[name] = array if array.flags.writeable else array.copy()
         self.weight += weight
 
     def result(self, dtype: type = np.float32) -> Tensors:

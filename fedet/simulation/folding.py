@@ -9,21 +9,19 @@ from fedet.simulation.grid import App, Job, Outcome, answer_job, run_job, serial
 
 def run_jobs(app: App, jobs: Iterable[Job]) -> Iterator[list[Outcome]]:
     """The outcomes in order. Those that share a sum come together, and all others one by one."""
+    return (run_group(app, group) for group in in_groups(jobs))
+
+
+def in_groups(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """Each run of jobs that begins a group of the server's, and each other job by itself."""
     group: list[Job] = []
     for job in jobs:
-        if group and not follows(group[-1], job):
-            yield _run_group(app, group)
+        if group and not (group[0].position % GROUP == 0 and follows(group[-1], job)):
+            yield group
             group = []
-        if group or opens_group(job):
-            group.append(job)
-        else:
-            yield [run_job(app, job)]
+        group.append(job)
     if group:
-        yield _run_group(app, group)
-
-
-def opens_group(job: Job) -> bool:
-    return job.fold is not None and job.position % GROUP == 0
+        yield group
 
 
 def follows(last: Job, job: Job) -> bool:
@@ -32,7 +30,8 @@ def follows(last: Job, job: Job) -> bool:
     return is_next and job.fold is not None and job.fold is last.fold
 
 
-def _run_group(app: App, jobs: Sequence[Job]) -> list[Outcome]:
+def run_group(app: App, jobs: Sequence[Job]) -> list[Outcome]:
+    """The outcomes of one of the lists that `in_groups` gives."""
     if (fold := jobs[0].fold) is None or len(jobs) == 1:  # A sum is twice the size of an update.
         return [run_job(app, job) for job in jobs]
     total, outcomes = PartialSum(fold), []

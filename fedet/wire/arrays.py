@@ -42,7 +42,7 @@ class _LocalArray(Array):
         if "data" in vars(self):  # Whoever has the bytes may also have replaced them.
             return from_npy(self.data)
         view = self._array.view()
-        view.flags.writeable = False
+        view.setflags(write=False)
         return view
 
 
@@ -63,7 +63,7 @@ def viewing(dtype: str, shape: Shape, stype: str, data: memoryview) -> Array:
 
 def buffers(array: Array) -> list[Buffer]:
     """The pieces of `array.data`. Those of a local array are not copied."""
-    if not isinstance(array, _LocalArray) or "data" in vars(array):
+    if type(array) is not _LocalArray or "data" in vars(array):
         return [array.data]
     values = array.view()
     return [_header(values.dtype, values.shape)[1], values.ravel().view(np.uint8).data]
@@ -75,15 +75,9 @@ def from_npy(data: Buffer) -> np.ndarray:
     `np.load` would allocate whatever size the header claims. This allocates nothing.
     """
     start = 10 + int.from_bytes(data[8:10], "little")
-    try:
-        shape, fortran, dtype = _parse_header(bytes(data[:start]))
-    except Exception as error:  # NumPy's header parser lets tokenizer errors through.
-        raise StateError(f"An array is not in NumPy's .npy format ({error}).") from error
-    if dtype.kind not in "fiub":
-        raise StateError(f"An array has dtype {dtype}; only real numbers can travel.")
-    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - start:
-        raise StateError(f"An array claims shape {shape} but holds {len(data) - start} bytes.")
-    return np.frombuffer(data, dtype, offset=start).reshape(shape, order="F" if fortran else "C")
+    shape, fortran, dtype = _checked_header(bytes(data[:start]), len(data) - start)
+    values = np.frombuffer(data, dtype, -1, start)
+    return values.reshape(shape, order="F") if fortran else values.reshape(shape)
 
 
 def from_record(record: ArrayRecord) -> Tensors:
@@ -107,9 +101,8 @@ def to_local_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
 
 def serialise(record: ArrayRecord) -> None:
     """Turn the arrays of `to_local_record` into Flower's own."""
-    for name, array in list(record.items()):
-        if isinstance(array, _LocalArray):
-            record[name] = make_array(array.dtype, array.shape, array.stype, array.data)
+    local = [(name, array) for name, array in record.items() if type(array) is _LocalArray]
+    filled(record, {name: make_array(a.dtype, a.shape, a.stype, a.data) for name, a in local})
 
 
 def as_float(array: Any) -> np.ndarray:
@@ -167,7 +160,7 @@ def checked_update(before: Tensors, after: Tensors) -> Tensors:
 
 
 def _view(array: Array) -> np.ndarray:
-    return array.view() if isinstance(array, _LocalArray) else from_npy(array.data)
+    return array.view() if type(array) is _LocalArray else from_npy(array.data)
 
 
 def to_npy(array: np.ndarray) -> bytes:
@@ -176,6 +169,18 @@ def to_npy(array: np.ndarray) -> bytes:
 
 
 @functools.lru_cache(maxsize=1024)
+def _checked_header(header: bytes, size: int) -> tuple[Shape, bool, np.dtype]:
+    try:
+        shape, fortran, dtype = _parse_header(header)
+    except Exception as error:  # NumPy's header parser lets tokenizer errors through.
+        raise StateError(f"An array is not in NumPy's .npy format ({error}).") from error
+    if dtype.kind not in "fiub":
+        raise StateError(f"An array has dtype {dtype}; only real numbers can travel.")
+    if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != size:
+        raise StateError(f"An array claims shape {shape} but holds {size} bytes.")
+    return shape, fortran, dtype
+
+
 def _parse_header(header: bytes) -> tuple[Shape, bool, np.dtype]:
     stream = io.BytesIO(header)
     if (version := np.lib.format.read_magic(stream)) != (1, 0):

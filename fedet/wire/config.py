@@ -224,6 +224,7 @@ _WANTED = {
 }
 
 
+@functools.lru_cache(maxsize=256, typed=True)
 def canonical(key: str) -> str:
     """The one spelling of a config key."""
     name = str(key).strip().lower().replace("_", "-")

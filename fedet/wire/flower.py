@@ -68,7 +68,7 @@ def __getattr__(name: str) -> Any:
 
 
 def filled(record: _Record, values: Mapping[str, Any]) -> _Record:
-    """A new, empty record with `values`, which must be valid: Flower's slow checks are skipped."""
+    """`record` with `values`, which must be valid, since Flower's slow checks are skipped."""
     vars(record)["_data"].update(values)
     return record
 

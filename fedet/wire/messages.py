@@ -4,19 +4,20 @@ A legacy message holds its arrays by position, in records with fixed names such 
 `fitins.parameters`. A Message-API one holds them by name, in records that its author names.
 """
 
-import itertools
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
 from fedet.aliases import Tensors
 from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import from_record, to_record
+from fedet.wire.arrays import Shape, from_record, to_record
 from fedet.wire.flower import (
     ErrorCode,
     RecordDictProto,
+    filled,
     recorddict_compat,
     secaggplus_constants,
     serde,
@@ -41,11 +42,12 @@ _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
 
 def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
     """As `content.array_records` and its like, which take ten times as long."""
-    return {key: record for key, record in content.items() if isinstance(record, kind)}
+    items: Any = content.items()  # Flower's records are abstract, which slows `isinstance`.
+    return {key: record for key, record in items if kind in type(record).__mro__}
 
 
 def is_legacy(content: RecordDict) -> bool:
-    return any(key in content for key in _LEGACY_RECORDS)
+    return not content.keys().isdisjoint(_LEGACY_RECORDS)
 
 
 def array_key(content: RecordDict) -> str:
@@ -109,10 +111,8 @@ def make_reply(
             for key, value in metrics.items()
             if not isinstance(value, str | bytes)
         }
-        content = RecordDict({"metrics": MetricRecord({**numeric, COUNT: count})})
-        if tensors is not None:
-            content[array_key(request)] = pack(tensors)
-        return content
+        arrays = {} if tensors is None else {array_key(request): pack(tensors)}
+        return filled(RecordDict(), {"metrics": MetricRecord({**numeric, COUNT: count}), **arrays})
     if tensors is None:
         others = {key: value for key, value in metrics.items() if key != EVAL_LOSS}
         score = EvaluateRes(_OK, metrics[EVAL_LOSS], count, others)
@@ -177,11 +177,8 @@ def error_reply(request: Message, reason: str) -> Message:
 def size(content: RecordDict) -> int:
     """The bytes of a message's serialised content, counted without copying its arrays."""
     total = 0
-    for item, record in zip(without_arrays(content).items, content.values(), strict=True):
-        length = item.ByteSize()
-        if isinstance(record, ArrayRecord):
-            entries = sum(itertools.starmap(_entry_size, record.items()))
-            length += _field_size(entries) - _field_size(0)
+    for key, record in content.items():
+        length = _field_size(_record_size(record)) + (_field_size(len(key.encode())) if key else 0)
         total += _field_size(length)
     return total
 
@@ -211,10 +208,34 @@ def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) ->
     return main[0]
 
 
-def _entry_size(name: str, array: Array) -> int:
+def _record_size(record: Any) -> int:
+    if isinstance(record, ArrayRecord):
+        return sum(
+            _entry_size(name, array.dtype, tuple(array.shape), array.stype, len(array.data))
+            for name, array in record.items()
+        )
+    is_metric, total = isinstance(record, MetricRecord), 0
+    for name, value in record.items():
+        is_small = type(value) in (bool, int, float) or (type(value) is str and len(value) < 100)
+        measure = _small_value_size if is_small else _value_size
+        total += measure(is_metric, name, 1.0 if type(value) is float else value)
+    return total
+
+
+def _value_size(is_metric: bool, name: str, value: Any) -> int:
+    """What a value adds to its record's protobuf. All floats add the same."""
+    if is_metric:
+        return int(serde.metric_record_to_proto(filled(MetricRecord(), {name: value})).ByteSize())
+    return int(serde.config_record_to_proto(filled(ConfigRecord(), {name: value})).ByteSize())
+
+
+_small_value_size = functools.lru_cache(maxsize=1024, typed=True)(_value_size)
+
+
+@functools.lru_cache(maxsize=1024)
+def _entry_size(name: str, dtype: str, shape: Shape, stype: str, size: int) -> int:
     """What an array adds to its record's protobuf, in which an empty field takes no room."""
-    shape = sum(map(_number_size, array.shape))
-    lengths = len(array.dtype.encode()), shape, len(array.stype.encode()), len(array.data)
+    lengths = len(dtype.encode()), sum(map(_number_size, shape)), len(stype.encode()), size
     value = _field_size(sum(map(_field_size, filter(None, lengths))))
     return _field_size(value + (_field_size(len(name.encode())) if name else 0))
 

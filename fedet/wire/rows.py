@@ -11,7 +11,8 @@ from flwr.app import Array, ArrayRecord, RecordDict
 from fedet.aliases import Config, Tensors
 from fedet.errors import StateError
 from fedet.wire import messages
-from fedet.wire.arrays import buffers, from_record, make_array, to_local_record
+from fedet.wire.arrays import Shape, buffers, from_record, make_array, to_local_record
+from fedet.wire.flower import filled
 
 KEY = "fedet-rows"
 VERSION = 1
@@ -20,6 +21,8 @@ _FORMAT = f"{_PREFIX}v{VERSION}"
 _FLOAT, _WORD = np.dtype("<f4"), np.dtype("<u4")
 # An array with fewer values takes longer to compare than to send.
 _FEWEST_VALUES = 4096
+# One with fewer rows and bytes than these is a small layer, in which only idle units stand still.
+_FEWEST_ROWS, _SMALL_LAYER = 256, 1 << 17
 # The rows are sent only if they take at most this share of the array's bytes.
 _LARGEST_SHARE = 0.75
 
@@ -29,9 +32,8 @@ def worth_comparing(request: RecordDict, config: Config) -> bool:
     version = config.get(KEY)
     if not (isinstance(version, int) and version >= VERSION):
         return False
-    arrays = messages.array_record(request).values()  # A legacy one does not give its shape.
-    least = _FEWEST_VALUES * _FLOAT.itemsize
-    return any(len(piece) >= least for array in arrays for piece in buffers(array))
+    arrays = messages.array_record(request).values()
+    return any(_is_large(array.shape, len(buffers(array)[-1])) for array in arrays)
 
 
 def shrink(reply: RecordDict, before: Tensors) -> None:
@@ -43,7 +45,7 @@ def shrink(reply: RecordDict, before: Tensors) -> None:
         if key in bases and (rows := _encode(bases[key], after)) is not None
     }
     if changed:  # A mod may have kept the record, or have answered with the request's.
-        reply[messages.array_key(reply)] = ArrayRecord({**record, **changed})
+        reply[messages.array_key(reply)] = filled(ArrayRecord(), dict(record.items()) | changed)
 
 
 def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
@@ -64,9 +66,8 @@ def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
             raise StateError(
                 f"The changed rows of the array {key!r:.200} do not fit the request: {error}."
             ) from error
-    return RecordDict(
-        {messages.array_key(reply): ArrayRecord({**record, **to_local_record(whole)})}
-    )
+    arrays = filled(ArrayRecord(), dict([*record.items(), *to_local_record(whole).items()]))
+    return filled(RecordDict(), {messages.array_key(reply): arrays})
 
 
 def _by_key(reply: RecordDict, before: Tensors) -> Tensors:
@@ -79,7 +80,7 @@ def _by_key(reply: RecordDict, before: Tensors) -> Tensors:
 def _encode(before: np.ndarray, after: np.ndarray) -> Array | None:
     if not (_has_rows(before) and (after.dtype, after.shape) == (_FLOAT, before.shape)):
         return None
-    if before.size < _FEWEST_VALUES:
+    if not _is_large(before.shape, before.nbytes):
         return None
     old, new = _words(before), _words(after)
     width = old.shape[1]
@@ -116,6 +117,12 @@ def _decode(before: np.ndarray | None, array: Array) -> np.ndarray:
     new = old.copy()
     new[indices] = values.reshape(count, width)
     return new.view(_FLOAT).reshape(before.shape)
+
+
+def _is_large(shape: Shape, size: int) -> bool:
+    """Whether an array of `size` bytes is worth comparing. A legacy one does not give its shape."""
+    may_be_table = not shape or shape[0] >= _FEWEST_ROWS
+    return size >= (_FEWEST_VALUES * _FLOAT.itemsize if may_be_table else _SMALL_LAYER)
 
 
 def _has_rows(array: np.ndarray) -> bool:

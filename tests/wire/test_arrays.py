@@ -2,7 +2,7 @@ import io
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedet import StateError
 from fedet.wire import messages
@@ -45,6 +45,17 @@ def test_a_size_is_flowers_on_both_sides_of_each_step_in_a_length_prefix(name):
         )
         content = RecordDict({name: arrays, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
         assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize()
+
+
+def test_a_size_is_flowers_for_each_kind_of_value():
+    numbers = [0, 1, 1.0, 0.0, -1, 2**63, np.float64(3), [], [1, -300], [0.0]]
+    for kind, values in (
+        (MetricRecord, numbers),
+        (ConfigRecord, [*numbers, True, False, "", "é" * 70, "a" * 200, b"", [b"a"], ["", "a"]]),
+    ):
+        for value in values:
+            content = RecordDict({"record": kind({"": value, "name": value})})
+            assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize(), value
 
 
 def header(shape, descr="<f4"):

@@ -1,6 +1,7 @@
 """Screened replies as the messages that a strategy aggregates."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from flwr.app import Message
 
@@ -13,6 +14,8 @@ from fedet.wire import messages
 from fedet.wire.arrays import to_record
 from fedet.wire.messages import COUNT
 
+Report = tuple[int, dict[str, Any]]
+
 
 def for_strategy(
     plan: Plan,
@@ -23,25 +26,35 @@ def for_strategy(
     pack: messages.Pack = to_record,
 ) -> list[Message]:
     """A message for each request: an error, or all the records of its reply, with `arrays`."""
-    weight_key, withheld = strategies.weight_key(plan.strategy), unlike_metrics(replies)
-    usable = {reply.client: reply for reply in replies}
+    reports = reported(plan, replies, trained=arrays is not None)
+    usable = {
+        reply.client: (reply, *report) for reply, report in zip(replies, reports, strict=True)
+    }
     reasons = {failure.client: failure.reason for failure in failures}
     answers = []
     for request in requests:
-        node = request.metadata.dst_node_id
-        if (reply := usable.get(node)) is None:
+        if (node := request.metadata.dst_node_id) not in usable:
             answers.append(messages.error_reply(request, reasons.get(node, "No update.")))
             continue
-        metrics = {key: value for key, value in reply.metrics.items() if key not in withheld}
-        equal = arrays is not None and plan.weighs_equally
-        count = 1 if equal else metrics[COUNT]
-        metrics[weight_key] = 1 if equal else reply.weight or count
-        del metrics[COUNT]
+        reply, count, metrics = usable[node]
         update = None if arrays is None else arrays[node]
         content = messages.make_reply(request.content, update, count, metrics, pack)
         content.update({key: record for key, record in reply.records.items() if key not in content})
         answers.append(Message(content, reply_to=request))
     return answers
+
+
+def reported(plan: Plan, replies: Sequence[Reply], *, trained: bool) -> list[Report]:
+    """What a strategy is told of each reply's count and metrics."""
+    weight_key, withheld = strategies.weight_key(plan.strategy), unlike_metrics(replies)
+    equal, reports = trained and plan.weighs_equally, []
+    for reply in replies:
+        metrics = {key: value for key, value in reply.metrics.items() if key not in withheld}
+        count = 1 if equal else metrics[COUNT]
+        metrics[weight_key] = 1 if equal else reply.weight or count
+        del metrics[COUNT]
+        reports.append((count, metrics))
+    return reports
 
 
 def unlike_metrics(replies: Sequence[Reply]) -> set[str]:

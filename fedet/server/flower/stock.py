@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from flwr.app import Message, MetricRecord, RecordDict
@@ -11,8 +11,12 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 
 from fedet.aliases import Tensors
 from fedet.server.flower import strategies
-from fedet.wire import messages
+from fedet.server.flower.replies import for_strategy, reported
+from fedet.server.plan import Plan
+from fedet.server.reply import Reply
 from fedet.wire.arrays import from_npy, from_record, to_local_record
+from fedet.wire.flower import filled
+from fedet.wire.messages import COUNT
 
 
 def accepts(layer: Any, replied: int, asked: int) -> bool:
@@ -28,16 +32,38 @@ def shows_arrays(layer: Any) -> bool:
     return is_message and not strategies.is_stock(layer.train_metrics_aggr_fn)
 
 
-def train_metrics(layer: Any, replies: Sequence[Message]) -> dict[str, Any]:
-    """What a strategy's metric function makes of the training replies."""
-    contents = [reply.content for reply in replies]
-    if isinstance(layer, strategies.MessageStrategy):
-        own: Any = layer
-        return dict(own.train_metrics_aggr_fn(contents, own.weighted_by_key) or {})
-    if not layer.fit_metrics_aggregation_fn:
-        return {}
-    reported = map(messages.read_metrics, contents)
-    return dict(layer.fit_metrics_aggregation_fn([(m.pop(messages.COUNT), m) for m in reported]))
+def train_metrics(
+    plan: Plan,
+    replies: Sequence[Reply],
+    arrays: Mapping[int, Tensors] | None,
+    chosen: Sequence[int] | None,
+) -> dict[str, Any]:
+    """What a strategy's metric function makes of the training replies.
+
+    Args:
+        arrays: Each client's, if the function `shows_arrays`.
+        chosen: The positions of the replies that the strategy's rule took, if it selects.
+    """
+    layer: Any = plan.parts.inner
+    if not isinstance(plan.parts.inner, strategies.MessageStrategy):
+        function = layer.fit_metrics_aggregation_fn
+        return dict(function(reported(plan, replies, trained=True))) if function else {}
+    if (
+        arrays is None
+    ):  # Flower's own function reads only this, and whole replies take long to build.
+        contents = [
+            _metrics_only(metrics | {COUNT: count}, reply)
+            for reply, (count, metrics) in zip(
+                replies, reported(plan, replies, trained=True), strict=True
+            )
+        ]
+    else:
+        requests = [reply.request for reply in replies]
+        answers = for_strategy(plan, requests, replies, (), arrays, to_local_record)
+        contents = [answer.content for answer in answers]
+    if chosen is not None:
+        contents = [contents[index] for index in chosen]
+    return dict(layer.train_metrics_aggr_fn(contents, layer.weighted_by_key) or {})
 
 
 def step(optimizer: Any, number: int, mean: Tensors) -> Tensors:
@@ -62,6 +88,14 @@ def step(optimizer: Any, number: int, mean: Tensors) -> Tensors:
         arrays = from_record(record)
     vars(optimizer).update({name: v for name, v in vars(twin).items() if name != function})
     return arrays
+
+
+def _metrics_only(metrics: dict[str, Any], reply: Reply) -> RecordDict:
+    records = {"metrics": filled(MetricRecord(), metrics)}
+    for key, record in reply.records.items():
+        if isinstance(record, MetricRecord):
+            records.setdefault(key, record)
+    return filled(RecordDict(), records)
 
 
 @contextlib.contextmanager

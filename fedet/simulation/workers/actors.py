@@ -5,7 +5,6 @@ message, so `Pool` drives the actors instead.
 """
 
 import contextlib
-import copy
 import functools
 import logging
 import os
@@ -18,20 +17,21 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from flwr.app import Context, Message
 
 # The one home of the names that Flower's engine and Ray do not make public.
 from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 from ray._private import ray_constants
 
 from fedet.errors import ConfigError
-from fedet.simulation.grid import App, Job, Outcome, quiet_flower, reason_for, run_job
+from fedet.simulation.folding import in_groups, run_group
+from fedet.simulation.grid import App, Job, Outcome, quiet_flower
+from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
 from fedet.simulation.workers.shared_data import SharedData
 from fedet.simulation.workers.worker import ENVIRONMENT, load_app
-from fedet.wire.messages import error_reply
 
 _apps: list[App] = []  # In an actor's process, the one app that it serves.
+_model = LastModel()  # And the model that it was last sent.
 
 
 @contextlib.contextmanager
@@ -127,37 +127,24 @@ class _Actor:
             if self._handle is not None:
                 return
             handle = self._handle = self._create()
+            self._model = LastModel()
         try:
             self._get(handle.__ray_ready__.remote(), STARTUP_SECONDS)
         except WorkerError as error:
             raise WorkerError(f"A worker cannot load the clients. {error}") from error
 
     def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
-        return ([self._run(job)] for job in jobs)
+        for group in in_groups(jobs):
+            self.start()
+            if (handle := self._handle) is None:
+                raise WorkerError("The simulation has ended.")
+            call = handle.__ray_call__.remote(_run_group, self._model.left_out_of(group))
+            yield self._get(call, self._timeout)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
         self._stop()
-
-    def _run(self, job: Job) -> Outcome:
-        self.start()
-        handle, losses = self._handle, []
-
-        def remote_app(message: Message, context: Context) -> Message:
-            call = handle.run.remote(_installed, message, str(job.node), context)
-            try:
-                _, reply, after = self._get(call, self._timeout)
-            except WorkerError as error:
-                losses.append(error)
-                raise
-            context.state = after.state
-            return reply
-
-        outcome = run_job(remote_app, job)
-        if losses:
-            raise losses[0]
-        return outcome
 
     def _get(self, call: Any, timeout: float) -> Any:
         try:
@@ -180,16 +167,6 @@ def _install(shared: Any) -> None:
     _apps.append(load_app(ray.get(shared)))
 
 
-def _installed() -> App:
-    return _answer
-
-
-def _answer(message: Message, context: Context) -> Message:
-    """As in `run_job`, an exception is an error reply and changes no state."""
-    state = copy.deepcopy(context.state)
-    try:
-        with quiet_flower():
-            return _apps[0](message, context)
-    except Exception as error:
-        context.state = state
-        return error_reply(message, reason_for(error))
+def _run_group(_actor: object, jobs: Sequence[Job]) -> list[Outcome]:
+    with quiet_flower():
+        return run_group(_apps[0], _model.put_into(jobs))

@@ -9,8 +9,7 @@ from time import perf_counter
 from typing import Protocol
 
 from fedet.errors import FedetError
-from fedet.server.folding import GROUP
-from fedet.simulation.folding import follows
+from fedet.simulation.folding import follows, in_groups
 from fedet.simulation.grid import Job, Outcome, failed
 
 STARTUP_SECONDS = 600
@@ -150,13 +149,12 @@ class Pool:
                 self._hand_in(outcomes)
                 done, started = done + len(outcomes), perf_counter()
         except WorkerError as error:
-            rest = batch[done:]
-            if len(rest) > 1 and follows(rest[0], rest[1]):
-                # Any job of the group may be to blame, so each is tried again by itself.
-                self._put_first([job._replace(fold=None) for job in rest[:GROUP]] + rest[GROUP:])
-            else:
-                self._put_first(rest[1:])
-                self._hand_in([failed(rest[0], str(error))])
+            lost = next(in_groups(batch[done:]))
+            self._put_first(batch[done + len(lost) :])
+            if len(lost) == 1:
+                self._hand_in([failed(lost[0], str(error))])
+            else:  # Any job of the group may be to blame, so each is tried again by itself.
+                self._put_first([job._replace(fold=None) for job in lost])
             worker.start()
 
     def _hand_in(self, outcomes: list[Outcome]) -> None:
