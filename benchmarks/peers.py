@@ -128,6 +128,17 @@ class FedetTorch(Fedet):
         import fedet
 
         self.program = fedet.load(self.file.with_suffix(".pte"))
+        fedet.Trainer(self.program)  # What it imports is no part of a model's memory.
+
+
+class FedetPacked(Fedet):
+    """With frozen weights packed, however large they are."""
+
+    def prepare(self):
+        os.environ["FEDET_RUNTIME"] = "lean"
+        import fedet
+
+        self.program = fedet.export(self.model, self.loss, self.example, pack=True)
 
 
 class _WithLoss(torch.nn.Module):
@@ -260,6 +271,7 @@ PEERS = {
     "eager": Eager,
     "fedet": Fedet,
     "fedet+torch": FedetTorch,
+    "fedet+pack": FedetPacked,
     "compile": Compiled,
     "stock": Stock,
     "stock+xnnpack": StockXnnpack,

@@ -141,7 +141,8 @@ def measure(peers, model, size, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=[*MODELS, *OTHERS], default=list(MODELS))
-    parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=list(PEERS)[2:])
+    usual = [name for name in list(PEERS)[2:] if name != "fedet+pack"]
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=usual)
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--momentum", type=float, default=0.9)

@@ -36,6 +36,9 @@ def export(
     ] = None,
     weight_by: Annotated[str, typer.Option(help="Weight batches by rows or by tokens.")] = "rows",
     per_example: Annotated[bool, typer.Option(help="Allow record-level DP.")] = False,
+    pack: Annotated[
+        bool | None, typer.Option(help="Spend memory on frozen weights to multiply faster.")
+    ] = None,
     inference: Annotated[
         bool, typer.Option("--inference", help="Write only the eval-mode forward, for an app.")
     ] = False,
@@ -49,6 +52,7 @@ def export(
         "pad": dict(map(_pad_value, pad)) if pad else None,
         "weight_by": weight_by,
         "per_example": per_example,
+        "pack": pack,
     }
     given = [name for name, value in options.items() if value not in (None, False, "rows")]
     if inference and given:

@@ -2,6 +2,7 @@
 
 import hashlib
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -22,12 +23,15 @@ from fedet.program.manifest import Rounding
 _FEWEST_ELEMENTS = 1024
 _WORTH_MAPPING = 8 * 2**20
 """Fewer bytes of float32 weights than this stay constants of the methods."""
+_WORTH_PACKING = 2**14
 _LEAST_COSINE = 0.95
 _OVERREAD = 128  # XNNPACK may read a little past a tensor's end.
 
 
-def set_aside(task: Task, buffers: Collection[str], *, quantize: bool) -> Rounding | None:
-    """Fill ``task.frozen``. If that rounds any weight, say what it did to the example."""
+def set_aside(
+    task: Task, buffers: Collection[str], *, quantize: bool, pack: bool | None
+) -> Rounding | None:
+    """Fill ``task.frozen`` or ``task.packed``. If that rounds a weight, say what it changed."""
     tensors = task.tensors()
     given = {
         name: parameter
@@ -39,7 +43,14 @@ def set_aside(task: Task, buffers: Collection[str], *, quantize: bool) -> Roundi
     if quantize and not given:
         message = "quantize has no effect, because the model has no frozen weights to speak of."
         warnings.warn(message, FedetWarning, stacklevel=4)
-    if not (quantize or ready or sum(tensors[name].nbytes for name in rest) >= _WORTH_MAPPING):
+    size = sum(tensors[name].nbytes for name in rest)
+    if pack or not (quantize or ready or size >= _WORTH_MAPPING):
+        # Each length has products of its own, and each product packs a copy of its own.
+        lengths = max(len(spec.lengths or [None]) for spec in task.inputs)
+        if pack or (pack is None and size * lengths < _WORTH_MAPPING and not task.recompute):
+            uses = Counter(id(p) for _, p in task.model.named_parameters(remove_duplicate=False))
+            untied = (name for name, parameter in given.items() if uses[id(parameter)] == 1)
+            task.packed = [name for name in untied if tensors[name].numel() > _WORTH_PACKING]
         return None
     with _RightOperands() as right:
         before = _step(task) if quantize and rest else None

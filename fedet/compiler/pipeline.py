@@ -60,6 +60,7 @@ def export(
     pad: Mapping[str, float | None] | None = None,
     weight_by: str = "rows",
     per_example: bool = False,
+    pack: bool | None = None,
     progress: bool = True,
 ) -> Program:
     """Compile ``loss(model(x), y)`` and its gradients into a program, and check it against eager.
@@ -87,6 +88,8 @@ def export(
         weight_by: What a batch counts for in a mean loss or an accumulated step: its ``"rows"``,
             or its ``"tokens"``, which are the targets that its cross-entropy does not ignore.
         per_example: Also compile the clipping of each example's gradient, for `RecordDP`.
+        pack: Whether to keep the frozen weights in the form that multiplies fastest, which takes
+            four or five times their memory. The default does so while they are under 8 MiB.
         progress: Whether a long export says on standard error what it is doing.
 
     Raises:
@@ -100,6 +103,8 @@ def export(
     """
     if quantize not in (None, "int8"):
         raise ConfigError(f"quantize is {quantize!r:.80}, but must be 'int8' or None.")
+    if pack is not None and flag("pack", pack) and quantize:
+        raise ConfigError("pack=True spends the memory that quantize saves. Choose one of them.")
     if weight_by not in ("rows", "tokens"):
         raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
     example = example if lengths is None else evened(example, pad)
@@ -116,7 +121,7 @@ def export(
     if task.per_example:
         require_separate_rows(task, facts)
     warn_if_padding_counts(task)
-    if rounding := frozen.set_aside(task, facts.buffers, quantize=quantize is not None):
+    if rounding := frozen.set_aside(task, facts.buffers, quantize=bool(quantize), pack=pack):
         report.say(f"with int8 weights {rounding}")
     try:
         traces = _trace_both(task, facts, report)

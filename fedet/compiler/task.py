@@ -43,12 +43,14 @@ class Task:
 
     Attributes:
         frozen: The weights that go into the program's base, by name.
+        packed: The names of frozen matrices that XNNPACK may pack once, when it loads a method.
     """
 
     has_loss = True
     recompute = False
     counts_tokens = False
     per_example = False
+    packed: Sequence[str] = ()
 
     def __init__(
         self,

@@ -223,3 +223,22 @@ def test_quantize_needs_a_known_form_and_frozen_weights():
         fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, quantize="int4")
     with pytest.warns(fedet.FedetWarning, match="no frozen weights"):
         assert fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, quantize="int8").base is None
+
+
+def test_small_frozen_weights_are_stored_once_and_packed():
+    def build():
+        torch.manual_seed(0)
+        wide = nn.Linear(130, 160), nn.Tanh(), nn.Linear(160, 130)
+        nn.Sequential(*wide).requires_grad_(False)
+        wide[2].bias.requires_grad_(True)
+        return nn.Sequential(nn.Linear(4, 130), *wide, nn.Linear(130, 3))
+
+    packed, data = fleet.program(build), fleet.examples(11)
+    weights = sum(p.nbytes for p in build().parameters())
+    assert weights < len(packed.pte) < 1.5 * weights
+    for layer in build()[1], build()[3]:  # XNNPACK finds a packed weight by this key.
+        content = repr(layer.weight.shape).encode() + layer.weight.numpy().tobytes()
+        assert hashlib.sha256(content).hexdigest()[:24].encode() in packed.pte
+    fleet.assert_close(fitted(packed, data), fleet.train(build(), data))
+    with pytest.raises(fedet.ConfigError, match="Choose one"):
+        fedet.export(build(), nn.CrossEntropyLoss(), data, pack=True, quantize="int8")

@@ -160,6 +160,9 @@ def _run(
         scale = None if weight.scale is None else graph.constant(weight.scale)
         node = Stored(mapped(graph, weight.values), scale).weight()
         recorder.declare(tensors[name], Value.of(node))
+    for name in (name for name in task.packed if name not in buffers):
+        graph.packable.add(node := graph.constant(tensors[name]))
+        recorder.declare(tensors[name], Value.of(node))
     inputs = []
     for spec, example in zip(task.inputs, task.example.values(), strict=True):
         inputs.append(torch.empty(spec.shape_for(batch.rows), dtype=example.dtype))

@@ -116,6 +116,8 @@ class Graph:
         """The distribution and the count of each random input."""
         self.products: Counter[Node] = Counter()
         """How many matrix products have read each node."""
+        self.packable: set[Node] = set()
+        """Frozen weights for which memory allows a `packed` copy in each product."""
         self.lowered: list[Any] = []
         """Each operator that the recorder turned into nodes, to find the cause of a mismatch."""
         self._seen: dict[Any, Node] = {}
@@ -166,6 +168,12 @@ class Graph:
             node = self.add(CONSTANT, (content,), tensor.shape, tensor.dtype, shared=small)
             node.value, node.may_be_nonfinite = tensor, not bool(tensor.isfinite().all())
         return node
+
+    def packed(self, node: Node) -> Node:
+        """A node with the value of a ``known`` one, for XNNPACK's fully connected layer alone."""
+        copy = self.add(CONSTANT, ("packed", id(node)), node.shape, node.dtype)
+        copy.value, copy.packed = evaluate(node), True
+        return copy
 
     def scalar(self, value: Any, dtype: torch.dtype, rank: int = 0) -> Node:
         if isinstance(value, Varying):

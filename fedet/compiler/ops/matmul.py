@@ -75,7 +75,19 @@ def _mm(out: Result, a: Value, b: Value) -> Value:
         return _by_stored(b.transpose(), a.transpose()).transpose()
     if largest(a.shape[-1]) > LONG and out.dtype == torch.float32:
         return _in_blocks(a, b)
+    if _is_packable(b) and not a.node.known:
+        return _by_packed(a, b)
+    if _is_packable(a) and not b.node.known:
+        return _by_packed(b.transpose(), a.transpose()).transpose()
     return a * b if a.shape[-1] == 1 else matmul(a, b)
+
+
+def _is_packable(x: Value) -> bool:
+    return x.node in x.graph.packable and x.ndim == 2 and min(x.node.shape) > 1
+
+
+def _by_packed(x: Value, weight: Value) -> Value:
+    return product_of(x, Value.of(x.graph.packed(weight.node), weight.order))
 
 
 def _is_stored(x: Value) -> bool:
@@ -139,7 +151,11 @@ def _in_blocks(a: Value, b: Value) -> Value:
 def _addmm(out: Result, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     product = _mm(out, a, b) * alpha
     is_row = beta == 1 and bias.shape == out.shape[1:]
-    if is_row and product.node.op is aten.mm.default and product.order == (0, 1):
-        args = (bias.dense(), *product.node.args)  # XNNPACK adds it as it multiplies.
+    # XNNPACK packs a bias with its weight, or else neither of them.
+    is_packed = _is_packable(b) and not a.node.known
+    fuses = is_row and (bias.node.known or not is_packed)
+    if fuses and product.node.op is aten.mm.default and product.order == (0, 1):
+        row = out.graph.packed(bias.dense()) if is_packed else bias.dense()
+        args = (row, *product.node.args)  # XNNPACK adds it as it multiplies.
         return Value.of(out.graph.add(aten.addmm.default, args, out.shape, out.dtype))
     return product + bias * beta if beta != 0 else product
