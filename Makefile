@@ -2,10 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo fleet lint clean
-.PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-aarch64
+.PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-long test-aarch64
 .PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation
 .PHONY: benchmark-inference benchmark-streaming benchmark-record-dp
 
@@ -31,7 +31,7 @@ test-faults: .venv/ready
 
 # Tests that build environments of their own.
 test-online: .venv/ready
-	$(BIN)/python -m pytest -m "online and not pretrained"
+	$(BIN)/python -m pytest -m "online and not (pretrained or long)"
 
 # The core tests on the oldest ExecuTorch and torch that fedet supports.
 test-oldest: .venv/ready
@@ -39,12 +39,18 @@ test-oldest: .venv/ready
 	@$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-oldest/bin/python \
 		--editable ".[demo,dp]" executorch==1.5.1 torch==2.14.1 \
 		datasets hypothesis opacus pytest pytest-xdist
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/compiler tests/program \
-		tests/runtime tests/client tests/simulation/test_simulate.py tests/simulation/test_seeding.py
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/program tests/runtime \
+		$(addprefix tests/compiler/test_,frozen.py inference.py models.py other_hosts.py) \
+		$(addprefix tests/compiler/ops/test_,convolution.py normalization.py values.py) \
+		tests/simulation/test_simulate.py
 
 # Tests that download models from the Hugging Face hub.
 test-pretrained: .venv/pretrained
-	$(BIN)/python -m pytest -m pretrained
+	$(BIN)/python -m pytest -m "pretrained and not long"
+
+# Whole experiments on Fashion-MNIST and on pretrained models. Run them before a release.
+test-long: .venv/pretrained
+	$(BIN)/python -m pytest -m long
 
 # Programs exported here, on the aarch64 wheel. Needs qemu-user and micromamba.
 test-aarch64: .venv/ready

@@ -38,7 +38,7 @@ def git(_):
     return f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git, marks=pytest.mark.long)])
 def test_the_demo_runs_from_a_fresh_install(source, tmp_path):
     environment = tmp_path / "environment"
     python, fedet = environment / "bin" / "python", environment / "bin" / "fedet"

@@ -27,7 +27,7 @@ def test_the_digits_demo_saves_a_model_that_scores_as_it_says(capfd, tmp_path):
     assert 100 * score.metrics["accuracy"] == pytest.approx(accuracy, abs=0.005)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist"
 )

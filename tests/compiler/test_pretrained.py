@@ -11,7 +11,7 @@ from fedet.compiler import check_parity
 pytestmark = [pytest.mark.online, pytest.mark.pretrained]
 
 
-@pytest.mark.parametrize("full", [False, True], ids=["head", "full"])
+@pytest.mark.parametrize("full", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_resnet18(full):
     example = importlib.import_module("examples.resnet18")
     torch.manual_seed(0)
@@ -41,6 +41,7 @@ def test_minilm_with_lora():
     assert share < 0.02
 
 
+@pytest.mark.long
 def test_smollm_with_lora(tmp_path):
     example = importlib.import_module("examples.smollm_lora")
     if not example.FORTUNES.exists():

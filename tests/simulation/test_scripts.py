@@ -66,7 +66,7 @@ def test_the_moon_example(tmp_path):
     assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="needs dataset-fashion-mnist")
 def test_fedbuff_needs_under_half_of_fedavgs_simulated_time(tmp_path):
     script = ROOT / "simulations" / "fedbuff.py"
@@ -94,7 +94,7 @@ def test_the_reproduction_does_not_carry_on_a_shorter_trial(tmp_path, monkeypatc
         runpy.run_path(str(ROOT / "simulations" / "niid_bench.py"), run_name="__main__")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not FASHION_MNIST.is_dir(), reason="needs dataset-fashion-mnist")
 def test_the_reproduction_resumes_and_reports(tmp_path):
     script = ROOT / "simulations" / "niid_bench.py"
