@@ -13,6 +13,8 @@ from fedet.runtime.session import Session
 
 Descent = Callable[[Tensors, optim.Step], None]
 """Takes a step. It may overwrite the gradients."""
+_KEPT_BYTES = 2**19
+"""A state this small is kept for the next fit, since passing it anew can take as long as a step."""
 
 
 def descent(session: Session, names: Sequence[str], optimizer: optim.Optimizer) -> Descent:
@@ -57,20 +59,27 @@ def _in_numpy(
 
 
 def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
-    known = {"step": 0, **vars(optimizer)}
-    own = session.gradients()
+    known, own = {"step": 0, **vars(optimizer)}, session.gradients()
     if isinstance(optimizer, Adam):
-        method, tensors_each = manifest.ADAM, 2
+        method, like = manifest.ADAM, [*own.values()] * 2
         known["beta1"], known["beta2"] = optimizer.betas
     else:
-        method, tensors_each = manifest.SGD, int(optimizer.momentum > 0)
+        method, like = manifest.SGD, [*own.values()]
     settings = np.array([known[name] for name in manifest.SETTINGS[method]], np.float64)
-    state = [np.zeros(g.shape, g.dtype) for g in [*own.values()] * tensors_each]
-    # Plain SGD never reads a velocity, so its inputs are the same from one fit to the next.
-    key = object() if state else method
+    key: object = object()
+    if state := session.optimizer_states.get(method):
+        key = state
+        for tensor in state:
+            tensor.fill(0)
+    elif sum(tensor.nbytes for tensor in like) <= _KEPT_BYTES:
+        key = state = session.optimizer_states[method] = [*map(np.zeros_like, like)]
+    elif isinstance(optimizer, SGD) and not optimizer.momentum:
+        state = like  # Any tensors will do, since it reads no velocity.
+    else:
+        state = [*map(np.zeros_like, like)]
 
     def tensors() -> list[np.ndarray]:
-        return [*(session.state[name] for name in own), *own.values(), *(state or own.values())]
+        return [*(session.state[name] for name in own), *own.values(), *state]
 
     def descend(gradients: Tensors, step: optim.Step) -> None:
         for name, gradient in gradients.items():

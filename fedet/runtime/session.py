@@ -33,6 +33,7 @@ class Session:
 
     Attributes:
         has_optimizers: Whether the program can step its own weights.
+        optimizer_states: Memory that those methods may use again, by the method's name.
         tables: For each look-up that `sparse_backward` returns, the name of its table.
     """
 
@@ -45,6 +46,7 @@ class Session:
             self._frozen = [*map(_as_input, program.base.tensors(manifest.base))]
         methods = {} if manifest.is_stock else program.signatures
         self.has_optimizers = SGD in methods
+        self.optimizer_states: dict[str, list[np.ndarray]] = {}
         self.tables = [*map(str, methods[TABLES].outputs)] if TABLES in methods else []
         self._dense = [name for name in self._names if name not in self.tables]
         self._load()

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import Graph, Node, aten
+from fedet.compiler.ir.graph import CONSTANT, Graph, Node, aten, evaluate_array
 from fedet.compiler.ir.sizes import Shape, broadcast, largest, numel
 
 Order = Sequence[int]
@@ -167,6 +167,10 @@ def _filled(node: Node, shape: Shape) -> Node:
     graph, dtype = node.graph, node.dtype
     if node.shape == shape:
         return node
+    is_number = node.op is CONSTANT and numel(node.shape) == 1 and not node.may_be_nonfinite
+    if dtype == torch.float32 and is_number:
+        fill = evaluate_array(node).item()
+        return graph.add(aten.full.default, (shape, fill), shape, dtype, {"dtype": dtype})
     if dtype != torch.float32 or node.shape[-1] == shape[-1] != 1:
         return graph.add(aten.expand_copy.default, (node, shape), shape, dtype)
     # expand_copy goes element by element along a broadcast last axis.

@@ -63,16 +63,8 @@ def _look_ups(gradient: Node) -> list[LookUp]:
             by_rows = rows.shape == (*index.shape, width)
         case _:
             return []
-    if not (by_rows and index.dtype == torch.int64 and _is_zero(start)):
+    is_zero = start.base.op is aten.full.default and start.base.args[1] == 0
+    if not (by_rows and is_zero and index.dtype == torch.int64):
         return []
     count, view = math.prod(index.shape), gradient.graph.view
     return [LookUp(view(index, (count,)), view(rows, (count, width)))]
-
-
-def _is_zero(node: Node) -> bool:
-    node = node.base
-    if node.op in (aten.expand_copy.default, aten.mul.Tensor) and node.known:
-        return _is_zero(node.args[0]) and not node.may_be_nonfinite
-    if node.op is aten.full.default:
-        return node.args[1] == 0
-    return node.known and node.value is not None and not node.value.any()
