@@ -150,6 +150,23 @@ def user_names(partitions: Any) -> dict[int, str]:
     return names
 
 
+def require_same_users(partitions: Any, tests: Any) -> None:
+    """Refuse lists that would pass one user's score off as another's.
+
+    Lists with no user in common are test users who were held out, and may pair up in any way.
+    """
+    ours, theirs = user_names(partitions), user_names(tests)
+    if set(ours.values()).isdisjoint(theirs.values()):
+        return
+    for client, name in ours.items():
+        if theirs.get(client, name) != name:
+            raise DataError(
+                f"Client {client} would train on the data of {name!r:.80}, but be scored on that "
+                f"of {theirs[client]!r:.80}. Give client_tests the same users in the same order, "
+                "with None for one that has no test data."
+            )
+
+
 def classes_of(source: Source, labels: Any = None) -> np.ndarray:
     """The class of each example: `labels` if given, or else the targets."""
     if labels is None:

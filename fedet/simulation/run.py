@@ -10,7 +10,7 @@ from fedet.aliases import Tensors
 from fedet.checks import flag, patterns_in, whole
 from fedet.client.handler import ClientFn
 from fedet.client.store import ClientState, ContextStore
-from fedet.data.partitions import user_names
+from fedet.data.partitions import require_same_users, user_names
 from fedet.errors import ConfigError, DataError
 from fedet.privacy import LocalDP, SecAgg
 from fedet.privacy.mods import Mod, Protections, read_mods
@@ -202,6 +202,7 @@ def simulate(
 
 
 def _data_sets(partitions: Any, client_tests: Any) -> tuple[Sequence[Any], Sequence[Any] | None]:
+    require_same_users(partitions, client_tests)
     partitions = datasets_of("partitions", partitions)
     tests = None if client_tests is None else datasets_of("client_tests", client_tests)
     if tests is not None and len(tests) != len(partitions):

@@ -1,3 +1,4 @@
+import dataclasses
 import html.parser
 import os
 import re
@@ -74,6 +75,14 @@ def test_the_page_compares_the_runs(runs):
         assert text in page.texts
     assert page.tags.count("svg") == page.tags.count("figure") == 12
     assert all(link.startswith(("#", "data:image/png")) for link in page.links)
+
+
+def test_the_page_follows_the_score_and_has_no_empty_column(runs):
+    run = fedet.load_run(runs[0] / MARKUP)
+    untimed = tuple(dataclasses.replace(record, simulated_seconds=None) for record in run.history)
+    page = Page(report_page.render({"a": dataclasses.replace(run, history=untimed)}, score="loss"))
+    assert "loss of each client in the last round" in page.texts
+    assert "To the target" in page.texts and "Simulated time" not in page.texts
 
 
 def assert_text_stayed_text(page):

@@ -3,6 +3,7 @@ import pytest
 
 from fedet import FedetError
 from fedet.data import by_label, by_user, dirichlet, iid
+from tests import fleet
 
 X, Y = np.arange(2000.0)[:, None], np.arange(2000) % 10
 
@@ -52,6 +53,18 @@ def test_by_label_gives_each_client_that_many_classes(clients, count):
 
 def test_by_user_gives_each_user_their_own_rows():
     assert rows(by_user((X[:5], Y[:5]), [30, 4, 30, 7, 4])) == [[1, 4], [3], [0, 2]]
+
+
+def test_a_user_is_never_scored_on_the_test_data_of_another():
+    def split(users):
+        return by_user(fleet.examples(3), list(users))
+
+    with pytest.raises(FedetError, match=r"Client 1 would train on the data of 'b'.*that of 'c'"):
+        fleet.simulate(split("abc"), client_tests=split("acd"))
+    a, c = split("acc")
+    for tests, scored in (([a, None, c], {0, 2}), (split("xyz"), {0, 1, 2})):
+        result = fleet.simulate(split("abc"), client_tests=tests, rounds=1)
+        assert set(result.history[0].client_scores) == scored
 
 
 def test_labels_may_come_from_a_data_set_or_be_given():

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::fedet.FedetWarning")
 
 DATA = fleet.partitions()[1]
 RUN = {"num-server-rounds": 1, "local-epochs": 3, "learning-rate": 0.5, "momentum": 0.9}
-RUN |= {"shuffle": False, "fraction-evaluate": 0.5, "dataset": "ours"}
+RUN |= {"shuffle": False, "fraction-train": 1, "fraction-evaluate": 0, "dataset": "ours"}
 
 
 def in_run(app, run_config):
@@ -114,6 +114,9 @@ def test_the_server_sends_the_keys_and_its_default_seed_gives_way(config, tmp_pa
         ({"lr": 0.5}, {"config": {"learning_rate": 0.1}}, "lr=0.5 is ignored.*sends 0.1"),
         ({"seed": 7}, {"seed": 3}, "seed=7 is ignored.*sends 3"),
         ({"num-server-rounds": 5}, {}, "rounds=5 is ignored.*rounds=1"),
+        ({"fraction-fit": 0.5}, {}, "fit=0.5 is ignored.*has fraction_train=1"),
+        ({"fraction-evaluate": 0.5}, {}, "evaluate=0.5 is ignored.*evaluate_clients=True"),
+        ({"fraction-evaluate": 0.5}, {"evaluate_clients": True}, "has fraction_evaluate=1"),
         (
             {"proximal-mu": 0.5},
             {"strategy": FedProx(min_train_nodes=1, min_available_nodes=1)},

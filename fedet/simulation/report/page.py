@@ -56,7 +56,7 @@ def render(
         sections=[
             ("Learning curves", list(_learning(groups, metrics)), "No round has been scored."),
             ("Cost", list(_cost(groups, goal)), "No round has been scored."),
-            ("Spread across clients", list(_spread(groups)), "No client has scored a model."),
+            ("Spread across clients", list(_spread(groups, goal)), "No client has scored a model."),
             ("Labels per client", list(_labels(groups)), "No simulated client has class labels."),
         ],
         clients={name: tables.clients(run) for name, run in named.items() if run.history},
@@ -110,12 +110,13 @@ def _cost(groups: Sequence[Group], goal: Goal) -> Iterator[_Chart]:
             yield _Chart(f"{goal.name} against {name}", svg)
 
 
-def _spread(groups: Sequence[Group]) -> Iterator[_Chart]:
+def _spread(groups: Sequence[Group], goal: Goal) -> Iterator[_Chart]:
     """The clients of a group's seeds are taken together."""
     records = [record for group in groups for record in _records(group) if record.client_scores]
     if not records:
         return
-    name = next(iter(_score_names(record.client_metrics for record in records)), "loss")
+    names = [*_score_names(record.client_metrics for record in records), "loss"]
+    name = wanted if (wanted := goal.name.removeprefix("client_")) in names else names[0]
     curves, last = [], []
     for group in groups:
         runs = [

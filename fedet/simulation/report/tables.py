@@ -79,6 +79,8 @@ def to_target(groups: Sequence[Group], goal: Goal, target: float | None) -> Tabl
         )
     reach = f"Reached {goal.name} {'≥' if goal.higher else '≤'} {target:.6g}"
     titles = ["Run", reach, "Rounds", "Uploaded", "Downloaded", "Simulated time"]
+    if not any(row[-1] for row in rows):  # Only a simulation with `speeds` has that time.
+        titles, rows = titles[:-1], [row[:-1] for row in rows]
     return Table(titles, rows, note=note)
 
 
