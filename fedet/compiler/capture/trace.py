@@ -22,6 +22,7 @@ from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
+from fedet.compiler.passes.folding import fold_scales
 from fedet.compiler.passes.recompute import recompute_activations, recompute_weights
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
@@ -91,9 +92,11 @@ def trace_all(
 
 
 def rearrange(task: Task, graph: Graph, results: list[Node], *, training: bool) -> None:
-    """Apply the passes that trade time for memory."""
+    """Apply the passes over the whole graph."""
     if training and task.recompute:
         recompute_activations(graph, results)
+    if not training:
+        fold_scales(graph, results)
     if task.frozen:
         recompute_weights(graph)
 

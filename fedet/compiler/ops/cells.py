@@ -29,14 +29,14 @@ def _lstm(product: Value, term: Value, state: list[Value]) -> Step:
     squashed = _tanh(cell)
 
     def backward(of_hidden: Value, of_cell: Any) -> tuple[Value, Value, list[Any]]:
-        of_cell += _before_tanh(of_hidden * o, squashed)
-        of_gates = [
-            _before_sigmoid(of_cell * g, i),
-            _before_sigmoid(of_cell * state[1], f),
-            _before_tanh(of_cell * i, g),
-            _before_sigmoid(of_hidden * squashed, o),
-        ]
-        return (joined := concat(of_gates, 0)), joined, [0, of_cell * f]
+        # A sigmoid's slope is s - s * s and a tanh's 1 - t * t, so the gates share products.
+        of_squashed = of_hidden * o
+        shown = of_squashed * squashed
+        of_cell += of_squashed - shown * squashed
+        of_g, of_old = of_cell * i, of_cell * f
+        added, kept = of_g * g, of_old * state[1]
+        of_gates = [added - added * i, kept - kept * f, of_g - added * g, shown - shown * o]
+        return (joined := concat(of_gates, 0)), joined, [0, of_old]
 
     return [o * squashed, cell], backward
 

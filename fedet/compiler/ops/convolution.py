@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 
 from fedet.compiler.ir.graph import aten
-from fedet.compiler.ir.sizes import Shape, largest
+from fedet.compiler.ir.sizes import Shape, largest, numel
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops import depthwise, patches, winograd
 from fedet.compiler.ops.indexing import invert, spread, take
+from fedet.compiler.ops.masks import is_finite_float32
 from fedet.compiler.ops.matmul import matmul
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.registry import Result, rule
 from fedet.compiler.ops.shapes import concat, full, pad
 from fedet.compiler.ops.windows import from_planes, per_axis, sliding, to_planes
+
+_SMALLER = 4
+"""A weight is worth two more passes if the gradient that it spares one is this much larger."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,27 @@ def _convolution_backward(
     _: Result, grad: Value, x: Value, weight: Value, __: Any, *options: Any
 ) -> tuple[Value, Value, Value]:
     """All three gradients. Those that nobody wants are dropped as dead code."""
+    is_small = not options[3] and _SMALLER * numel(weight.shape) < numel(grad.shape)
+    if not (is_small and (factors := _channel_factors(grad))):
+        return _gradients(grad, x, weight, options)
+    # BatchNorm's backward pass ends by scaling each channel. Scale the weight in its place.
+    unscaled, scale = factors[0], factors[1].transpose(0, 1)
+    for_x, for_weight, for_bias = _gradients(unscaled, x, weight * scale, options)
+    return for_x, for_weight * scale, for_bias * scale.reshape(*for_bias.shape)
+
+
+def _channel_factors(x: Value) -> tuple[Value, Value] | None:
+    """``x`` as a tensor times a finite number for each channel, if that is how it was made."""
+    if x.node.op is not aten.mul.Tensor or x.compact.shape != x.shape:
+        return None
+    whole, scale = (Value.of(node, x.order) for node in x.node.args)
+    fits = whole.shape == x.shape and scale.shape == (1, x.shape[1], *(1,) * (x.ndim - 2))
+    return (whole, scale) if fits and is_finite_float32(scale) else None
+
+
+def _gradients(
+    grad: Value, x: Value, weight: Value, options: tuple[Any, ...]
+) -> tuple[Value, Value, Value]:
     geometry, transposed = _geometry(x.shape, grad.shape, weight, options[:-1]), options[3]
     inputs, grads = to_planes(x, x.ndim - 2), to_planes(grad, x.ndim - 2)
     image, map_ = (grads, inputs) if transposed else (inputs, grads)

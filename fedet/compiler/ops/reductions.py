@@ -51,8 +51,13 @@ def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
 
 
 def _middle(op: Any, node: Node, before: Size, length: Size, after: Size) -> Node:
-    grid = node.graph.view(node, (before, length, 1, after))
-    return node.graph.add(op, (grid, [1, 2], True), (before, 1, 1, after), node.dtype)
+    graph, shape, base = node.graph, (before, length, 1, after), node.base
+    if op is aten.mean.dim and base.op is aten.mul.Tensor and base.args[0] is base.args[1]:
+        # With no view between the two, XNNPACK squares as it adds, and writes no squares.
+        grid = graph.add(base.op, [graph.view(base.args[0], shape)] * 2, shape, node.dtype)
+    else:
+        grid = graph.view(node, shape)
+    return graph.add(op, (grid, [1, 2], True), (before, 1, 1, after), node.dtype)
 
 
 def _in_stages(

@@ -6,7 +6,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedet
-from tests.compiler.support import check_layer, few
+from fedet.compiler import check_parity
+from fedet.compiler.capture.trace import trace_all
+from fedet.compiler.ir.graph import aten, needed
+from fedet.compiler.ir.sizes import numel
+from fedet.compiler.task import Task
+from tests.compiler.support import Lambda, check_layer, few
 
 spaces = st.lists(st.integers(2, 5), min_size=1, max_size=2)
 
@@ -41,6 +46,36 @@ def test_layer_and_rms_norm(kind, space, affine, optimize):
 def test_frozen_batch_norm_has_no_buffers_in_the_state():
     program = check_layer(nn.Sequential(nn.BatchNorm2d(3).eval()), (3, 4, 4))
     assert not program.manifest.buffers
+
+
+@pytest.mark.parametrize(
+    ("options", "is_read_twice"),
+    [
+        ({"in_channels": 16, "bias": False}, False),
+        ({"in_channels": 4, "groups": 2}, False),
+        ({"in_channels": 16, "groups": 16}, False),
+        ({"in_channels": 2}, True),
+    ],
+    ids=["Winograd's", "grouped", "depthwise", "read twice"],
+)
+def test_batch_norm_scales_the_weights_of_the_convolution_before_it(options, is_read_twice):
+    def forward(m, x):
+        y = m.convolution(x * m.gain)
+        return (m.norm(y) + y if is_read_twice else m.norm(y)).tanh()
+
+    torch.manual_seed(0)
+    convolution = nn.Conv2d(out_channels=16, kernel_size=3, padding=1, **options)
+    norm, x = nn.BatchNorm2d(16), torch.randn(64, options["in_channels"], 4, 5)
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        nn.init.uniform_(tensor, 0.5, 2)
+    model = Lambda(forward, convolution=convolution, norm=norm, gain=nn.Parameter(torch.ones(5)))
+    example = x, torch.randn(64, 16, 4, 5)
+    check_parity(model, nn.MSELoss(), example)
+
+    (trace,) = trace_all(Task(model, nn.MSELoss(), example), [64], (), training=False)
+    large = [n for n in needed(trace.outputs.values()) if numel(n.shape) == 64 * 16 * 4 * 5]
+    by_channel = [n for n in large if n.op is aten.mul.Tensor and numel(n.args[1].shape) == 16]
+    assert len(by_channel) == is_read_twice
 
 
 def test_cumulative_average():
