@@ -22,3 +22,8 @@ __all__ = [
 
 # A server names these, with their fields, and any client can then build them.
 BUILT_IN: dict[str, type[Algorithm]] = {cls.__name__: cls for cls in (Ditto, FedNova, Scaffold)}
+
+
+def is_custom(algorithm: Algorithm | None) -> bool:
+    """Whether it is a user's own, which a client cannot build from its name."""
+    return algorithm is not None and type(algorithm) not in BUILT_IN.values()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.algorithms import BUILT_IN, Algorithm
+from fedet.algorithms import BUILT_IN, Algorithm, is_custom
 from fedet.algorithms.base import call
 from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.weights import flatten, nest
@@ -113,7 +113,7 @@ def _choose(own: Algorithm | None, spec: AlgorithmSpec | None, node: NodeContext
             f"The server runs {spec.name:.80}, but this client has {type(own).__name__}. Give "
             "both the same algorithm=."
         )
-    if own is not None and type(own) not in BUILT_IN.values():
+    if own is not None and is_custom(own):
         return own
     if spec.options is None or spec.name not in BUILT_IN:
         raise ConfigError(

@@ -13,7 +13,7 @@ from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedet._version import __version__
-from fedet.algorithms import BUILT_IN
+from fedet.algorithms import is_custom
 from fedet.algorithms.base import Algorithm, check_algorithm
 from fedet.aliases import Config, Stage, Tensors
 from fedet.client import programs
@@ -257,7 +257,7 @@ class ExecuTorchClient(NumPyClient):
 
     def _note_unread(self, settings: RoundConfig, config: Config) -> None:
         """Warn of the config's idle keys, or leave that to fedet's server if it sent them."""
-        own = self._algorithm is not None and type(self._algorithm) not in BUILT_IN.values()
+        own = is_custom(self._algorithm)
         elsewhere = own or self._node.has_mods or type(self) is not ExecuTorchClient
         if PROGRAM_KEY not in config:
             settings.warn_of_unread(elsewhere)

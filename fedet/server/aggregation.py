@@ -25,8 +25,7 @@ from fedet.server.mean import GroupedMean, Spool
 from fedet.server.plan import Plan
 from fedet.server.plausible import Plausible
 from fedet.server.reply import Reply, Update
-from fedet.server.rules import NoUpdateError as NoUpdateError
-from fedet.server.rules import rule_for
+from fedet.server.rules import NoUpdateError, rule_for
 from fedet.server.run import Run
 from fedet.wire.algorithm import UPLOAD_PREFIX
 from fedet.wire.arrays import as_float
@@ -155,7 +154,7 @@ class _ByRule(_Round):
     def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
         super().__init__(run, number, requests)
         schema = run.plan.schema
-        self._moving = {*schema.shared, *schema.counters} - schema.personal
+        self._moving = schema.moving
         self._rule = rule_for(
             run.plan.parts,
             schema.weights,

@@ -62,7 +62,7 @@ class GlobalModel:
         Frozen and personal entries keep their values, and tied ones follow their source, whatever
         noise or rounding did to them.
         """
-        moving = {*self._schema.shared, *self._schema.counters} - self._schema.personal
+        moving = self._schema.moving
         kept = {name: array for name, array in self.arrays.items() if name not in moving}
         update = checked_update(self.arrays, aggregate | kept)
         mirrored = self._schema.mirror(self.arrays, self._schema.to_state(update))

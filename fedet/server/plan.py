@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedet.algorithms import BUILT_IN, FedBuff
+from fedet.algorithms import FedBuff, is_custom
 from fedet.algorithms.base import Algorithm, check_algorithm
 from fedet.aliases import Config
 from fedet.checks import flag, require_positive, whole
@@ -124,8 +124,7 @@ class Plan:
     @property
     def has_own_code(self) -> bool:
         """Whether a strategy or an algorithm of the user's sees the round config."""
-        is_custom = self.algorithm is not None and type(self.algorithm) not in BUILT_IN.values()
-        return is_custom or not strategies.all_stock(self.strategy)
+        return is_custom(self.algorithm) or not strategies.all_stock(self.strategy)
 
     def why_no_uploads(self) -> str | None:
         """Why the strategy cannot go with an algorithm whose clients send tensors, if so."""

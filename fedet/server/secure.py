@@ -10,10 +10,10 @@ from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.privacy.secagg import MaskedSum, SecAgg, check_step, secure_mean
 from fedet.privacy.strong_masks import FORM, FORM_KEY, StrongSum
-from fedet.server.aggregation import NoUpdateError
 from fedet.server.exchange import Exchange
 from fedet.server.history import Failure
 from fedet.server.reply import Reply
+from fedet.server.rules import NoUpdateError
 from fedet.server.run import Run
 from fedet.wire import legacy_form, messages
 from fedet.wire.algorithm import UPLOAD_PREFIX

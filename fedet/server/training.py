@@ -9,13 +9,14 @@ from flwr.app import Message
 
 from fedet.errors import NonFiniteError
 from fedet.server import budget, privacy
-from fedet.server.aggregation import Aggregate, Aggregator, NoUpdateError, aggregator_for
+from fedet.server.aggregation import Aggregate, Aggregator, aggregator_for
 from fedet.server.exchange import Exchange
 from fedet.server.flower import strategy_state
 from fedet.server.history import RoundRecord, weighted_means
 from fedet.server.mean import in_order
 from fedet.server.notes import notes_on
 from fedet.server.reply import Reply
+from fedet.server.rules import NoUpdateError
 from fedet.server.run import Run
 from fedet.server.secure import train_securely
 from fedet.wire.messages import COUNT, TRAIN_LOSS

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message, MessageType
+from flwr.app import Context, Message
 
 from fedet.client import ExecuTorchClient, client_app
 from fedet.client.clock import SimulatedClock
@@ -46,7 +46,10 @@ class Clients:
                 return messages.error_reply(message, "The client dropped out.")
             if self.speeds is None:
                 return app(message, context)
-            clock, trains = SimulatedClock(float(self.speeds[context.node_id])), _trains(message)
+            clock, trains = (
+                SimulatedClock(float(self.speeds[context.node_id])),
+                messages.asks_to_train(message),
+            )
             epochs = _settings(message).local_epochs
             with clock.running():
                 reply = app(message, context)
@@ -61,16 +64,10 @@ class Clients:
         return answer
 
     def _drops_out(self, message: Message, index: int) -> bool:
-        if self.dropout_rates is None or not _trains(message):
+        if self.dropout_rates is None or not messages.asks_to_train(message):
             return False
         draw = derive_seed(self.seed, _settings(message).server_round, index, "dropout") / 2**32
         return bool(draw < self.dropout_rates[index])
-
-
-def _trains(message: Message) -> bool:
-    """Under SecAgg+ the request with the model is the third, after the keys are shared."""
-    is_train = message.metadata.message_type == MessageType.TRAIN
-    return is_train and bool(message.content.array_records)
 
 
 def _settings(message: Message) -> RoundConfig:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flwr.app import Context, MessageType
+from flwr.app import Context
 
 from fedet.aliases import Tensors
 from fedet.checks import whole
@@ -18,6 +18,7 @@ from fedet.server.reply import Update
 from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
 from fedet.testing.faults import FAULTS, FaultMod
+from fedet.wire.messages import asks_to_train
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,6 +140,4 @@ class Federation:
         fault = self._faults.get((job.node, self._number)) or self._faults.get((job.node, None))
         if fault in (None, "offline"):
             return fault
-        message = decode_message(job.message)
-        trains = message.metadata.message_type == MessageType.TRAIN
-        return fault if trains and message.content.array_records else None
+        return fault if asks_to_train(decode_message(job.message)) else None

@@ -8,7 +8,15 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import (
+    ArrayRecord,
+    ConfigRecord,
+    Error,
+    Message,
+    MessageType,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 
 from fedet.aliases import Tensors
@@ -48,6 +56,12 @@ def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
 
 def is_legacy(content: RecordDict) -> bool:
     return not content.keys().isdisjoint(_LEGACY_RECORDS)
+
+
+def asks_to_train(request: Message) -> bool:
+    """Under SecAgg+ only the third request of a round does, which brings the model."""
+    is_train = request.metadata.message_type == MessageType.TRAIN
+    return is_train and bool(request.content.array_records)
 
 
 def array_key(content: RecordDict) -> str:

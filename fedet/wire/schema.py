@@ -40,6 +40,7 @@ class Schema:
         shared: Those of them that travel.
         personal: Names of the state tensors that stay on the client.
         counters: Names of the state's integer tensors.
+        moving: Names of the tensors that a round may change: the shared ones and counters.
         buffers: Names of the state tensors that are measured, not trained, counters included.
         trainable: Names of the tensors that gradients move, with their tied names.
         weights: Names of the shared trainable tensors, each under one name.
@@ -61,6 +62,7 @@ class Schema:
         self.buffers = tuple(name for name in state if not self._specs[name].trainable)
         self.floats = tuple(name for name in state if name not in self.counters)
         self.shared = tuple(name for name in self.floats if name not in self.personal)
+        self.moving = {*self.shared, *self.counters} - self.personal
         if not self.shared:
             raise ConfigError(
                 f"personal={list(personal)} matches every tensor, which leaves nothing to "

@@ -274,7 +274,9 @@ def test_a_mod_sees_the_same_messages_with_and_without_secagg(family):
         seen = []
 
         def mod(request, context, call_next):
-            seen.append(dict(request.content))
+            seen.append({key: dict(record) for key, record in request.content.items()})
+            for record in seen[-1].values():
+                record.pop("fedet-rows", None)  # A masked update is always whole.
             reply = call_next(request, context)
             seen.append({key: list(record) for key, record in reply.content.items()})
             return reply
