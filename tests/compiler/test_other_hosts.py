@@ -87,6 +87,33 @@ def test_the_programs_optimisers_are_pytorchs(module, kind, options):
     torch.testing.assert_close(results[-count:], [weight.detach() for weight in weights])
 
 
+class BothWays(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last = nn.Linear(4, 130), nn.Linear(130, 3)
+        self.frozen = nn.Parameter(torch.randn(130, 130) / 11, requires_grad=False)
+
+    def forward(self, x):
+        return self.last((self.first(x) @ self.frozen).tanh() @ self.frozen.T)
+
+
+@pytest.mark.skipif(not bindings.takes_arrays(), reason="needs executorch 1.6")
+def test_the_weight_cache_of_apples_builds_tells_a_weight_from_its_transpose(capfd):
+    program, data = fleet.program(BothWays), fleet.examples(8)
+    model = BothWays()
+    loss = nn.functional.cross_entropy(model(torch.tensor(data[0])), torch.tensor(data[1]))
+    expected = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+    bindings.native()._set_option("XnnpackBackend", {"weight_cache_enabled": True})
+    try:
+        results = call(module := bindings.load(program.pte, None), "forward", data)
+    finally:
+        bindings.native()._set_option("XnnpackBackend", {"weight_cache_enabled": False})
+    torch.testing.assert_close(results[-8:-4], list(expected))
+    del results, module
+    assert "XNNWeightsCache" not in capfd.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(
     not (shutil.which("cmake") and Path("/usr/include/nlohmann").is_dir()),

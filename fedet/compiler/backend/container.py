@@ -50,10 +50,14 @@ class Container:
         self._weights.append(_raw(tensor))
         return len(self._weights) - 1
 
-    def named(self, tensor: torch.Tensor) -> str:
-        """The key under which delegates find ``tensor``. The file holds it once for them all."""
+    def named(self, tensor: torch.Tensor, by_column: bool) -> str:
+        """The key under which delegates find ``tensor``. The file holds it once for them all.
+
+        ExecuTorch's weight cache, which is on in its builds for Apple's systems, keeps one packed
+        form for each key. So each way of packing has its own.
+        """
         data = _raw(tensor)
-        key = hashlib.sha256(repr(tensor.shape).encode() + data).hexdigest()[:24]
+        key = hashlib.sha256(repr(tensor.shape).encode() + data).hexdigest()[:24] + "T" * by_column
         self._named.add_named_data(key, data, alignment=64)
         return key
 

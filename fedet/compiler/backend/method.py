@@ -157,7 +157,8 @@ class _Writer(Code):
     def _step(self, step: Step) -> None:
         node = step.nodes[0]
         if step.delegated:
-            packed = {x: self._container.named(evaluate(x)) for x in step.reads if x.packed}
+            by_column, named = xnnpack.packed_by_column(step.nodes), self._container.named
+            packed = {x: named(evaluate(x), x in by_column) for x in step.reads if x.packed}
             reads = [x for x in step.reads if not x.packed]
             blob = self._container.blob(xnnpack.serialize(step.nodes, reads, step.writes, packed))
             self.delegate(blob, [*map(self._tensor, reads + step.writes)])

@@ -82,6 +82,11 @@ def packable(node: Node) -> list[Node]:
     return []
 
 
+def packed_by_column(nodes: Collection[Node]) -> set[Node]:
+    """The packed weights in ``x @ weight``. In ``x @ weight.T`` they are packed another way."""
+    return {node.args[-1] for node in nodes if node.op in PRODUCTS and node.args[-1].packed}
+
+
 def _is_transpose(node: Node) -> bool:
     return node.op is aten.permute_copy.default and node.args[1] in ([1, 0], [0, 2, 1])
 
@@ -95,6 +100,11 @@ def ends_run(run: Collection[Node], node: Node) -> bool:
         return False
     # In one call with its product, a widened weight takes a workspace of its rows squared.
     if is_widening(node) or any(map(is_widening, run)):
+        return True
+    # Within a call the weight cache knows a weight by its address, whichever way it is packed.
+    products = [other for other in (*run, node) if other.op in PRODUCTS]
+    by_row = (operands(other)[-1] for other in products if _is_transpose(other.args[-1]))
+    if not packed_by_column(products).isdisjoint(by_row):
         return True
     return len(run) >= _MAX_NODES or any(other.origin != node.origin for other in run)
 
