@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, DataError, FedetError, ProgramError, StateError
@@ -46,7 +46,7 @@ class Screen:
         # These two bound an update themselves, and may lose the round without it.
         is_bulyan = plan.parts.rule == "Bulyan" and strategies.malicious(plan.parts.inner)
         self._plausible = None if self._has_dp or is_bulyan else Plausible(plan)
-        self._last: tuple[RecordDict, Tensors] | None = None
+        self._last: tuple[list[Array], Tensors] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
@@ -59,10 +59,12 @@ class Screen:
 
     def starting_point(self, request: Message) -> Tensors:
         """The model that `request` holds, and zeros for what its algorithm has the client send."""
-        if self._last is None or self._last[0] is not request.content:
+        # A strategy may fill the same records anew each round, so only the arrays tell.
+        arrays = [*messages.array_record(request.content).values()]
+        if self._last is None or [*map(id, self._last[0])] != [*map(id, arrays)]:
             sent = messages.read_arrays(request.content, self._requests.names)
             spec = self._requests.algorithm
-            self._last = request.content, sent if spec is None else sent | spec.zeros()
+            self._last = arrays, sent if spec is None else sent | spec.zeros()
         return self._last[1]
 
     def reply(self, request: Message, content: RecordDict) -> Reply:

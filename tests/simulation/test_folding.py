@@ -156,3 +156,19 @@ def test_a_model_goes_to_a_worker_once():
         assert worker.put_into(pickle.loads(sent)) == batch
         sizes.append(len(sent) // 80_000)
     assert sizes == [1, 0, 1, 0, 1]
+
+
+def test_a_strategy_may_fill_one_record_anew_each_round():
+    class Reusing(message.FedAvg):
+        content = RecordDict()
+
+        def configure_train(self, *arguments):
+            requests = list(super().configure_train(*arguments))
+            self.content.update(requests[0].content)
+            for request in requests:
+                request.content = self.content
+            return requests
+
+    ours = fleet.simulate(strategy=Reusing(), compression="topk", mods=[passes_on])
+    theirs = fleet.simulate(strategy=message.FedAvg(), compression="topk")
+    assert_close(ours.state_dict, theirs.state_dict)
