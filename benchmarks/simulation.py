@@ -226,7 +226,8 @@ def beside_peers(folder, options):
 
     jobs = {"fedet": scale_job(folder, model="lenet", rounds=options.scale_rounds)}
     for peer in options.peers:
-        rounds = min(options.scale_rounds, 6) if peer == "flower" else options.scale_rounds
+        # With this many nodes, a round of Flower's takes many seconds.
+        rounds = min(options.scale_rounds, 3) if peer == "flower" else options.scale_rounds
         jobs[PEERS[peer]] = per_client(peer_job(folder, options, peer, "scale", rounds))
     times = {name: each["seconds"] for name, each in fastest(jobs, options.repeats).items()}
     rows = [[name, *milliseconds(t), f"{t / times['fedet']:.1f}"] for name, t in times.items()]
@@ -235,7 +236,7 @@ def beside_peers(folder, options):
 
 
 def population(folder, options):
-    settings = {"model": "tiny", "cohort": 1000, "lazy": True, "rounds": 6}
+    settings = {"model": "tiny", "cohort": 1000, "lazy": True, "rounds": 5}
     jobs = {
         (family, clients): scale_job(folder, family=family, clients=clients, **settings)
         for family, clients in itertools.product(("Message", "legacy"), (10_000, 1_000_000))
@@ -264,7 +265,7 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--rounds", type=int, default=15, help="of the demo job")
-    parser.add_argument("--scale-rounds", type=int, default=30, help="of 10,000 clients")
+    parser.add_argument("--scale-rounds", type=int, default=20, help="of 10,000 clients")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--data-dir", type=Path, help="a folder with Fashion-MNIST's IDX files")
     parser.add_argument("--cache", type=Path, default=ROOT / "build" / "benchmark")

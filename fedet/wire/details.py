@@ -7,6 +7,7 @@ from typing import Any
 from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedet.wire.config import PROGRAM_KEY
+from fedet.wire.flower import filled
 
 RECORD = "fedet"
 # Raised when clients come to understand more of a request. The first release sends none.
@@ -49,7 +50,9 @@ class Details:
 
     def write(self, reply: RecordDict) -> None:
         values = {name: value for name, value in vars(self).items() if value not in (None, "", [])}
-        reply[RECORD] = ConfigRecord({PROGRAM_KEY: values.pop("program"), **values})
+        values = {PROGRAM_KEY: values.pop("program"), **values}
+        is_plain = {str, int, float, bool}.issuperset(map(type, values.values()))
+        reply[RECORD] = filled(ConfigRecord(), values) if is_plain else ConfigRecord(values)
 
     @classmethod
     def read(cls, reply: RecordDict) -> "Details | None":

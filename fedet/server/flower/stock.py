@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from flwr.app import Message, MetricRecord, RecordDict
@@ -11,11 +12,10 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 
 from fedet.aliases import Tensors
 from fedet.server.flower import strategies
-from fedet.server.flower.replies import for_strategy, reported
+from fedet.server.flower.replies import Report, for_strategy, reported
 from fedet.server.plan import Plan
 from fedet.server.reply import Reply
 from fedet.wire.arrays import from_npy, from_record, to_local_record
-from fedet.wire.flower import filled
 from fedet.wire.messages import COUNT
 
 
@@ -48,15 +48,8 @@ def train_metrics(
     if not isinstance(plan.parts.inner, strategies.MessageStrategy):
         function = layer.fit_metrics_aggregation_fn
         return dict(function(reported(plan, replies, trained=True))) if function else {}
-    if (
-        arrays is None
-    ):  # Flower's own function reads only this, and whole replies take long to build.
-        contents = [
-            _metrics_only(metrics | {COUNT: count}, reply)
-            for reply, (count, metrics) in zip(
-                replies, reported(plan, replies, trained=True), strict=True
-            )
-        ]
+    if arrays is None:
+        contents = list(map(_metrics_only, replies, reported(plan, replies, trained=True)))
     else:
         requests = [reply.request for reply in replies]
         answers = for_strategy(plan, requests, replies, (), arrays, to_local_record)
@@ -90,12 +83,14 @@ def step(optimizer: Any, number: int, mean: Tensors) -> Tensors:
     return arrays
 
 
-def _metrics_only(metrics: dict[str, Any], reply: Reply) -> RecordDict:
-    records = {"metrics": filled(MetricRecord(), metrics)}
+def _metrics_only(reply: Reply, report: Report) -> Any:
+    """All that Flower's own metric function reads of a reply. Real records take far longer."""
+    count, metrics = report
+    records: dict[str, Any] = {"metrics": metrics | {COUNT: count}}
     for key, record in reply.records.items():
         if isinstance(record, MetricRecord):
             records.setdefault(key, record)
-    return filled(RecordDict(), records)
+    return SimpleNamespace(metric_records=records)
 
 
 @contextlib.contextmanager
