@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
 .PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-long test-aarch64
@@ -12,8 +12,9 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 demo: .venv/ready
 	@$(BIN)/fedet demo
 
+# In the files' own order, since the slowest files have the fewest tests.
 test: .venv/ready
-	$(PYTEST)
+	$(PYTEST) --no-loadscope-reorder
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -23,7 +24,7 @@ lint: .venv/ready
 
 # Real Ray clusters and Flower fleets on loopback.
 test-slow: .venv/ready
-	$(BIN)/python -m pytest -m "slow and not online"
+	$(PYTEST) -m "slow and not online"
 
 # The part of test-slow that runs real nodes, and kills them and their SuperLink.
 test-faults: .venv/ready
@@ -31,7 +32,7 @@ test-faults: .venv/ready
 
 # Tests that build environments of their own.
 test-online: .venv/ready
-	$(BIN)/python -m pytest -m "online and not (pretrained or long)"
+	$(PYTEST) -m "online and not (pretrained or long)"
 
 # The core tests on the oldest ExecuTorch and torch that fedet supports.
 test-oldest: .venv/ready
@@ -46,7 +47,7 @@ test-oldest: .venv/ready
 
 # Tests that download models from the Hugging Face hub.
 test-pretrained: .venv/pretrained
-	$(BIN)/python -m pytest -m "pretrained and not long"
+	$(PYTEST) -m "pretrained and not long"
 
 # Whole experiments on Fashion-MNIST and on pretrained models. Run them before a release.
 test-long: .venv/pretrained

@@ -80,7 +80,7 @@ def test_the_pytest_example_in_a_project_of_its_own(tmp_path):
     assert "3 passed" in python("-m", "pytest", "-q", cwd=tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flowers_own_engine(tmp_path):
     output = python(ROOT / "simulations" / "flower_engine.py", cwd=tmp_path)
     assert float(re.search(r"Accuracy: (\S+)%", output)[1]) > 90
