@@ -47,3 +47,6 @@ class _Counted(Wrapper):
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         self._clock.examples += len(indices)
         return self.source.take(indices)
+
+    def may_read_ahead(self) -> bool:
+        return False

@@ -33,6 +33,10 @@ class Source(ABC):
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         """The examples at ``indices`` as ``(x, y)``, stacked along a new first axis."""
 
+    def may_read_ahead(self) -> bool:
+        """Whether training may read examples before it knows that it will get to them."""
+        return not self.may_draw
+
     def targets(self, indices: np.ndarray) -> Any:
         """The ``y`` of `take`, which some sources can read on its own."""
         return self.take(indices)[1]
@@ -62,6 +66,9 @@ class Wrapper(Source):
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         return self.source.take(indices)
+
+    def may_read_ahead(self) -> bool:
+        return not self.may_draw and self.source.may_read_ahead()
 
     def targets(self, indices: np.ndarray) -> Any:
         return self.source.targets(indices)

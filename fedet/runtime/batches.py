@@ -89,8 +89,9 @@ class Batches:
     def _read(self, rows: np.ndarray) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
         manifest, source = self._manifest, self._source
-        # A user's own code may be slow or random, so it runs only for a batch that trains.
-        for batches, _ in blocks(source, rows, self._size, manifest.inputs, not source.may_draw):
+        for batches, _ in blocks(
+            source, rows, self._size, manifest.inputs, source.may_read_ahead()
+        ):
             for arrays, count in batches:
                 position = manifest.position(arrays, count)
                 noise = draw(manifest.noise, position, self._noise) if manifest.noise else []
