@@ -70,6 +70,17 @@ _HOMES = {
     "simulate": "simulation",
 }
 
+# Flower's simulation imports the ServerApp and the ClientApp on two threads. If one imports a
+# module while the other imports its package, Python may give either a half-loaded module. So the
+# packages that another one is built on are imported first, from the lowest up.
+_SHARED = ("data", "program", "optim", "runtime", "algorithms", "device", "wire", "privacy")
+_BELOW = {package: _SHARED[:i] for i, package in enumerate(_SHARED)} | {
+    "compiler": _SHARED[:4],
+    "client": _SHARED,
+    "server": _SHARED,
+    "simulation": (*_SHARED, "client", "server"),
+}
+
 __all__ = [
     "Algorithm",
     "BestModel",
@@ -115,8 +126,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES and not _is_submodule(name):
         raise AttributeError(f"module 'fedet' has no attribute {name!r}")
+    home = _HOMES.get(name, name)
     try:
-        module = importlib.import_module(f"fedet.{_HOMES.get(name, name)}")
+        for package in (*_BELOW.get(home, ()), home):
+            module = importlib.import_module(f"fedet.{package}")
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

@@ -1,5 +1,6 @@
 """Federated algorithms: the class to derive your own from, and those that are built in."""
 
+from fedet import runtime  # noqa: F401  # First, for the reason that `fedet._BELOW` gives.
 from fedet.algorithms.base import Algorithm
 from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.ditto import Ditto

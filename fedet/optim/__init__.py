@@ -3,6 +3,7 @@
 All of it is NumPy, so it runs on a device with no PyTorch.
 """
 
+from fedet import data  # noqa: F401  # First, for the reason that `fedet._BELOW` gives.
 from fedet.optim.base import Optimizer, Step, Transform, chain, from_function
 from fedet.optim.optimizers import adam, adamw, sgd
 from fedet.optim.schedules import constant_schedule, cosine_schedule, linear_schedule
