@@ -72,11 +72,11 @@ def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
         for tensor in state:
             tensor.fill(0)
     elif sum(tensor.nbytes for tensor in like) <= _KEPT_BYTES:
-        key = state = session.optimizer_states[method] = [*map(np.zeros_like, like)]
+        key = state = session.optimizer_states[method] = [*map(_aligned_zeros, like)]
     elif isinstance(optimizer, SGD) and not optimizer.momentum:
         state = like  # Any tensors will do, since it reads no velocity.
     else:
-        state = [*map(np.zeros_like, like)]
+        state = [*map(_aligned_zeros, like)]
 
     def tensors() -> list[np.ndarray]:
         return [*(session.state[name] for name in own), *own.values(), *state]
@@ -89,3 +89,10 @@ def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
         session.run(method, [settings], tensors, key)
 
     return descend
+
+
+def _aligned_zeros(like: np.ndarray) -> np.ndarray:
+    """Zeros that start at a cache line, so that no vector of them straddles two."""
+    memory = np.zeros(like.nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)

@@ -9,6 +9,12 @@ from fedet.compiler.ir.graph import ITEM, VIEW, Node
 from fedet.compiler.ir.sizes import numel
 
 _ALIGNMENT = 64
+START = 48
+"""Where the first tensor goes. The bytes before it pass scalars along.
+
+ExecuTorch takes the arena from malloc, and glibc starts a large block 16 bytes into a page. So
+this puts each tensor at the start of a cache line, and no vector of it straddles two.
+"""
 
 
 def aligned(size: int) -> int:

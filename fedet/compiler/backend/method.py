@@ -71,7 +71,7 @@ class _Writer(Code):
         self._named: dict[str, int] = {}
         self._outputs: dict[int, int] = {}
         self._shared: dict[int, int] = {}
-        self._fixed = self._end = arena.aligned(1)  # The first cell passes scalars along.
+        self._fixed = self._end = arena.START
         for a in arguments:
             offset = None if a.borrowed else self._reserve(numel(a.shape) * a.dtype.itemsize)
             self._named[a.key] = self.add(tensor_value(a.shape, a.dtype, offset=offset))
