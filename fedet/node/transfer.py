@@ -73,24 +73,34 @@ class Transfer:
                 clientapp_runtime_list=[seconds],
             )
             response = self._call("PushMessages", request)
+            objects = flower.inflatable.get_all_nested_objects(reply)
+            wanted, session = set(response.objects_to_push), response.session_id
+            if not wanted and self._is_awaited(reply.object_id):
+                # The call was repeated, and the server has already collected the first one's
+                # header. With no session named, the SuperLink finds the one that call began.
+                wanted, session = set(objects), ""
 
             def push(object_id: str, content: bytes) -> None:
                 # "Not stored" is no failure: it is also the answer to a call that was repeated.
                 request = flower.message_pb2.PushObjectRequest(
                     node=self._node,
                     run_id=self.header.metadata.run_id,
-                    session_id=response.session_id,
+                    session_id=session,
                     object_id=object_id,
                     object_content=content,
                 )
                 self._call("PushObject", request)
                 memory.after_call(len(content))
 
-            objects = flower.inflatable.get_all_nested_objects(reply)
-            flower.inflation.push_objects(
-                objects, push, object_ids_to_push=set(response.objects_to_push)
-            )
-        return bool(response.objects_to_push)
+            flower.inflation.push_objects(objects, push, object_ids_to_push=wanted)
+        return bool(wanted)
+
+    def _is_awaited(self, object_id: str) -> bool:
+        request = flower.message_pb2.PullObjectRequest(
+            node=self._node, run_id=self.header.metadata.run_id, object_id=object_id
+        )
+        response = self._call("PullObject", request)
+        return bool(response.object_found and not response.object_available)
 
     def _call(self, method: str, request: Any) -> Any:
         return self._connection.call(method, request, self._deadline)

@@ -156,16 +156,26 @@ def test_the_timeout_bounds_the_round_and_a_late_reply_is_dropped(link):
 
 
 def test_a_network_that_is_lost_mid_round(link):
-    begun = link.hold("app1", 2)
-    link.begin()
-    link.wait_until(begun)
+    begun = link.hold("app1", 2), link.hold("app2", 0)
+    link.begin(["app1", "app2"])
+    link.wait_until(lambda: all(check() for check in begun))
     link.kill("nginx")
     link.wait_until(lambda: "Cannot reach" in link.log("app1"))
     time.sleep(2)
     link.start_proxy()
     result = link.outcome()
-    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, PARTS, 1)[0])
+    assert_close(result.state_dict, fleet.fedavg(fleet.mlp, PARTS[1:], 1)[0])
     assert link.log("app1").count("Cannot reach") == 1
+
+
+@pytest.mark.parametrize("call", ["PushMessages", "PushObject"])
+def test_a_reply_counts_though_an_answer_to_its_upload_is_lost(link, call):
+    link.train(["app2"])  # So that it has the program, and its next reply is an update.
+    (link.folder / "app2" / "lose").write_text(call)
+    before = link.log("app2").count("The answer was lost")
+    result = link.train(["app2"], timeout=60)
+    link.wait_until(lambda: link.log("app2").count("The answer was lost") > before, 60)
+    assert_close(result.state_dict, fleet.train(fleet.mlp(), PARTS[2]))
 
 
 def test_sigterm_ends_a_fit_and_frees_the_key_at_once(link):

@@ -5,17 +5,33 @@ import sys
 import time
 from pathlib import Path
 
+import httpx
 from flwr.app import ConfigRecord, Message, RecordDict
 
 import fedet
+from fedet.wire import flower
 
 
 def data(context):
     return Path(context.node_config["data"])
 
 
+def lose_answer(method):
+    """The next such call reaches the SuperLink, but its answer does not come back."""
+    client = flower.fleet_client.FleetHttpClient
+    call = getattr(client, method)
+
+    def once(self, request):
+        setattr(client, method, call)
+        call(self, request)
+        time.sleep(3)  # The server goes on meanwhile.
+        raise httpx.ReadError("The answer was lost")
+
+    setattr(client, method, once)
+
+
 def steered(message, context, call_next):
-    """Notes the names that a mod sees, and does what a file called `hold` or `fail` says."""
+    """Notes the names that a mod sees, and does what a file `hold`, `lose` or `fail` says."""
     home = data(context).parent
     names = [name for record in message.content.array_records.values() for name in record]
     (home / "seen").write_text(" ".join(names))
@@ -25,6 +41,9 @@ def steered(message, context, call_next):
         time.sleep(seconds)
         for step in steps:
             ctypes.PyDLL(None).sleep(step)  # It keeps the GIL, as a step in ExecuTorch does.
+    if (lose := home / "lose").exists():
+        lose_answer(lose.read_text())
+        lose.unlink()
     if (fail := home / "fail").exists():
         how = fail.read_text()
         fail.unlink()
