@@ -66,6 +66,14 @@ def _soft_margin_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: in
     return -target * (-target * x).sigmoid() * grad / (x.numel() if is_mean else 1)
 
 
+@decomposes(aten.native_group_norm.default)
+def _native_group_norm(x: Tensor, *args: Any) -> Any:
+    """The kernel takes its sums in float32, even for float64."""
+    if x.dtype != torch.float64:
+        return NotImplemented
+    return decomposition_table[aten.native_group_norm.default](x, *args)
+
+
 @replaces(torch.cdist)
 def _distances(_: Any, x1: Tensor, x2: Tensor, p: float = 2.0, *__: Any, **___: Any) -> Tensor:
     return torch.linalg.vector_norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)

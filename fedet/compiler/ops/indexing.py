@@ -14,6 +14,7 @@ from fedet.compiler.ir.sizes import is_static
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.fallback import call_kernel
 from fedet.compiler.ops.matmul import matmul
+from fedet.compiler.ops.precision import widened
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, full, narrow, pad, with_size
@@ -157,9 +158,11 @@ def _embedding_backward(
         if padding >= 0:
             counts = pointwise(aten.ne.Tensor, index, padding, dtype=torch.bool)
             grad = grad * cast(counts, grad.dtype).reshape(index.shape[0], 1)
-        return _index_add(out, full(out.graph, out.shape, 0), 0, index, grad)
-    result = matmul(one_hot(index, rows).transpose(), grad)
-    return result if padding < 0 else result * table(out.graph, np.arange(rows)[:, None] != padding)
+        return _index_add(out, full(out.graph, out.shape, 0, grad.dtype), 0, index, grad)
+    chosen = one_hot(index, rows).transpose()
+    if padding >= 0:
+        chosen = chosen * table(out.graph, np.arange(rows)[:, None] != padding)
+    return matmul(cast(chosen, grad.dtype), grad)
 
 
 def one_hot(index: Value, classes: int) -> Value:
@@ -209,6 +212,7 @@ def _embedding_bag(
 ) -> torch.Tensor:
     """An embedding, then a reduction over the members of each bag."""
     rows = functional.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    rows = widened(rows)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[..., None]
     member = torch.ones_like(input, dtype=torch.bool)
@@ -222,7 +226,7 @@ def _embedding_bag(
     member = member[..., None]
     if mode == "max":
         peak = torch.where(member, rows, torch.finfo(rows.dtype).min).max(1).values
-        return torch.where(member.any(1), peak, 0)
+        return torch.where(member.any(1), peak, 0).to(weight.dtype)
     weights = member.to(rows.dtype)
     summed = (rows * weights).sum(1)
-    return summed if mode == "sum" else summed / weights.sum(1).clamp(min=1)
+    return (summed if mode == "sum" else summed / weights.sum(1).clamp(min=1)).to(weight.dtype)

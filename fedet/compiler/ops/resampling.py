@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from fedet.compiler.internals import real_tensors
+from fedet.compiler.ops.precision import widened
 from fedet.compiler.ops.registry import replaces
 
 _IMPULSE_FLOATS = 1 << 22
@@ -49,10 +50,11 @@ def _resample(x: torch.Tensor, rank: int, function: Callable[..., torch.Tensor])
         response = function(torch.ones(1, 1, *size, dtype=torch.float64))[0, 0].numpy()
         peak = [int(i) for i in np.unravel_index(response.argmax(), response.shape)]
         mixes = [_mix(function, size, axis, peak) for axis in range(rank)]
+    dtype, x = x.dtype, widened(x)
     for axis, (index, weights) in enumerate(mixes):
         # Each axis was measured with the other axes' gain at `peak`; only one may keep it.
         x = _apply(x, x.dim() - rank + axis, index, weights / (response.max() if axis else 1))
-    return x
+    return x.to(dtype)
 
 
 def _mix(

@@ -19,7 +19,8 @@ REWRITTEN = {
     "nn.functional.huber_loss nn.functional.normalize nn.functional.ctc_loss",
     torch.int64: "remainder fmod div.trunc_rounding floor pow bitwise_left_shift argsort bincount",
     torch.uint8: "bitwise_right_shift scatter_reduce.amin",
-    torch.float16: "var nn.functional.layer_norm",
+    torch.float64: "native_group_norm",
+    torch.float16: "var nn.functional.layer_norm nn.functional.embedding_bag",
     torch.bfloat16: "sum",
 }
 
@@ -65,6 +66,16 @@ EXPRESSIONS = {
     ),
     "square in a branch": (torch.float32, lambda x: torch.where(x.abs() < 1, x**2 / 2, x.abs())),
     "tanh gelu": (torch.float32, lambda x: F.gelu(x.detach(), approximate="tanh")),
+    "tables in float64": (
+        torch.float64,
+        lambda x: [F.embedding(ZEROS // 2, x.repeat(n, 1), padding_idx=1) for n in (1, 100)],
+    ),
+    "pooling in float16": (
+        torch.float16,
+        lambda x: F.avg_pool2d(
+            torch.cat([x, -0.9 * x], 1).repeat(1, 9, 1), (36, 12), divisor_override=1
+        ),
+    ),
     "undefined": (
         torch.float32,
         lambda x: [x.log().exp(), x.sqrt().maximum(x), x.minimum(x.sqrt()), x.log().relu()],
