@@ -12,6 +12,7 @@ from fedet.compiler.ops.scans import shifted
 
 _NEVER = -1e38
 """The logarithm of zero. With -inf, a state that no path reaches would have a NaN gradient."""
+_LARGEST_LOG = 88.0
 
 
 @replaces(functional.ctc_loss)
@@ -35,8 +36,7 @@ def _ctc_loss(
     losses = -_log_sum(*ends).squeeze(1)
     # PyTorch's gradient adds the probabilities, a term that a preceding log_softmax takes out.
     used = torch.arange(scores.shape[0])[:, None] < steps
-    largest = math.floor(math.log(torch.finfo(scores.dtype).max))
-    chances = torch.where(used[..., None], scores.clamp(max=largest), _NEVER).exp()
+    chances = torch.where(used[..., None], scores.clamp(max=_LARGEST_LOG), _NEVER).exp()
     losses = losses + (chances - chances.detach()).sum((0, 2))
     losses = torch.where(losses > -_NEVER / 2, 0 if zero_infinity else math.inf, losses)
     if reduction == "mean":
