@@ -38,7 +38,7 @@ test-online: .venv/ready
 test-oldest: .venv/ready
 	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
 	@$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-oldest/bin/python \
-		--editable ".[demo,dp]" executorch==1.5.1 torch==2.14.1 \
+		--editable ".[demo]" executorch==1.5.1 torch==2.14.1 \
 		datasets hypothesis opacus pytest pytest-xdist
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/program tests/runtime \
 		$(addprefix tests/compiler/test_,frozen.py inference.py models.py other_hosts.py) \

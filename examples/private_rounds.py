@@ -1,6 +1,6 @@
 """Train on handwritten digits with client-level differential privacy, and report what it cost.
 
-Run it with `python examples/private_rounds.py`. It needs `pip install 'fedet[demo,dp]'`.
+Run it with `python examples/private_rounds.py`. It needs `pip install 'fedet[demo]'`.
 """
 
 import torch

@@ -12,7 +12,7 @@ from fedet.accounting import Ledger, Release, least_noise
 from fedet.aliases import Config
 from fedet.checks import whole
 from fedet.client.store import Store
-from fedet.device import Device, Limits, accountant
+from fedet.device import Device, Limits
 from fedet.device.ledger import LedgerFile, from_tensors, to_tensors
 from fedet.errors import ConfigError, DeclinedError, NonFiniteError, StateError
 from fedet.privacy.dp import LocalDP
@@ -44,7 +44,7 @@ class Budget:
         """`trainer.fit` with DP-SGD, if the budget has room for all the steps that it may take."""
         assert self._record_dp is not None
         ledger, private = self._with_local_dp(self._book.read()), self._record_dp
-        # A target's noise is found here, by the device's accountant and from its ledger.
+        # A target's noise is found here, from the device's ledger.
         noise = private.noise_multiplier
         private = dataclasses.replace(private, noise_multiplier=1, target_epsilon=None, rounds=None)
         planned = trainer.spending(data, **{**options, "record_dp": private})
@@ -72,7 +72,7 @@ class Budget:
         """All that the ledger holds, at the δ of this node's DP."""
         settings = self._record_dp or self._local_dp
         assert settings is not None
-        return accountant.epsilon(self._book.read(), settings.delta)
+        return self._book.read().epsilon(settings.delta)
 
     def _with_local_dp(self, ledger: Ledger) -> Ledger:
         return ledger if self._local_dp is None else ledger.plus(self._local_dp.release)
@@ -87,7 +87,7 @@ class Budget:
         if (private := self._record_dp) is not None:
             caps.append(("its target_epsilon", private.target_epsilon, private.delta))
         for name, cap, delta in caps:
-            if cap is not None and not (spent := accountant.epsilon(ledger, delta)) <= cap:
+            if cap is not None and not (spent := ledger.epsilon(delta)) <= cap:
                 raise DeclinedError(
                     f"This round would take the client's ε to {spent:.4g} over all its runs, and "
                     f"{name} is {cap:g}."
@@ -116,7 +116,7 @@ class Budget:
             return share
         if not suffices(_MOST_NOISE * share):
             raise DeclinedError(
-                f"The client's ε is {accountant.epsilon(self._book.read(), private.delta):.4g} "
+                f"The client's ε is {self._book.read().epsilon(private.delta):.4g} "
                 f"over all its runs, which leaves too little of its target_epsilon of "
                 f"{private.target_epsilon:g} for {left} more round(s)."
             )
@@ -124,7 +124,7 @@ class Budget:
 
 
 def _keeps(ledger: Ledger, epsilon: float, delta: float) -> bool:
-    return accountant.epsilon(ledger, delta) <= epsilon
+    return ledger.epsilon(delta) <= epsilon
 
 
 @functools.lru_cache(maxsize=1024)

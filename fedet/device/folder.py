@@ -4,7 +4,6 @@ import os
 from functools import partial
 from pathlib import Path
 
-from fedet.device import accountant
 from fedet.device.ledger import LedgerFile
 from fedet.device.limits import Limits, load_within, with_file
 from fedet.device.program_store import ProgramStore
@@ -53,7 +52,7 @@ class Device:
     @property
     def epsilon(self) -> float:
         """The ε that all runs have spent under DP, at the `delta` of the limits."""
-        return accountant.epsilon(self.ledger.read(), self.limits.delta)
+        return self.ledger.read().epsilon(self.limits.delta)
 
     def install(self, program: Program | str | os.PathLike[str]) -> Program:
         """Keep a program for good, so that no server has to send it."""

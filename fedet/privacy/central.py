@@ -213,7 +213,6 @@ class ClientAccountant:
     """Flower's `PrivacyAccountant`, on a `Ledger` of rounds."""
 
     def __init__(self, config: PrivacyConfig, sample_rate: float | None) -> None:
-        accounting.library()
         self.config, self.sample_rate = config, sample_rate
         self._ledger = Ledger()
 

@@ -159,7 +159,10 @@ def test_an_empty_round_has_the_same_noise_and_the_same_cost(start, options):
         fed.fail(client, "drop")
     nobody_left = fed.run_round()
     assert step(nobody_left).std() == pytest.approx(NORM / 6, rel=0.02)
-    assert (nobody_left.updated, nobody_left.epsilon) == (True, get_epsilon_gaussian(1, 1e-5))
+    assert (nobody_left.updated, nobody_left.epsilon) == (
+        True,
+        pytest.approx(get_epsilon_gaussian(1, 1e-5), rel=1e-12),
+    )
 
 
 def test_a_run_in_which_no_client_can_train_is_still_an_error():
@@ -300,7 +303,9 @@ def test_a_fixed_sample_is_accounted_for_under_a_stock_server():
     strategy = private(3, clients_per_round=2)
     grid = LocalGrid.serving(fleet.app(fleet.partitions(8, 8, 8)), 3)
     strategy.start(grid, fedet.initial_arrays(fleet.program()), 1)
-    assert strategy.privacy_spent().epsilon == get_epsilon_gaussian(0.5, 1e-5)
+    assert strategy.privacy_spent().epsilon == pytest.approx(
+        get_epsilon_gaussian(0.5, 1e-5), rel=1e-12
+    )
     with pytest.raises(fedet.ConfigError, match="server_app"):
         private(3, sample_rate=1.0).start(grid, fedet.initial_arrays(fleet.program()), 1)
 

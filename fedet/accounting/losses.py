@@ -1,7 +1,4 @@
-"""A device's accountant: privacy loss distributions in NumPy alone.
-
-It gives the figures of `fedet.accounting`, whose `dp_accounting` and SciPy are too large for a
-node, and the tests hold it to them. Each approximation can only raise ε.
+"""Privacy loss distributions of the sampled Gaussian mechanism. Each approximation only raises ε.
 
 A release's loss is put on a grid as in Doroshenko et al., "Connect the Dots" (2022), and releases
 are composed by the FFT as in Koskela et al. (2020).
@@ -10,25 +7,39 @@ are composed by the FFT as in Koskela et al. (2020).
 import functools
 import math
 from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from fedet.accounting import (
-    LEAST_SAMPLED_NOISE,
-    Counts,
-    Ledger,
-    Release,
-    as_one_release,
-    gaussian_delta,
-)
-
 _POINTS = 2**17  # The most points on the grid, which bounds the memory.
 _KINDS = 24  # The most kinds of release that are composed apart, which bounds the time.
 _MOST_RELEASES = 10**8
+_LEAST_SAMPLED_NOISE = 0.05  # With less, ε is in the hundreds, and sampling gets no credit.
 _DEVIATIONS = 10
 _TAIL = 1e-18
 _TILTS = 2.0 ** np.arange(-5, 8)
+
+
+class Release(NamedTuple):
+    """One sum with Gaussian noise.
+
+    Attributes:
+        noise_multiplier: The noise's standard deviation, over the most that one unit moves the sum.
+        sample_rate: The chance of each unit to be in the sum, drawn independently and in secret.
+    """
+
+    noise_multiplier: float
+    sample_rate: float = 1.0
+
+    @property
+    def spread(self) -> float:
+        """Roughly, the standard deviation of this release's privacy loss."""
+        noise, rate = self
+        return min(rate * math.sqrt(math.expm1(noise**-2)), 1 / noise)
+
+
+Counts = tuple[tuple[Release, int], ...]
 
 
 class _Loss(NamedTuple):
@@ -39,33 +50,91 @@ class _Loss(NamedTuple):
     infinite: float
 
 
-def epsilon(ledger: Ledger, delta: float) -> float:
-    """An upper bound on the ε of `ledger` at `delta`."""
-    return _epsilon(ledger.counts, delta) if ledger else 0.0
+class _Total(NamedTuple):
+    """The chances of the summed losses, and a bound on all that the grid has missed of them."""
+
+    losses: np.ndarray
+    chances: np.ndarray
+    missed: float
+
+    def delta(self, epsilon: float) -> float:
+        """The mean of 1 - exp(ε - loss), where that is positive."""
+        above = np.searchsorted(self.losses, epsilon)
+        excess = self.chances[above:] * np.expm1(epsilon - self.losses[above:])
+        return self.missed - float(excess.sum())
+
+    def epsilon(self, delta: float) -> float:
+        if self.missed >= delta:
+            return math.inf
+        return _least_epsilon(self.delta, delta, max(float(self.losses[-1]), 0))
+
+
+_UNKNOWN = _Total(np.zeros(1), np.zeros(1), missed=1.0)
 
 
 @functools.lru_cache(maxsize=256)
-def _epsilon(counts: Counts, delta: float) -> float:
-    if not all(release.noise_multiplier for release, _ in counts):
+def epsilon_of(counts: Counts, delta: float) -> float:
+    """An upper bound on the ε of some releases at `delta`."""
+    if not (noise := _as_one_release(counts)):
         return math.inf
-    unsampled = _gaussian_epsilon(as_one_release(counts), delta)
+    ceiling = (0.5 / noise + math.sqrt(-2 * math.log(delta))) / noise
+    unsampled = _least_epsilon(
+        functools.partial(gaussian_delta, noise_multiplier=noise), delta, ceiling
+    )
+    # The FFT's rounding grows with the releases, and must stay well below δ.
+    precise = sum(n for _, n in counts) > delta * 1e9
+    return min(unsampled, max(total.epsilon(delta) for total in _totals(counts, precise)))
+
+
+def delta_of(counts: Counts, epsilon: float) -> float:
+    """An upper bound on the δ of some releases at `epsilon`."""
+    if not (noise := _as_one_release(counts)):
+        return 1.0
+    sampled = max(total.delta(epsilon) for total in _totals(counts, precise=True))
+    return min(gaussian_delta(epsilon, noise), sampled)
+
+
+def gaussian_delta(epsilon: float, noise_multiplier: float) -> float:
+    """The δ at `epsilon` of one release with no sampling (Balle and Wang, 2018, Theorem 8)."""
+
+    def cdf(x: float) -> float:
+        return math.erfc(-x / math.sqrt(2)) / 2
+
+    half, shift = 0.5 / noise_multiplier, epsilon * noise_multiplier
+    if (far := half + shift) < 30:
+        return cdf(half - shift) - math.exp(epsilon) * cdf(-far)
+    # There exp(ε) overflows and the tail underflows. Mills's ratio bounds their product from below.
+    density = math.exp(-(half - shift) * (half - shift) / 2) / math.sqrt(2 * math.pi)
+    return cdf(half - shift) - density / (far + 1 / far)
+
+
+def _as_one_release(counts: Collection[tuple[Release, int]]) -> float:
+    """The noise multiplier of the one release that equals all of `counts`, with no sampling."""
+    if not all(release.noise_multiplier for release, _ in counts):
+        return 0.0
+    return 1 / math.hypot(*(math.sqrt(n) / release.noise_multiplier for release, n in counts))
+
+
+def _least_epsilon(delta_at: Callable[[float], float], delta: float, high: float) -> float:
+    """The least ε up to `high` whose δ is at most `delta`, by bisection."""
+    low = 0.0
+    for _ in range(48):
+        middle = (low + high) / 2
+        low, high = (middle, high) if delta_at(middle) > delta else (low, middle)
+    return high
+
+
+def _totals(counts: Counts, precise: bool) -> Iterator[_Total]:
+    """The summed loss for a unit removed, and for one added, if sampling can get credit."""
     sampled = [(release, n) for release, n in counts if release.sample_rate < 0.999]
-    if not sampled or sum(n for _, n in sampled) > _MOST_RELEASES:
-        return unsampled
     kinds = _fewer(sampled)
     if whole := [(release, n) for release, n in counts if release.sample_rate >= 0.999]:
-        kinds += ((Release(as_one_release(whole)), 1),)
-    if min(release.noise_multiplier for release, _ in kinds) < LEAST_SAMPLED_NOISE:
-        return unsampled
-    return min(max(_one_way(kinds, delta, adding) for adding in (False, True)), unsampled)
-
-
-def _gaussian_epsilon(noise: float, delta: float) -> float:
-    low, high = 0.0, (0.5 / noise + math.sqrt(-2 * math.log(delta))) / noise
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if gaussian_delta(middle, noise) > delta else (low, middle)
-    return high
+        kinds += ((Release(_as_one_release(whole)), 1),)
+    least = min(release.noise_multiplier for release, _ in kinds)
+    if least < _LEAST_SAMPLED_NOISE or not 0 < sum(n for _, n in sampled) <= _MOST_RELEASES:
+        yield _UNKNOWN
+    else:
+        yield from (_total(kinds, adding, precise) for adding in (False, True))
 
 
 def _fewer(counts: list[tuple[Release, int]]) -> Counts:
@@ -84,8 +153,8 @@ def _fewer(counts: list[tuple[Release, int]]) -> Counts:
     return tuple(merged)
 
 
-def _one_way(counts: Counts, delta: float, adding: bool) -> float:
-    """The ε against a data set with one unit fewer or, if `adding`, with one more."""
+def _total(counts: Counts, adding: bool, precise: bool) -> _Total:
+    """The loss against a data set with one unit fewer or, if `adding`, with one more."""
     variance = sum(n * release.spread**2 for release, n in counts)
     total = sum(n for _, n in counts)
     widest = max(np.ptp(_loss_range(release)) for release, _ in counts)
@@ -96,19 +165,19 @@ def _one_way(counts: Counts, delta: float, adding: bool) -> float:
         if high - low < _POINTS:
             break
         if (step := step * 1.1 * (high - low) / _POINTS) > 10:
-            return math.inf
+            return _UNKNOWN
     size = 1 << (high - low).bit_length()
+    precision = np.longdouble if precise else np.float64
     spectrum, beyond = np.ones(size // 2 + 1, complex), _TAIL
     for release, n in counts:
         first, chances, infinite = _loss(release, step, adding)
-        spectrum *= (
-            np.fft.rfft(np.bincount((first + np.arange(len(chances))) % size, chances, size)) ** n
-        )
+        wrapped = np.bincount((first + np.arange(len(chances))) % size, chances, size)
+        spectrum = spectrum * np.fft.rfft(wrapped.astype(precision)) ** n
         beyond += n * infinite
-    rounding = 8 * math.ulp(1) * (total + 32) * float(np.linalg.norm(spectrum))
+    rounding = float(8 * np.finfo(spectrum.dtype).eps * (total + 32) * np.linalg.norm(spectrum))
     # What lies below the window wraps round to a higher loss, and what lies above it is `beyond`.
-    chances = np.roll(np.fft.irfft(spectrum, size), -low % size).clip(0)
-    return _solve(step * (low + np.arange(size)), chances, delta - beyond - rounding)
+    chances = np.roll(np.fft.irfft(spectrum, size).astype(float), -low % size).clip(0)
+    return _Total(step * (low + np.arange(size)), chances, beyond + rounding)
 
 
 def _window(counts: Counts, step: float, adding: bool, spread: float) -> tuple[int, int]:
@@ -124,18 +193,6 @@ def _window(counts: Counts, step: float, adding: bool, spread: float) -> tuple[i
             moments[index] += n * (top + math.log(np.exp(terms - top).sum()))
     above, below = np.split((moments - math.log(_TAIL)) / tilts / step, 2)
     return math.floor(below.max()), math.ceil(above.min())
-
-
-def _solve(losses: np.ndarray, chances: np.ndarray, delta: float) -> float:
-    """The least ε at which the mean of 1 - exp(ε - loss), where that is positive, is `delta`."""
-    if delta <= 0:
-        return math.inf
-    low, high = 0.0, max(float(losses[-1]), 0)
-    for _ in range(36):
-        above = np.searchsorted(losses, middle := (low + high) / 2)
-        too_much = -(chances[above:] * np.expm1(middle - losses[above:])).sum() > delta
-        low, high = (middle, high) if too_much else (low, middle)
-    return high
 
 
 @functools.lru_cache(maxsize=1)
