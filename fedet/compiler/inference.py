@@ -18,11 +18,13 @@ from fedet.compiler.batching import fewest_rows
 from fedet.compiler.capture.trace import Trace, trace_all
 from fedet.compiler.check import ROUNDING, differences, nudged, sizes_to_check
 from fedet.compiler.dry_run import dry_run_inference
+from fedet.compiler.dtypes import settle_dtypes
 from fedet.compiler.eager import Arrays, InFloat64, run_eager
 from fedet.compiler.ir.sizes import number
 from fedet.compiler.ops.inference import INFERENCE_RULES
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import InferenceTask, Task
+from fedet.data.names import Names
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
 from fedet.storage import write_atomic
@@ -39,6 +41,8 @@ class InferenceProgram:
     """The names of the tensors that ``forward`` takes, in order."""
     outputs: tuple[str, ...]
     """The key or position in the model's output of each tensor that ``forward`` returns."""
+    names: Names
+    """If the example was a table, its columns and classes in the order that the model has."""
 
     def to_bytes(self) -> bytes:
         """The contents of the .pte file."""
@@ -68,6 +72,7 @@ def export_inference(model: torch.nn.Module, x: Any, *, optimize: bool = True) -
     (('x',), ('0',))
     """
     task, optimize = InferenceTask(model, x), flag("optimize", optimize)
+    settle_dtypes(task)
     dry_run_inference(task)
     fewest = fewest_rows(task, training=False)
     sizes = range(fewest, task.batch_size + 1)
@@ -111,7 +116,8 @@ def _assemble(task: Task, traces: Sequence[Trace], optimize: bool) -> InferenceP
         freeze(graph, outputs)
     container = Container()
     emit_method(container, _METHOD, arguments, {}, branches, delegate=optimize)
-    return InferenceProgram(container.to_bytes(), tuple(task.example), tuple(traces[0].outputs))
+    labels = tuple(traces[0].outputs)
+    return InferenceProgram(container.to_bytes(), tuple(task.example), labels, task.names)
 
 
 def _mismatches(task: Task, program: InferenceProgram, rows: int) -> list[str]:

@@ -12,7 +12,7 @@ import torch
 
 from fedet.checks import whole
 from fedet.compiler.eager import ConstantNoise, seeded_loss, with_state
-from fedet.compiler.example import read_example
+from fedet.compiler.example import Example, read_example
 from fedet.compiler.task import Task
 from fedet.data.arrays import as_rows, leaves, map_leaves, padded
 from fedet.data.batch import InputSpec
@@ -27,7 +27,7 @@ _IGNORED = -100
 
 def evened(example: Any, pad: Any) -> Any:
     """``example`` with its ragged inputs, if it has any, padded to their longest row."""
-    x, y, _ = read_example(example)
+    x, y, names = read_example(example)
     given = leaves(x, "x") | leaves(y, "y")
     try:
         rows = {n: as_rows(n, v) for n, v in given.items() if not isinstance(v, torch.Tensor)}
@@ -40,7 +40,8 @@ def evened(example: Any, pad: Any) -> Any:
             given[name] = padded(name, each, length, fill or 0)
     except DataError as error:
         raise ExportError(f"The example cannot be read. {error}") from error
-    return tuple(map_leaves(lambda name, _: given[name], *side) for side in ((x, "x"), (y, "y")))
+    x, y = (map_leaves(lambda name, _: given[name], *side) for side in ((x, "x"), (y, "y")))
+    return Example(x, y, names)
 
 
 def vary_lengths(task: Task, lengths: Any, pad: Any) -> None:

@@ -15,6 +15,7 @@ from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
 from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.dtypes import settle_dtypes
 from fedet.compiler.lengths import at_each_length, evened, vary_lengths, warn_if_padding_counts
 from fedet.compiler.per_example.check import first_mismatch
 from fedet.compiler.per_example.clipping import trace_clipping
@@ -72,7 +73,7 @@ def export(
         loss: Any function of the model's output and ``y`` that gives a scalar tensor.
         example: A batch ``(x, y)``, whose length is the program's largest batch size. ``x`` may be
             a tuple or a dict of tensors, which become the model's arguments. If ``x`` or the
-            whole example is a table, the program keeps the names of its columns.
+            whole example is a table, the program keeps the names of its columns and classes.
         optimize: Whether to run on XNNPACK. Without it the program has no delegate, and is slow.
         accuracy_of: The output whose accuracy evaluation reports, by key or position. The default
             is the one that the loss compares with the labels. If that leaves doubt, there is no
@@ -111,6 +112,7 @@ def export(
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
     task.per_example = flag("per_example", per_example)
+    settle_dtypes(task)
     vary_lengths(task, lengths, pad)
     weights = sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
     is_large = weights > _LARGE or bool(quantize or recompute or task.length)

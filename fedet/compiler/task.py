@@ -14,12 +14,12 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedet.compiler import precision, wrappers
-from fedet.compiler.example import as_tensor, read_example
+from fedet.compiler.example import as_tensor, inputs_only, named, read_example
 from fedet.compiler.internals import tree_flatten_with_path
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.snapshot import reachable, restoring
 from fedet.data.batch import InputSpec
-from fedet.data.source import is_table, leaves, map_leaves
+from fedet.data.source import leaves, map_leaves
 from fedet.errors import ExportError
 
 _WORTH_REUSING = 2**16
@@ -73,7 +73,7 @@ class Task:
             raise ExportError(f"The loss is a class. Pass an instance: {loss.__name__}().")
         if problems := list(wrappers.conversion_problems(model)):
             raise Problems(abridged(problems))
-        x, y, self._columns = read_example(example)
+        x, y, self.names = read_example(example)
         y = y if self.has_loss else None
         self.model, self.loss = model, loss
         self.accuracy_of = None if accuracy_of is None else str(accuracy_of)
@@ -91,7 +91,7 @@ class Task:
         self.batch_size = next((len(t) for t in leaves(self._x, "x").values() if t.dim()), 0)
         if not self.batch_size:
             raise ExportError("The example's x has no rows. Its length sets the batch size.")
-        self.inputs = [self._spec(name, tensor) for name, tensor in self.example.items()]
+        self.inputs = named([self._spec(*item) for item in self.example.items()], self.names)
         trainable = {
             name for name, p in model.named_parameters() if p.requires_grad and self.has_loss
         }
@@ -102,8 +102,7 @@ class Task:
         batched = shape[:1] == (self.batch_size,)
         sample = 0 if tensor.is_floating_point() or not tensor.numel() else int(tensor.min())
         dtype = dtype_name(tensor.dtype)
-        spec = InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
-        return dataclasses.replace(spec, columns=self._columns.get(name))
+        return InputSpec(name, shape, dtype, batched, finite=finite, sample=max(sample, 0))
 
     @property
     def length(self) -> Any:
@@ -258,7 +257,7 @@ class InferenceTask(Task):
     has_loss = False
 
     def __init__(self, model: nn.Module, x: Any) -> None:
-        super().__init__(model, lambda output, y: torch.zeros(()), x if is_table(x) else (x, None))
+        super().__init__(model, lambda output, y: torch.zeros(()), inputs_only(x))
 
 
 def _own_tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, torch.Tensor]]:

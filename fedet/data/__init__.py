@@ -2,11 +2,13 @@
 
 from fedet.data.builtin import digits, fashion_mnist
 from fedet.data.files import load_arrays
+from fedet.data.names import Names
 from fedet.data.partitions import by_label, by_user, dirichlet, iid
 from fedet.data.source import Subset
 from fedet.data.tables import from_partitioner, table
 
 __all__ = [
+    "Names",
     "Subset",
     "by_label",
     "by_user",

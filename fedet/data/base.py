@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedet.data.arrays import as_rows, leaves, map_leaves
-from fedet.data.columns import Groups, permutations
+from fedet.data.names import Groups, Names, listed, permutations
 from fedet.errors import DataError
 
 
@@ -16,14 +16,19 @@ class Source(ABC):
     """Examples that can be read a batch at a time.
 
     Attributes:
-        columns: The names of the feature columns, in the order in which they become ``x``, or None
-            if the data has no names.
+        names: What its table calls its columns, targets and classes. Empty for plain arrays.
+        groups: The columns that make up each array, in a source that reads a table itself.
         may_draw: Whether reading runs a user's code, which may draw random numbers.
     """
 
-    columns: tuple[str, ...] | None = None
+    names: Names = Names()
     may_draw: bool = True
-    _groups: Groups | None = None
+    groups: Groups
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns that become ``x``, in order, or None if the data has none."""
+        return self.names.columns or None
 
     @abstractmethod
     def __len__(self) -> int:
@@ -41,14 +46,9 @@ class Source(ABC):
         """The ``y`` of `take`, which some sources can read on its own."""
         return self.take(indices)[1]
 
-    def name_columns(self, groups: Groups) -> None:
-        """Say which columns make up each input."""
-        self._groups = groups
-        self.columns = tuple(name for group in groups.values() for name in group) or None
-
-    def reordered(self, names: tuple[str, ...]) -> "Source":
-        """The work of `with_columns`, for a source that has `columns`."""
-        return _Reordered(self, names, self._groups or {"x": self.columns or ()})
+    def arranged(self, names: Names) -> "Source":
+        """The work of `arrange`. ``names`` is what the result's `names` will be."""
+        return _Arranged(self, names)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         batch = self.take(np.array([range(len(self))[index]]))
@@ -56,10 +56,10 @@ class Source(ABC):
 
 
 class Wrapper(Source):
-    """A source that passes on all that a subclass does not override, its `columns` too."""
+    """A source that passes on all that a subclass does not override, its `names` too."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.columns, self.may_draw = source, source.columns, source.may_draw
+        self.source, self.names, self.may_draw = source, source.names, source.may_draw
 
     def __len__(self) -> int:
         return len(self.source)
@@ -73,9 +73,9 @@ class Wrapper(Source):
     def targets(self, indices: np.ndarray) -> Any:
         return self.source.targets(indices)
 
-    def reordered(self, names: tuple[str, ...]) -> Source:
+    def arranged(self, names: Names) -> Source:
         wrapper = copy.copy(self)
-        wrapper.source, wrapper.columns = self.source.reordered(names), names
+        wrapper.source, wrapper.names = self.source.arranged(names), names
         return wrapper
 
 
@@ -95,7 +95,7 @@ class ArraySource(Source):
             seen = ", ".join(f"{name} has shape {arrays[name].shape}" for name in counts)
             raise DataError(f"Each array needs one row per example, but {seen or 'none is given'}.")
         self._length = next(iter(counts.values()))[0]
-        self.name_columns(groups)
+        self.groups, self.names = groups, Names.of(groups)
 
     def __len__(self) -> int:
         return self._length
@@ -111,19 +111,36 @@ class ArraySource(Source):
         return map_leaves(rows, self._x, "x"), map_leaves(rows, self._y, "y")
 
 
-class _Reordered(Wrapper):
-    """Permutes each batch, so that the table itself is never copied."""
+class _Arranged(Wrapper):
+    """Permutes and renumbers each batch, so that the table itself is never copied."""
 
-    def __init__(self, source: Source, names: tuple[str, ...], groups: Groups) -> None:
+    def __init__(self, source: Source, names: Names) -> None:
         super().__init__(source)
-        self.columns, self._orders = names, permutations(groups, names)
+        self.names, self._orders = names | source.names, permutations(source.groups, names)
+        self._numbers = source.names.numbering(names.classes)
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        def permute(name: str, array: np.ndarray) -> np.ndarray:
-            return array.take(self._orders[name], 1) if name in self._orders else array
-
         x, y = self.source.take(indices)
-        return map_leaves(permute, x, "x"), y
+        return map_leaves(self._permuted, x, "x"), self._arranged_targets(y)
 
-    def reordered(self, names: tuple[str, ...]) -> Source:
-        return self.source.reordered(names)
+    def targets(self, indices: np.ndarray) -> Any:
+        return self._arranged_targets(self.source.targets(indices))
+
+    def arranged(self, names: Names) -> Source:
+        return self.source.arranged(names | self.names)
+
+    def _permuted(self, name: str, array: np.ndarray) -> np.ndarray:
+        return array.take(self._orders[name], 1) if name in self._orders else array
+
+    def _arranged_targets(self, y: Any) -> Any:
+        return map_leaves(self._numbered if self._numbers else self._permuted, y, "y")
+
+    def _numbered(self, _: str, values: np.ndarray) -> np.ndarray:
+        cells = values.ravel().tolist()
+        # A negative number that is no class marks a row with no label, as in PyTorch's losses.
+        if unknown := [cell for cell in cells if cell not in self._numbers and not cell < 0]:
+            raise DataError(
+                f"The column {self.names.targets[0]!r} has {unknown[0]!r}, which is not one of the "
+                f"classes {listed(self.names.classes)}."
+            )
+        return np.array([self._numbers.get(cell, cell) for cell in cells]).reshape(values.shape)

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedet.data.arrays import as_rows, padded
-from fedet.data.source import Source, as_array, as_source, is_table, with_columns
+from fedet.data.names import Names
+from fedet.data.source import Source, arrange, as_array, as_source, is_table
 from fedet.errors import DataError
+
+_FROM_EXAMPLE = "its dtype in the example that the program was exported on"
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,9 @@ class InputSpec:
     its values lie in ``[0, limit)`` or equal ``ignore``. One that is not ``finite``, such as an
     attention mask, may hold ``-inf``. ``sample`` is a value that the model is known to take.
     ``columns`` are the names of the table's columns that make up the input, in order, if the
-    program was exported on a table. Axis 1 of a sequence may have any of ``lengths``, and is filled
-    up with ``pad``. Each of its rows is as long as that of the input which it is ``like``.
+    program was exported on a table, and ``classes`` and ``encoding`` are as in `Names`. Axis 1 of
+    a sequence may have any of ``lengths``, and is filled up with ``pad``. Each of its rows is as
+    long as that of the input which it is ``like``.
     """
 
     name: str
@@ -35,6 +39,8 @@ class InputSpec:
     lengths: tuple[int, ...] | None = None
     pad: float | None = None
     like: str | None = None
+    classes: tuple[str | float, ...] | None = None
+    encoding: str | None = None
 
     def shape_for(self, rows: int, length: Any = None) -> tuple[int, ...]:
         if self.lengths and length:
@@ -42,18 +48,26 @@ class InputSpec:
         return (rows, *self.shape[1:]) if self.batched else self.shape
 
 
+def names_in(specs: Sequence[InputSpec]) -> Names:
+    """The names of the table that a program with these inputs was exported on."""
+    return Names.of(
+        {spec.name: spec.columns or () for spec in specs},
+        next((spec.classes for spec in specs if spec.classes), ()),
+        next((spec.encoding for spec in specs if spec.encoding), ""),
+    )
+
+
 def source_for(data: Any, specs: Sequence[InputSpec]) -> Source:
     """``data`` as a source for a program with these inputs.
 
-    An input with no batch axis goes whole into each batch, and a table's columns come in the order
-    that the program names.
+    An input with no batch axis goes whole into each batch, and a table is arranged to the
+    program's names.
     """
     by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
     source = as_source(
         data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
     )
-    names = [name for spec in specs for name in spec.columns or ()]
-    return with_columns(source, names or None)
+    return arrange(source, names_in(specs)) if source.names else source
 
 
 def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np.ndarray:
@@ -66,7 +80,7 @@ def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np
         good = np.isfinite(result) if finite else result < np.inf
         _require(good, name, array, f"is not finite in {dtype}")
     elif array.dtype != dtype:
-        _require(result == array, name, array, f"is not a value of {dtype}")
+        _require(result == array, name, array, f"is not a value of {dtype}, {_FROM_EXAMPLE}")
     return result
 
 
@@ -120,7 +134,7 @@ def _require_aligned(inputs: dict[str, tuple[InputSpec, np.ndarray]]) -> None:
 
 def _values(spec: InputSpec, name: str, value: Any) -> tuple[InputSpec, str, np.ndarray]:
     if is_table(value):
-        table = with_columns((value,), spec.columns)
+        table = arrange((value,), Names(spec.columns or ()))
         value = table.take(np.arange(len(table)))[0]
     return spec, name, as_rows(name, value) if spec.lengths else as_array(name, value)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedet.data.arrays import leaves
 from fedet.data.base import Source, Wrapper
-from fedet.data.columns import listed
+from fedet.data.names import listed
 from fedet.errors import DataError
 
 # What a user calls each row: a frame's index. None stands for the rows' positions.

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.columns import folded
+from fedet.data.names import folded
 from fedet.data.npy import Archive, read_npy
 from fedet.errors import DataError
 

@@ -46,6 +46,12 @@ def stored_column(data: Any, name: Any) -> np.ndarray:
     return np.asarray(rows[name])
 
 
+def class_labels(data: Any, name: Any) -> list[str]:
+    """What a Hugging Face data set calls the numbers in a column, if that is a `ClassLabel`."""
+    is_plain = not is_in_memory(data) and data.format["type"] != "custom"
+    return getattr(data.features[name], "names", []) if is_plain else []
+
+
 def series(data: Any, name: Any) -> Any:
     """One whole column as pandas has it, under the labels of its rows."""
     import pandas

@@ -8,6 +8,7 @@ import numpy as np
 from fedet.data.arrays import as_array, as_rows, leaves, map_leaves
 from fedet.data.base import Source, Wrapper
 from fedet.data.frames import is_table
+from fedet.data.names import Names
 from fedet.data.tables import from_pair, table
 from fedet.errors import DataError
 
@@ -15,6 +16,7 @@ __all__ = [
     "Source",
     "Subset",
     "Wrapper",
+    "arrange",
     "as_array",
     "as_pair",
     "as_source",
@@ -94,19 +96,22 @@ def as_pair(arrays: tuple[Any, ...] | list[Any]) -> tuple[Any, Any]:
     return (arrays[0] if len(arrays) == 2 else tuple(arrays[:-1])), arrays[-1]
 
 
-def with_columns(data: Any, names: Sequence[str] | None) -> Source:
-    """The examples of ``data``, with their feature columns in the order of ``names``.
+def arrange(data: Any, names: Names) -> Source:
+    """The examples of ``data``, with their columns, targets and classes in the order of ``names``.
 
-    Letter case and surrounding blanks do not count, unless they tell two columns apart. Data whose
-    columns have no names is read by position, as is all data if ``names`` is None.
+    Letter case and surrounding blanks do not count, unless they tell two names apart. What either
+    side has no names for is left as it is.
 
     Raises:
-        DataError: A column is missing or extra. The message names each.
+        DataError: The data cannot be arranged so. The message names the difference.
     """
     source = as_source(data)
-    if names is None or source.columns is None or source.columns == tuple(names):
-        return source
-    return source.reordered(tuple(names))
+    result = source.names.arranged(names)
+    return source if result == source.names else source.arranged(result)
+
+
+def with_columns(data: Any, names: Sequence[str] | None) -> Source:
+    return arrange(data, Names(tuple(names or ())))
 
 
 def as_source(data: Any, is_whole: Callable[[int, str], bool] = lambda *_: False) -> Source:

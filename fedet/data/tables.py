@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,11 @@ from fedet.data import frames
 from fedet.data.arrays import leaves, map_leaves
 from fedet.data.base import ArraySource, Source, Wrapper
 from fedet.data.cells import Located, class_numbers, is_missing, missing, plain, row_name
-from fedet.data.columns import Groups, find_columns, folded
 from fedet.data.encoding import NEVER_FITS, Encoded, Encoder, is_transformer
+from fedet.data.names import LABEL_NAMES, Groups, Names, find_columns, folded
 from fedet.errors import DataError
 
 Transform = Callable[[Any], Any]
-
-_LABEL_NAMES = ("label", "labels", "target", "y")
 
 
 def table(
@@ -88,19 +87,24 @@ def is_partitioner(value: Any) -> bool:
 
 def from_pair(x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> Source:
     """Arrays as examples. A table among them is its columns side by side, and keeps their names."""
-    if isinstance(x, Source) and y is None:
-        return _Inputs(x)
+    if y is None and (isinstance(x, Source) or (frames.is_table(x) and not frames.is_in_memory(x))):
+        return _Inputs(x if isinstance(x, Source) else table(x, y=()))
 
     def values(_: str, leaf: Any) -> Any:
         return frames.read_all(leaf) if frames.is_in_memory(leaf) else leaf
 
-    tables = {name: leaf for name, leaf in leaves(x, "x").items() if frames.is_in_memory(leaf)}
+    arrays = leaves(x, "x") | leaves(y, "y")
+    tables = {name: leaf for name, leaf in arrays.items() if frames.is_in_memory(leaf)}
     groups = {name: tuple(map(str, frames.names_of(leaf))) for name, leaf in tables.items()}
     source = ArraySource(map_leaves(values, x, "x"), map_leaves(values, y, "y"), is_whole, groups)
     if not tables:
         return source
-    names = map_leaves(lambda name, _: list(groups[name]) if name in groups else None, x, "x")
-    return Located(source, source, (names, None), frames.row_labels(next(iter(tables.values()))))
+
+    def columns(name: str, _: Any) -> list[str] | None:
+        return list(groups[name]) if name in groups else None
+
+    names = map_leaves(columns, x, "x"), map_leaves(columns, y, "y")
+    return Located(source, source, names, frames.row_labels(next(iter(tables.values()))))
 
 
 def split_off(data: Any, name: Any) -> tuple[np.ndarray, Source]:
@@ -145,13 +149,17 @@ def _examples(
             f"or a structured array, not a {type(data).__name__}."
         )
     columns, rows = frames.names_of(data), frames.row_labels(data)
-    y = _resolved(_default_target(columns) if y is None else y, columns)
-    numbers = None if classes is None else _class_numbers(data, y, classes)
-    read_y = y if numbers is None else None
-    source: Source
+    if y is None and (y := default_target(columns)) is None:
+        raise DataError(
+            f"It is not clear which of the columns {columns!s:.300} is the target. Name it with "
+            "fedet.data.table(data, x=..., y=...)."
+        )
+    y = _resolved(y, columns)
+    numbered = None if classes is None else _class_numbers(data, y, classes)
+    read_y = y if numbered is None else None
     if _are_transformers(transform):
-        source = cells = _encoded(data, x, read_y, transform, targets=_names(y))
-        x = None
+        cells = _encoded(data, x, read_y, transform, targets=_names(y))
+        x = transform = None
     else:
         if x is None:
             taken = {*_names(y), *ignore}
@@ -160,13 +168,20 @@ def _examples(
         if not _names(x := _resolved(x, columns)):
             raise DataError(f"The table has no column for the input; its columns are {columns}.")
         cells = _read(data, x, read_y)
-        source = cells if transform is None else _Transformed(cells, transform)
-    source = Located(source, cells, (x, read_y), rows)
-    return source if numbers is None else _WithTargets(source, numbers)
+    if numbered is not None:
+        cells = _WithClasses(cells, _groups(y, "y"), *numbered)
+    elif len(targets := _names(y)) == 1:
+        cells.names = replace(cells.names, classes=tuple(frames.class_labels(data, targets[0])))
+    source = cells if transform is None else _Transformed(cells, transform)
+    return Located(source, cells, (x, read_y), rows)
+
+
+def _groups(wanted: Any, letter: str) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(map(str, _names(leaf))) for name, leaf in leaves(wanted, letter).items()}
 
 
 def _read(data: Any, x: Any, y: Any) -> Source:
-    groups = {name: tuple(map(str, _names(leaf))) for name, leaf in leaves(x, "x").items()}
+    groups = _groups(x, "x") | _groups(y, "y")
     if not frames.is_in_memory(data):
         return _HuggingFace(data, x, y, groups)
     x, y = map_leaves(lambda _, names: frames.read(data, names), (x, y), "")
@@ -188,7 +203,7 @@ def _are_transformers(transform: Any) -> bool:
 
 
 def _encoded(data: Any, x: Any, y: Any, transform: Any, targets: list[Any]) -> Source:
-    columns, groups = frames.stored_names(data), {}
+    columns, groups, digests = frames.stored_names(data), {}, {}
     given = {name: _names(leaf) for name, leaf in leaves(_resolved(x, columns), "x").items()}
     if given and given.keys() != leaves(transform, "x").keys():
         raise DataError(f"x names the inputs {list(given)}, so transform needs one for each.")
@@ -202,29 +217,32 @@ def _encoded(data: Any, x: Any, y: Any, transform: Any, targets: list[Any]) -> S
                 "own answer. Fit it without that column."
             )
         rows, groups[name] = encoder.encode({k: frames.series(data, v) for k, v in own.items()})
+        digests[name] = encoder.digest()
         return rows
 
     inputs = map_leaves(encode, transform, "x")
+    groups = (groups if all(groups.values()) else {}) | _groups(y, "y")
+    encoding = "".join(digests[name] for name in sorted(digests))
     if frames.is_in_memory(data):
         y = map_leaves(lambda _, names: frames.read(data, names), y, "y")
     elif _names(y):
         y = frames.BatchReader(data, _names(y)).read(np.arange(len(data)), y)
-    return Encoded(inputs, y, len(data), groups if all(groups.values()) else {})
+    return Encoded(inputs, y, len(data), groups, encoding)
 
 
-def _class_numbers(data: Any, y: Any, classes: Any) -> np.ndarray:
+def _class_numbers(data: Any, y: Any, classes: Any) -> tuple[np.ndarray, list[Any]]:
     is_listed = isinstance(classes, list | tuple | range) or getattr(classes, "ndim", None) == 1
     known = list(map(plain, classes)) if is_listed else []
     if not known or not all(isinstance(c, Hashable) for c in known) or len({*known}) < len(known):
         raise DataError(
-            f"classes is {classes!r:.80}, but must list each value of the target once, in an "
-            "order that all clients share, as in ['no', 'yes']."
+            f"classes is {classes!r:.80}, but must list each value of the target once, as in "
+            "['no', 'yes']."
         )
     if len(names := _names(y)) != 1 or isinstance(y, tuple | Mapping):
         raise DataError(f"classes is for a target of one column, but y is {y!r:.80}.")
     values = frames.stored_column(data, names[0])
     numbers = class_numbers(names[0], values, known, frames.row_labels(data))
-    return numbers[:, None] if isinstance(y, list) else numbers
+    return numbers[:, None] if isinstance(y, list) else numbers, known
 
 
 class _Table(Wrapper):
@@ -245,7 +263,8 @@ class _HuggingFace(Source):
         self._x, self._y, self._length = x, y, len(dataset)
         self._examples = frames.BatchReader(dataset, [*_names(x), *_names(y)])
         self._targets = frames.BatchReader(dataset, _names(y))
-        self.name_columns(groups)
+        self.groups, self.names = groups, Names.of(groups)
+        self.may_draw = dataset.format["type"] == "custom"
 
     def __len__(self) -> int:
         return self._length
@@ -267,10 +286,14 @@ class _Transformed(Wrapper):
         return self._transform(x), y
 
 
-class _WithTargets(Wrapper):
-    def __init__(self, source: Source, targets: np.ndarray) -> None:
-        super().__init__(source)
-        self._targets = targets
+class _WithClasses(Wrapper):
+    def __init__(self, inputs: Source, y: Groups, numbers: np.ndarray, classes: list[Any]) -> None:
+        super().__init__(inputs)
+        self._targets, self.groups = numbers, {**inputs.groups, **y}
+        self.names = Names.of(self.groups, classes, inputs.names.encoding)
+
+    def arranged(self, names: Names) -> Source:
+        return Source.arranged(self, names)  # The targets are its own, and not its source's.
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         return self.source.take(indices)[0], self._targets[indices]
@@ -281,6 +304,11 @@ class _WithTargets(Wrapper):
 
 class _Inputs(Wrapper):
     """Examples that stand where only inputs are wanted, as in `Trainer.predict`."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        places = tuple(pair for pair in source.names.places if pair[1][0] == "x")
+        self.names = replace(source.names, targets=(), classes=(), places=places)
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
         return self.source.take(indices)[0], None
@@ -314,14 +342,10 @@ def _names(wanted: Any) -> list[Any]:
     return [name for group in groups for name in (group if isinstance(group, list) else [group])]
 
 
-def _default_target(columns: list[Any]) -> Any:
-    found = [name for name in columns if name in _LABEL_NAMES]
+def default_target(columns: list[Any]) -> Any:
+    """The one column whose name says that it is the target, or None."""
+    found = [name for name in columns if name in LABEL_NAMES]
     if found in ([], ["y"]):
         # A `y` beside a `Label` may be a coordinate, and so may a `Y` anywhere.
-        found = [n for n in columns if folded(n) in _LABEL_NAMES and str(n).strip() != "Y"]
-    if len(found) != 1:
-        raise DataError(
-            f"It is not clear which of the columns {columns!s:.300} is the target. Name it with "
-            "fedet.data.table(data, x=..., y=...)."
-        )
-    return found[0]
+        found = [n for n in columns if folded(n) in LABEL_NAMES and str(n).strip() != "Y"]
+    return found[0] if len(found) == 1 else None

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from fedet.data.batch import InputSpec
+from fedet.data.batch import InputSpec, names_in
+from fedet.data.names import Names
 from fedet.errors import ProgramError
 from fedet.program.base import BaseSpec, BaseTensor
 
-FORMAT = 2
-"""The newest format. A program that uses nothing new since format 1 is written in that."""
+FORMAT = 3
+"""The newest format. A program is written in the oldest that has all which it uses."""
 
 # The methods of a program that fedet exported.
 TRAIN = "forward"
@@ -156,6 +157,11 @@ class Manifest:
         """The trainable tensors of the state."""
         return tuple(spec for spec in self.state if spec.trainable)
 
+    @cached_property
+    def names(self) -> Names:
+        """Those of the table that the program was exported on. Empty if that was arrays."""
+        return names_in(self.inputs)
+
     @property
     def buffers(self) -> tuple[TensorSpec, ...]:
         """The tensors of the state that a step updates without a gradient."""
@@ -177,13 +183,13 @@ class Manifest:
         return not self.versions
 
     def to_json(self) -> str:
-        fields, version = asdict(self), 1
+        fields, version = asdict(self), 3 if self.names.targets else 1
         for record in (fields, *fields["inputs"]):
-            for key in _SINCE_FORMAT_2 & record.keys():
+            for key in _SINCE.keys() & record.keys():
                 if record[key] is None or record[key] is False:
                     del record[key]
                 else:
-                    version = FORMAT
+                    version = max(version, _SINCE[key])
         return json.dumps({"format": version, **fields}, separators=(",", ":"))
 
     @classmethod
@@ -220,8 +226,9 @@ _RECORDS = {
 }
 
 
-_SINCE_FORMAT_2 = {"base", "rounding", "loss_only", "counts_tokens", "per_example", "clip_rows"}
-_SINCE_FORMAT_2 |= {"columns", "lengths", "pad", "like"}
+_SINCE = dict.fromkeys(("base", "rounding", "loss_only", "counts_tokens", "per_example"), 2)
+_SINCE |= dict.fromkeys(("clip_rows", "columns", "lengths", "pad", "like"), 2)
+_SINCE |= dict.fromkeys(("classes", "encoding"), 3)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

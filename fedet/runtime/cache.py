@@ -62,7 +62,7 @@ class _SharedTrainer(Trainer):
     is none: a later `fit` copies only what FedProx needs, and an error does not undo its steps.
     """
 
-    _remembers_columns = False  # Each caller orders its own.
+    _remembers_names = False  # Each caller arranges its own.
     loaded: Tensors | None = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -14,6 +14,18 @@ _COARSE = 2**20
 """A word below this decides a value in the Gaussian's tail, where 32 bits are too few."""
 
 
+def gaussian(shape: int | tuple[int, ...], deviation: float = 1.0) -> np.ndarray:
+    """Gaussian noise in float32, with a mean of 0."""
+    noise = np.zeros(shape, np.float32)
+    Entropy().add_noise([noise], deviation)
+    return noise
+
+
+def uniform(count: int) -> np.ndarray:
+    """Floats in [0, 1), each of 53 random bits. One is below ``p`` with chance ``p``."""
+    return (np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(11)) * 2.0**-53
+
+
 class Entropy:
     """One stream, with a fresh key from `os.urandom`."""
 

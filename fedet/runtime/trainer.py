@@ -9,7 +9,8 @@ import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.data.batch import conform, source_for
-from fedet.data.source import Source, as_pair, is_table, leaves, with_columns
+from fedet.data.names import Names
+from fedet.data.source import Source, arrange, as_pair, is_table, leaves
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning
 from fedet.program import Manifest, Program
 from fedet.runtime import bindings, inference, loop
@@ -37,18 +38,28 @@ class Trainer:
         threads: The size of ExecuTorch's thread pool, which the whole process shares. The default
             leaves it as it is: one thread a core, at first.
         method: The training method, for a stock program that has several.
+        names: Those that tables are arranged to, where the program has none. The default is the
+            names of the first table that the trainer reads.
     """
 
-    _remembers_columns = True
+    _remembers_names = True
 
     def __init__(
-        self, program: Program, *, threads: int | None = None, method: str | None = None
+        self,
+        program: Program,
+        *,
+        threads: int | None = None,
+        method: str | None = None,
+        names: Names | None = None,
     ) -> None:
         if not isinstance(program, Program):
             raise ConfigError(
                 f"Trainer takes a Program from fedet.export or fedet.load, not {program!r:.80}."
             )
         self._manifest = program.manifest_of(method)
+        if not isinstance(names, Names | None):
+            raise ConfigError(f"names must be a fedet.data.Names, not {names!r:.80}.")
+        self._names = self._manifest.names | (names or Names()).arranged(self._manifest.names)
         if threads is not None:
             bindings.set_thread_count(threads)
         if self._manifest.is_stock and b"aten::native_dropout" in program.pte:
@@ -57,12 +68,16 @@ class Trainer:
         self._rng = np.random.default_rng(0)
         self._outputs: tuple[np.ndarray, ...] = ()
         self._gradients: dict[str, np.ndarray] = {}
-        self._columns: tuple[str, ...] | None = None
 
     @property
     def manifest(self) -> Manifest:
         """The names, shapes and inputs of the method that this trainer runs."""
         return self._manifest
+
+    @property
+    def names(self) -> Names:
+        """The columns, targets and classes that the weights go with, as far as they are known."""
+        return self._names
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
@@ -84,9 +99,9 @@ class Trainer:
         """The loss of ``(x, y)`` in training mode. Updates buffers, and takes no step."""
         x, y = as_pair(batch or (None,))
         with contextlib.ExitStack() as stack:
-            if any(map(is_table, leaves(x, "x").values())):
-                source = stack.enter_context(self._reading((x,)))
-                x, _ = source.take(np.arange(len(source)))
+            if any(map(is_table, leaves((x, y), "").values())):
+                source = stack.enter_context(self._reading((x, y)))
+                x, y = source.take(np.arange(len(source)))
             arrays, rows = conform(leaves(x, "x") | leaves(y, "y"), self._manifest.inputs)
             if not self._manifest.min_rows <= rows <= self._manifest.batch_size:
                 raise DataError(f"The batch has {rows} rows, but {rows_taken(self._manifest)}.")
@@ -231,17 +246,17 @@ class Trainer:
 
     @contextlib.contextmanager
     def _reading(self, data: Any) -> Iterator[Source]:
-        """``data``, with a table's columns in the order of the first table that worked."""
-        known = self._columns
-        source = with_columns(source_for(data, self._manifest.inputs), known)
+        """``data``, arranged to `names`. A table that works fills in those that are unknown."""
+        known = self._names
+        source = arrange(source_for(data, self._manifest.inputs), known)
         if not len(source):
             raise DataError("The data has no examples.")
-        if known is None and self._remembers_columns:
-            self._columns = source.columns
+        if self._remembers_names and source.names:
+            self._names = known | source.names
         try:
             yield source
         except BaseException:
-            self._columns = known
+            self._names = known
             raise
 
     def _stand_ins(self, weights: Mapping[str, Any] | None) -> Tensors:

@@ -347,6 +347,6 @@ def test_a_program_keeps_the_columns_of_a_table(whole):
     model, frame = mlp(), pandas.DataFrame(X.double().numpy(), columns=[*"hgfedcba"])
     example = fedet.data.table(frame.assign(kind=Y.numpy()), y="kind") if whole else (frame, Y)
     program = fedet.load(fedet.export(model, F.cross_entropy, example).to_bytes())
-    assert [spec.columns for spec in program.manifest.inputs] == [tuple("hgfedcba"), None]
+    assert program.manifest.names.columns == tuple("hgfedcba")
     predicted = fedet.Trainer(program).predict(frame.sort_index(axis=1))
     np.testing.assert_allclose(predicted, model(X).detach(), atol=1e-6)

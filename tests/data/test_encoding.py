@@ -22,7 +22,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEnc
 
 import fedet
 from fedet.data import Subset, by_user, table
-from fedet.data.source import with_columns
+from fedet.data.source import arrange
 from tests import fleet
 
 pytestmark = pytest.mark.filterwarnings("error::fedet.FedetWarning")
@@ -188,10 +188,12 @@ def test_an_error_names_the_cell_or_the_cause(frame, transformer, text):
         examples(frame, transformer())
 
 
-def test_an_encoder_that_ignores_a_whole_column_gets_a_warning():
+def test_an_encoder_that_ignores_a_whole_column_is_refused_if_that_is_misspelt():
     fitted = strict(OneHotEncoder(handle_unknown="ignore"))
     assert not examples(changed(ward="d"), fitted)[17][0][1:].any()
     with pytest.warns(fedet.FedetWarning, match="none of the values in the column 'ward'"):
+        examples(CLEAN.assign(ward="new"), fitted)
+    with pytest.raises(fedet.DataError, match="Spell them as it does"):
         examples(CLEAN.assign(ward=CLEAN.ward.str.upper()), fitted)
 
 
@@ -199,7 +201,7 @@ def test_with_no_transformer_a_missing_value_is_found_when_its_row_is_read():
     frame = pd.DataFrame(fleet.examples(30)[0], CLEAN.index, list("abcd"))
     frame.loc["P83", "c"] = np.nan
     trainer, source = fedet.Trainer(fleet.program()), table(frame.assign(label=Y))
-    for data in (source, with_columns(source, "dcba"), (frame, Y)):
+    for data in (source, arrange(source, fedet.data.Names(tuple("dcba"))), (frame, Y)):
         with pytest.raises(fedet.DataError, match="'c' has missing values, such as in row 'P83'"):
             trainer.fit(data)
     assert trainer.fit(Subset(source, range(17))).steps == 3

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from fedet.data.cells import is_missing, missing, plain, row_name
-from fedet.data.columns import listed
 from fedet.data.encoding.structure import Expected
+from fedet.data.names import listed
 from fedet.errors import DataError
 
 _MOST_TRIED = 50

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedet.data.arrays import map_leaves
 from fedet.data.base import Source
-from fedet.data.columns import Groups
+from fedet.data.names import Groups, Names
 
 
 class SparseRows:
@@ -30,9 +30,9 @@ class SparseRows:
 class Encoded(Source):
     may_draw = False
 
-    def __init__(self, x: Any, y: Any, length: int, groups: Groups) -> None:
+    def __init__(self, x: Any, y: Any, length: int, groups: Groups, encoding: str) -> None:
         self._x, self._y, self._length = x, y, length
-        self.name_columns(groups)
+        self.groups, self.names = groups, Names.of(groups, encoding=encoding)
 
     def __len__(self) -> int:
         return self._length

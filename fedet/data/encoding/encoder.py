@@ -1,5 +1,6 @@
 """One fitted transformer, applied to a table."""
 
+import hashlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,16 +8,18 @@ from typing import Any
 import numpy as np
 
 from fedet.data.cells import is_missing
-from fedet.data.columns import listed
 from fedet.data.encoding.blame import blame
 from fedet.data.encoding.encoded import SparseRows
 from fedet.data.encoding.structure import Expected, expectations, input_names
+from fedet.data.names import folded, listed
 from fedet.errors import DataError, FedetWarning
 
 NEVER_FITS = (
     "fedet never fits it: each client would get an encoding of its own, and a fit on the pooled "
     "rows would disclose them. Fit it on public data or on a schema, and give each client a copy."
 )
+_PROBE = np.geomspace(1e-3, 1e6, 64)
+"""Numbers of all sizes, which tell transformers apart."""
 
 
 def is_transformer(value: Any) -> bool:
@@ -57,23 +60,54 @@ class Encoder:
 
     def encode(self, cells: Mapping[Any, Any]) -> tuple[Any, tuple[str, ...]]:
         """The rows as numbers, and their columns. `cells` has a series for each of `reads`."""
-        import pandas
-
         index = next(iter(cells.values())).index
         if not len(index):
             raise DataError("The table has no rows to encode.")
-        columns = {
-            n: _as_expected(cells[n].reset_index(drop=True), e) for n, e in self._expected.items()
-        }
-        frame = pandas.DataFrame({n: columns.get(n, np.nan) for n in self._names}).set_axis(index)
+        frame = self._frame({n: cells[n].reset_index(drop=True) for n in self.reads}).set_axis(
+            index
+        )
         try:
             rows = self._numbers(frame)
         except MemoryError:
             raise
         except Exception as error:
             raise blame(frame, self._numbers, self._expected, error) from error
-        self._warn_of_wholly_unknown(frame)
+        self._check_spelling(frame)
         return rows, self._output_names()
+
+    def digest(self) -> str:
+        """Equal for transformers that give the same numbers for the same made-up rows.
+
+        It is empty for one that takes no such rows, as when it reads free text.
+        """
+        import pandas
+
+        def spread(categories: list[Any] | None) -> Any:
+            known = sorted((each for each in categories or () if not is_missing(each)), key=str)
+            places = np.linspace(0, len(known) - 1, len(_PROBE)).astype(int)
+            return pandas.Series([known[place] for place in places] if known else _PROBE)
+
+        cells = {name: spread(expected.categories) for name, expected in self._expected.items()}
+        for name, expected in self._expected.items():
+            if expected.markers:
+                cells[name] = cells[name].shift()  # So the first cell is missing.
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                rows = self._numbers(self._frame(cells))[np.arange(len(_PROBE))]
+        except Exception:
+            return ""
+        if names := self._output_names():
+            rows = rows[:, np.argsort([*map(folded, names)], kind="stable")]
+        # Machines differ in the last bits.
+        mantissas, exponents = np.frexp(rows.astype(np.float64).round(6))
+        rounded = np.ldexp(mantissas.round(4), exponents) + 0.0
+        return hashlib.sha256(rounded.tobytes()).hexdigest()[:16]
+
+    def _frame(self, cells: Mapping[Any, Any]) -> Any:
+        import pandas
+
+        columns = {name: _as_expected(cells[name], e) for name, e in self._expected.items()}
+        return pandas.DataFrame({name: columns.get(name, np.nan) for name in self._names})
 
     def _numbers(self, frame: Any) -> Any:
         result = self._transformer.transform(frame.to_numpy() if self._takes_array else frame)
@@ -99,19 +133,21 @@ class Encoder:
         except AttributeError:  # A step, such as a plain FunctionTransformer, cannot name them.
             return ()
 
-    def _warn_of_wholly_unknown(self, frame: Any) -> None:
+    def _check_spelling(self, frame: Any) -> None:
         """An encoder that ignores the odd new category would also ignore a misspelt column."""
         for name, expected in self._expected.items():
             if expected.ignores_unknown and (known := expected.categories):
                 seen = [value for value in frame[name].unique().tolist() if not is_missing(value)]
-                if seen and set(known).isdisjoint(seen):
-                    warnings.warn(
-                        f"The transformer knows none of the values in the column {name!r}, and "
-                        f"encodes them all alike. It has {listed(seen[:5])}, and the transformer "
-                        f"knows {listed(known)}.",
-                        FedetWarning,
-                        stacklevel=2,
-                    )
+                if not seen or not set(known).isdisjoint(seen):
+                    continue
+                message = (
+                    f"The transformer knows none of the values in the column {name!r}, and would "
+                    f"encode them all alike. It has {listed(seen[:5])}, and the transformer knows "
+                    f"{listed(known)}."
+                )
+                if not {*map(folded, known)}.isdisjoint(map(folded, seen)):
+                    raise DataError(f"{message} Spell them as it does.")
+                warnings.warn(message, FedetWarning, stacklevel=2)
 
 
 def _require_fitted(transformer: Any) -> None:
@@ -139,15 +175,18 @@ def _as_expected(column: Any, expected: Expected) -> Any:
     import pandas
 
     if column.dtype.kind in "biuf" and not expected.is_text:
-        is_nullable = not isinstance(column.dtype, np.dtype) and column.hasnans
-        return column.astype(np.float64) if is_nullable else column
+        if not column.hasnans:
+            return column
+        known = [*(expected.categories or ()), *expected.markers]
+        if all(type(each) in (int, float) for each in known):  # Else it was fitted on objects.
+            return column if isinstance(column.dtype, np.dtype) else column.astype(np.float64)
     if column.dtype.kind in "mM" or not (expected.markers or expected.categories):
         return column
-    values, known = column.to_numpy(object, copy=True), set(map(_spelling, expected.markers))
+    values, spellings = column.to_numpy(object, copy=True), set(map(_spelling, expected.markers))
     codes, distinct = pandas.factorize(values)
     blanks = [code for code, value in enumerate(distinct) if is_missing(value)]
     for row in np.flatnonzero(np.isin(codes, [-1, *blanks])):
-        if _spelling(values[row]) not in known:
+        if _spelling(values[row]) not in spellings:
             values[row] = next(iter(expected.markers), np.nan)
     return pandas.Series(values, dtype=object)
 
