@@ -3,16 +3,18 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import re
+import shutil
+import time
 import uuid
-from collections.abc import Iterable, Mapping
-from io import BufferedReader
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
@@ -29,21 +31,10 @@ __all__ = [
 
 _HEADER_KEY = "fedet"
 _DIGEST_KEY = "fedet-sha256"
-_METADATA = "__metadata__"
-_LONGEST_HEADER = 100_000_000  # The safetensors format's own limit.
 _SURELY_FITS = 2**24
 _BLOCK = 2**16
-# The safetensors library builds a whole file in memory, so the format is written out here.
-_DTYPES = {
-    "BOOL": np.dtype(bool),
-    "C64": np.dtype("<c8"),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
-    **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
-# `stamp_of` each file when this process last knew it to be sound.
-_sound: dict[Path, tuple[int, ...]] = {}
+_TEMPORARY = re.compile(r"\.(?P<name>.+)\.(?P<pid>\d{1,9})-[0-9a-f]{8}\.tmp")
+_LONGEST_WRITE = 3600  # Seconds, after which a write counts as abandoned.
 
 
 def fits_in_memory(size: int) -> bool:
@@ -80,26 +71,8 @@ def write_atomic(path: str | os.PathLike[str], *data: bytes | memoryview) -> Non
 
 def write_pieces(path: str | os.PathLike[str], data: Iterable[bytes | memoryview]) -> None:
     """`write_atomic` for more than should be in memory at once."""
-    target = Path(path)
-    prefix = f".{target.name[:100]}."
-    temporary = target.parent / f"{prefix}{os.getpid()}-{uuid.uuid4().hex[:8]}.tmp"
-    try:
-        _make_folder(target.parent)
-        _remove_leftovers(target.parent, prefix)
-        with temporary.open("xb") as file:
-            file.writelines(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise FedetError(
-            f"Cannot write {target}: {error.strerror or error}. Any earlier file is untouched; "
-            "free some space, or name a file in a writable folder."
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-    _sync_folder(target.parent)
+    with _replacing(Path(path)) as temporary, temporary.open("wb") as file:
+        file.writelines(data)
 
 
 def write_tensors(
@@ -121,27 +94,10 @@ def write_tensors(
     header = json.dumps(
         {"kind": kind, "version": version, "names": list(arrays), "info": dict(info or {})}
     )
-    entries: dict[str, Any] = {
-        _METADATA: {_HEADER_KEY: header, _DIGEST_KEY: _digest(header, arrays)}
-    }
-    pieces, end = [], 0
-    # The widest first, which aligns each tensor for a reader that maps the file.
-    for name, array in sorted(arrays.items(), key=lambda item: -item[1].itemsize):
-        span = [end, end := end + array.nbytes]
-        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}
-        pieces.append(_memory(array))
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    if len(text) > _LONGEST_HEADER:
-        raise FedetError(
-            f"Cannot write {path}: its names and info take {len(text):,} bytes, and the limit is "
-            f"{_LONGEST_HEADER:,}. Any earlier file is untouched."
-        )
-    head = len(text).to_bytes(8, "little") + text
-    if only_if_changed:
-        _write_if_changed(Path(path), head, pieces)
-    else:
-        write_atomic(path, head, *pieces)
+    metadata = {_HEADER_KEY: header, _DIGEST_KEY: _digest(header, arrays)}
+    if not (only_if_changed and _holds(Path(path), metadata, arrays)):
+        with _replacing(Path(path)) as temporary:
+            save_file(arrays, temporary, metadata)
 
 
 def read_tensors(
@@ -153,10 +109,8 @@ def read_tensors(
     than `version` and one that is larger than the free memory.
     """
     try:
-        # One open file, so that a writer who replaces it meanwhile cannot mix two versions.
-        with Path(path).open("rb") as file:
-            entries = _read_entries(file)
-            metadata = entries.pop(_METADATA)
+        with _opened(Path(path)) as file:
+            metadata = file.metadata()
             header = json.loads(metadata[_HEADER_KEY])
             if header["kind"] != kind:
                 raise FedetError(f"{path} is a {header['kind']}, not a {kind}. Check the path.")
@@ -165,10 +119,11 @@ def read_tensors(
                     f"{path} is a {kind} of version {header['version']}, and this fedet reads up "
                     f"to version {version}. Upgrade fedet."
                 )
-            if entries.keys() != set(header["names"]):
+            if set(file.keys()) != set(header["names"]):
                 raise ValueError("it holds other tensors than it lists")
-            stored = _read_arrays(file, entries)
-        tensors = {name: stored[name] for name in header["names"]}
+            if not fits_in_memory(size_on_disk(Path(path))):
+                raise MemoryError
+            tensors = {name: file.get_tensor(name) for name in header["names"]}
         if _digest(metadata[_HEADER_KEY], tensors) != metadata[_DIGEST_KEY]:
             raise ValueError("its checksum does not match")
         return tensors, header["info"]
@@ -180,67 +135,77 @@ def read_tensors(
         raise FedetError(
             f"The {kind} {path} needs more memory than this process can get. Free some."
         ) from None
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
-        cause = str(error) if type(error) is ValueError else f"its header has a {error!r:.200}"
+    except (SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
+        is_clear = type(error) in (SafetensorError, ValueError)
+        cause = f"{error!s:.200}" if is_clear else f"its header has a {error!r:.200}"
         raise FedetError(
             f"{path} is damaged or is not a fedet {kind}: {cause}. Restore it from a copy, or "
             "remove it to start afresh."
         ) from error
 
 
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """Yields a temporary file, which takes the place of `target` once it is on the disk.
+
+    It has a folder of its own, since safetensors makes a further temporary file beside it.
+    """
+    name = target.name[:100]
+    temporary = target.parent / f".{name}.{os.getpid()}-{uuid.uuid4().hex[:8]}.tmp" / "new"
+    try:
+        _make_folder(target.parent)
+        _remove_leftovers(target.parent, name)
+        temporary.parent.mkdir()
+        temporary.touch()
+        usual_mode = temporary.stat().st_mode
+        yield temporary
+        if temporary.stat().st_mode != usual_mode:  # safetensors lets only the owner read.
+            temporary.chmod(usual_mode)
+        with temporary.open("r+b") as file:
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    except (OSError, SafetensorError) as error:
+        raise FedetError(
+            f"Cannot write {target}: {getattr(error, 'strerror', None) or error}. Any earlier "
+            "file is untouched; free some space, or name a file in a writable folder."
+        ) from error
+    finally:
+        shutil.rmtree(temporary.parent, ignore_errors=True)
+    _sync_folder(target.parent)
+
+
+def _opened(path: Path) -> safe_open:
+    """A tensor file, from which each tensor is read straight into an array of its own."""
+    # safetensors calls any file that it cannot open absent, and only absence means a fresh start.
+    path.open("rb").close()
+    try:
+        return safe_open(path, "numpy", backend="pread")
+    except FileNotFoundError:
+        raise OSError("it could not be opened") from None
+
+
+def _holds(path: Path, metadata: dict[str, str], arrays: Tensors) -> bool:
+    """Whether the file has just these contents. They are compared a block at a time."""
+    with contextlib.suppress(OSError, SafetensorError), _opened(path) as stored:
+        if stored.metadata() != metadata or set(stored.keys()) != arrays.keys():
+            return False
+        pieces = [_memory(arrays[name]) for name in stored.offset_keys()]
+        blocks = (each[at : at + _BLOCK] for each in pieces for at in range(0, len(each), _BLOCK))
+        with path.open("rb") as file:
+            file.seek(-sum(map(len, pieces)), os.SEEK_END)
+            return all(file.read(len(block)) == bytes(block) for block in blocks)
+    return False
+
+
 def _storable(name: str, value: np.ndarray) -> np.ndarray:
     array = np.asarray(value)
-    if (dtype := array.dtype.newbyteorder("<")) not in _CODES or name == _METADATA:
+    if array.dtype.kind not in "biufc" or array.itemsize > 8 or name == "__metadata__":
         raise FedetError(f"A tensor file cannot hold {name!r}, of dtype {array.dtype}.")
-    return np.asarray(array, dtype, order="C")
+    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
 
 
 def _memory(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
-
-
-def _write_if_changed(path: Path, head: bytes, pieces: list[memoryview]) -> None:
-    """Write the file unless it already has these bytes.
-
-    `head` holds the checksum, so it is enough to tell two models apart. The rest is compared, to
-    find damage, only if the file has changed since this process last saw it.
-    """
-    blocks = (piece[at : at + _BLOCK] for piece in pieces for at in range(0, len(piece), _BLOCK))
-    is_current = False
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        is_current = file.read(len(head)) == head and (
-            _sound.get(path) == stamp_of(path)
-            or (all(file.read(len(b)) == bytes(b) for b in blocks) and not file.read(1))
-        )
-    if not is_current:
-        write_atomic(path, head, *pieces)
-    with contextlib.suppress(OSError):
-        _sound[path] = stamp_of(path)
-
-
-def _read_entries(file: BufferedReader) -> dict[str, Any]:
-    length = int.from_bytes(file.read(8), "little")
-    if length > _LONGEST_HEADER or file.peek(1)[:1] != b"{":
-        raise ValueError("it does not begin like a safetensors file")
-    return json.loads(file.read(length))
-
-
-def _read_arrays(file: BufferedReader, entries: dict[str, Any]) -> Tensors:
-    """Each tensor, read straight into an array of its own."""
-    ordered = sorted(entries.items(), key=lambda item: item[1]["data_offsets"])
-    end = 0
-    for name, entry in ordered:
-        size = math.prod(map(int, entry["shape"])) * _DTYPES[entry["dtype"]].itemsize
-        if entry["data_offsets"] != [end, end := end + size]:
-            raise ValueError(f"the place of {name!r:.80} does not fit its shape")
-    if (present := os.fstat(file.fileno()).st_size - file.tell()) != end:
-        raise ValueError(f"its tensors take {end:,} bytes, and it has {present:,}")
-    if not fits_in_memory(end):
-        raise MemoryError
-    arrays = {name: np.empty(entry["shape"], _DTYPES[entry["dtype"]]) for name, entry in ordered}
-    for array in arrays.values():
-        file.readinto(_memory(array))
-    return arrays
 
 
 def _digest(header: str, tensors: Mapping[str, np.ndarray]) -> str:
@@ -259,16 +224,16 @@ def _make_folder(folder: Path) -> None:
         _sync_folder(folder.parent)
 
 
-def _remove_leftovers(folder: Path, prefix: str) -> None:
-    """Free the space that killed writers of the same file left behind."""
-    pattern = re.compile(re.escape(prefix) + r"(\d{1,9})-[0-9a-f]{8}\.tmp")
-    with contextlib.suppress(OSError):
-        for path in folder.iterdir():
-            if match := pattern.fullmatch(path.name):
-                import psutil  # Leftovers are rare, and start-up time is not free.
+def _remove_leftovers(folder: Path, name: str) -> None:
+    """Free the space of killed writers: at once for the file `name`, and for others in time."""
+    for path in folder.glob(".*.tmp"):
+        if match := _TEMPORARY.fullmatch(path.name):
+            import psutil  # Leftovers are rare, and start-up time is not free.
 
-                if not psutil.pid_exists(int(match[1])):
-                    path.unlink()
+            with contextlib.suppress(OSError):
+                is_dead = match["name"] == name and not psutil.pid_exists(int(match["pid"]))
+                if is_dead or time.time() - path.stat().st_mtime > _LONGEST_WRITE:
+                    (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 def _sync_folder(folder: Path) -> None:

@@ -61,6 +61,22 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(path, monkeypatch):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_the_umask_decides_who_may_read(path):
+    before = os.umask(0o027)
+    try:
+        write_tensors(path, TENSORS, kind="thing", version=2)
+    finally:
+        os.umask(before)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_file_that_cannot_be_opened_is_not_called_absent(tmp_path):
+    (loop := tmp_path / "loop").symlink_to(loop)
+    with pytest.raises(FedetError, match="symbolic links") as caught:
+        read_tensors(loop, kind="thing", version=2)
+    assert not isinstance(caught.value.__cause__, FileNotFoundError)
+
+
 def peak_of(call):
     tracemalloc.start()
     try:
@@ -118,5 +134,7 @@ def test_a_file_that_would_not_change_is_left_alone(path):
 
     assert not rewritten(TENSORS)
     os.truncate(path, path.stat().st_size - 1)
+    assert rewritten(TENSORS)
+    path.write_bytes(path.read_bytes()[:-1] + b"\x01")
     assert rewritten(TENSORS)
     assert rewritten(TENSORS | {"a": np.array(8)})

@@ -1,11 +1,11 @@
 """The privacy that a device's data has spent. docs/formats.md gives the format."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 import numpy as np
 
 from fedet.accounting import Ledger, Release
@@ -41,15 +41,15 @@ class LedgerFile:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other processes out between a `read` and a `write`, so that none loses an entry."""
-        import fcntl  # Windows lacks it, and nothing else here needs it.
-
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        folder = os.open(self.path.resolve().parent, os.O_RDONLY)
         try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+            held = filelock.FileLock(self.path.resolve().with_suffix(".lock")).acquire()
+        except OSError as error:
+            raise StateError(
+                f"Cannot write beside {self.path}: {error.strerror or error}. Give the folder and "
+                "its files to the node's user."
+            ) from error
+        with held:
             yield
-        finally:
-            os.close(folder)
 
 
 def to_tensors(ledger: Ledger) -> Tensors:

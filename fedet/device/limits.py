@@ -3,17 +3,19 @@
 import contextlib
 import dataclasses
 import difflib
+import json
 import os
 import re
 import tomllib
 from collections.abc import Callable, Collection
-from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import numpy as np
 import psutil
+from pydantic import AfterValidator, Field, PlainValidator, TypeAdapter, ValidationError
 
-from fedet.checks import flag, is_digest, whole
+from fedet.checks import is_digest, whole
 from fedet.errors import ConfigError, DeclinedError
 from fedet.program import Program, load
 from fedet.program.file import weights_beside
@@ -21,6 +23,40 @@ from fedet.program.file import weights_beside
 _VERSION = 1
 _LARGEST_FILE = 2**18
 _UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+def _size(value: Any) -> int:
+    # pydantic's ByteSize would read "1,5 GB" as one byte.
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
+    if not match or (size := float(match[1]) * _UNITS.get(match[2] or "b", 0)) < 1:
+        raise ValueError('must be a number of bytes or a size such as "64 MB" or "1.5 GiB"')
+    return round(size)
+
+
+def _percent(value: float) -> float:
+    if 0 < value < 1:
+        raise ValueError("is in percent, and this looks like a fraction. Use 1 to 100")
+    return value
+
+
+def _check(value: Any) -> Any:
+    if not (callable(value) or (isinstance(value, str) and value.strip())):
+        raise ValueError("must be a function or a shell command")
+    return value
+
+
+def _digests(value: Any) -> frozenset[str]:
+    items = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
+    digests = frozenset(str(item).strip().lower() for item in items)
+    if wrong := sorted(digest for digest in digests if not is_digest(digest)):
+        raise ConfigError(
+            f"programs holds {wrong[0]!r}, but a digest has 64 hexadecimal digits. "
+            "`fedet inspect` prints a program's."
+        )
+    return digests
+
+
+_Size = Annotated[int | str, PlainValidator(_size)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,32 +86,50 @@ class Limits:
         delta: The δ at which `max_epsilon` holds.
     """
 
-    threads: int | None = None
-    max_seconds: float | None = None
-    max_epochs: int | None = None
-    max_program_size: int | str = "1 GB"
-    max_memory: int | str = "8 GB"
-    max_cache_size: int | str = "2 GB"
-    min_battery: float | None = None
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    max_seconds: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    max_epochs: Annotated[int, Field(ge=1)] | None = None
+    max_program_size: _Size = "1 GB"
+    max_memory: _Size = "8 GB"
+    max_cache_size: _Size = "2 GB"
+    min_battery: Annotated[float, Field(ge=0, le=100), AfterValidator(_percent)] | None = None
     require_mains: bool = False
-    max_temperature: float | None = None
-    ready: Callable[[], bool | str] | str | None = None
-    programs: Collection[str] | None = None
+    max_temperature: Annotated[float, Field(ge=0, le=150)] | None = None
+    ready: Annotated[Callable[[], bool | str] | str, PlainValidator(_check)] | None = None
+    programs: Annotated[Collection[str], PlainValidator(_digests)] | None = None
     require_secagg: bool = False
     require_strong_masks: bool = False
     require_dp: bool = False
-    max_epsilon: float | None = None
-    delta: float = 1e-5
+    max_epsilon: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    delta: Annotated[float, Field(ge=1e-15, le=0.1)] = 1e-5
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
-                object.__setattr__(self, field.name, _READERS[field.name](field.name, value))
+        for name, value in vars(self).items():
+            object.__setattr__(self, name, _checked(name, value, spelling=name))
 
     @property
     def requires_dp(self) -> bool:
         """Whether `require_dp` is set, or implied."""
         return self.require_dp or self.max_epsilon is not None
+
+
+_TYPES = {
+    name: TypeAdapter[Any](hint, config={"strict": True, "allow_inf_nan": False})
+    for name, hint in Limits.__annotations__.items()
+}
+
+
+def _checked(name: str, value: Any, *, spelling: str) -> Any:
+    """The value of the limit `name`, or a `ConfigError` that calls it as its owner did."""
+    try:
+        return _TYPES[name].validate_python(
+            value.item() if isinstance(value, np.generic) else value
+        )
+    except ValidationError as error:
+        rule = (
+            error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        )
+        raise ConfigError(f"{spelling} {rule}, not {value!r:.300}.") from None
 
 
 def with_file(limits: Limits, path: Path) -> Limits:
@@ -141,11 +195,10 @@ def _admit_sizes(limits: Limits, size: int, memory: int) -> None:
 
 
 def _table(data: bytes) -> dict[str, Any]:
-    """Parse TOML in UTF-8 or UTF-16. Bytes of another encoding are allowed only in comments."""
+    """Parse TOML in any form of Unicode. Bytes of another encoding are allowed only in comments."""
     if len(data) > _LARGEST_FILE:
         raise ValueError(f"it is longer than {_LARGEST_FILE // 1024} KiB")
-    is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if "\0" in text:
         raise ValueError("it holds NUL bytes, as after a write that failed")
     text = re.sub(r"\r\n?", "\n", text)
@@ -159,84 +212,16 @@ def _table(data: bytes) -> dict[str, Any]:
 
 def _fields(table: dict[str, Any]) -> dict[str, Any]:
     """A file's keys as field names. A mistyped limit must not pass as no limit."""
-    known = [name.replace("_", "-") for name in _READERS]
+    known = [name.replace("_", "-") for name in _TYPES]
     fields = {}
     for key, value in table.items():
         if isinstance(value, dict):
             raise ConfigError(f"The limits stand at the top of the file. Remove the table [{key}].")
-        if (name := key.lower().replace("-", "_")) not in _READERS:
+        if (name := key.lower().replace("-", "_")) not in _TYPES:
             close = difflib.get_close_matches(key.lower(), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"They are: {', '.join(known)}."
             raise ConfigError(f"{key!r} is not a limit. {hint}")
         if name in fields:
             raise ConfigError(f"{key!r} is set twice, in two spellings. Keep one.")
-        fields[name] = _READERS[name](key, value)
+        fields[name] = _checked(name, value, spelling=key)
     return fields
-
-
-def _between(low: float, high: float) -> Callable[[str, Any], float]:
-    def read(name: str, value: Any) -> float:
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, Real)
-            or not low <= float(value) <= high
-        ):
-            raise ConfigError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
-        return float(value)
-
-    return read
-
-
-def _percent(name: str, value: Any) -> float:
-    if 0 < (percent := _between(0, 100)(name, value)) < 1:
-        raise ConfigError(
-            f"{name} is in percent, and {value!r} looks like a fraction. Use 1 to 100."
-        )
-    return percent
-
-
-def _size(name: str, value: Any) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*([a-z]*)", str(value).strip().lower())
-    if not match or (unit := match[2] or "b") not in _UNITS or float(match[1]) * _UNITS[unit] < 1:
-        raise ConfigError(
-            f'{name} must be a number of bytes or a size such as "64 MB" or "1.5 GiB", '
-            f"not {value!r}."
-        )
-    return round(float(match[1]) * _UNITS[unit])
-
-
-def _check(name: str, value: Any) -> Any:
-    if not (callable(value) or (isinstance(value, str) and value.strip())):
-        raise ConfigError(f"{name} must be a function or a shell command, not {value!r}.")
-    return value
-
-
-def _digests(name: str, value: Any) -> frozenset[str]:
-    items = value if isinstance(value, Collection) and not isinstance(value, str) else [value]
-    digests = frozenset(str(item).strip().lower() for item in items)
-    if wrong := sorted(digest for digest in digests if not is_digest(digest)):
-        raise ConfigError(
-            f"{name} holds {wrong[0]!r}, but a digest has 64 hexadecimal digits. "
-            "`fedet inspect` prints a program's."
-        )
-    return digests
-
-
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "threads": lambda name, value: whole(name, value, 1, 1024),
-    "max_seconds": _between(1e-9, 1e9),
-    "max_epochs": lambda name, value: whole(name, value, 1),
-    "max_program_size": _size,
-    "max_memory": _size,
-    "max_cache_size": _size,
-    "min_battery": _percent,
-    "require_mains": flag,
-    "max_temperature": _between(0, 150),
-    "ready": _check,
-    "programs": _digests,
-    "require_secagg": flag,
-    "require_strong_masks": flag,
-    "require_dp": flag,
-    "max_epsilon": _between(0, 1e9),
-    "delta": _between(1e-15, 0.1),
-}

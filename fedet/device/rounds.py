@@ -1,13 +1,14 @@
 """A device's log of its last rounds. docs/formats.md gives the format."""
 
-import dataclasses
 import json
 import logging
 import math
 import os
 import time
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
 
 from fedet.errors import FedetError, StateError
 from fedet.storage import write_atomic
@@ -19,23 +20,41 @@ _LONGEST_TEXT = 300
 _log = logging.getLogger("flwr")
 
 
-@dataclasses.dataclass(frozen=True)
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+_Figure = Annotated[float, pydantic.AfterValidator(_rounded)]
+_Text = Annotated[str, pydantic.BeforeValidator(lambda value: str(value)[:_LONGEST_TEXT])]
+
+
+@pydantic.dataclasses.dataclass(frozen=True)
 class LoggedRound:
-    """One message that a device worked on. `RoundLog.add` describes the fields."""
+    """One message that a device worked on.
+
+    Attributes:
+        time: When it ended, in seconds since 1970.
+        stage: `"train"` or `"evaluate"`.
+        outcome: `"done"`, `"stopped"` early with its work kept, `"declined"` or `"failed"`.
+        program: The program's digest, if the message got that far.
+        server_round: The server's number for the round, if it gives one.
+        examples: How many examples were trained on, or scored.
+        loss: Their mean loss.
+        steps: The optimiser's steps.
+        seconds: How long the work took.
+        reason: Why the outcome is not `"done"`.
+    """
 
     time: float
     stage: str
-    outcome: str
-    program: str | None = None
+    outcome: str = "done"
+    program: _Text | None = None
     server_round: int | None = None
     examples: int | None = None
-    loss: float | None = None
+    loss: _Figure | None = None
     steps: int | None = None
-    seconds: float | None = None
-    reason: str | None = None
-
-
-_TYPES: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(LoggedRound)}
+    seconds: _Figure | None = None
+    reason: _Text | None = None
 
 
 class RoundLog:
@@ -44,38 +63,11 @@ class RoundLog:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def add(
-        self,
-        stage: str,
-        *,
-        outcome: str = "done",
-        program: str | None = None,
-        server_round: int | None = None,
-        examples: int | None = None,
-        loss: float | None = None,
-        steps: int | None = None,
-        seconds: float | None = None,
-        reason: str | None = None,
-    ) -> None:
-        """Record a message that ends now. A log that cannot be written never fails the round.
-
-        Args:
-            stage: `"train"` or `"evaluate"`.
-            outcome: `"done"`, `"stopped"` early with its work kept, `"declined"` or `"failed"`.
-            program: The program's digest, if the message got that far.
-            server_round: The server's number for the round, if it gives one.
-            examples: How many examples were trained on, or scored.
-            loss: Their mean loss.
-            steps: The optimiser's steps.
-            seconds: How long the work took.
-            reason: Why the outcome is not `"done"`.
-        """
-        entry = LoggedRound(
-            round(time.time(), 3), stage, outcome, _text(program), _whole(server_round),
-            _whole(examples), _real(loss), _whole(steps), _real(seconds), _text(reason),
-        )  # fmt: skip
-        fields = {key: value for key, value in vars(entry).items() if value is not None}
-        line = json.dumps({"version": _VERSION, **fields}, separators=(",", ":"))
+    def add(self, stage: str, **fields: Any) -> None:
+        """Record a message that ends now. A log that cannot be written never fails the round."""
+        entry = LoggedRound(round(time.time(), 3), stage, **fields)
+        given = {key: value for key, value in vars(entry).items() if value is not None}
+        line = json.dumps({"version": _VERSION, **given}, separators=(",", ":"))
         try:
             self._append(line.encode() + b"\n")
         except (OSError, FedetError) as error:
@@ -114,20 +106,6 @@ class RoundLog:
                     f"{self.path} has a round of version {fields['version']}, and this fedet "
                     f"reads up to version {_VERSION}. Upgrade fedet."
                 )
-            entry = LoggedRound(**{key: fields[key] for key in _TYPES if key in fields})
+            return LoggedRound(**fields)
         except (ValueError, TypeError, KeyError, RecursionError):
             return None
-        is_sound = all(isinstance(value, _TYPES[key]) for key, value in vars(entry).items())
-        return entry if is_sound else None
-
-
-def _text(value: str | None) -> str | None:
-    return None if value is None else str(value)[:_LONGEST_TEXT]
-
-
-def _whole(value: int | None) -> int | None:
-    return None if value is None else int(value)
-
-
-def _real(value: float | None) -> float | None:
-    return float(f"{value:.6g}") if value is not None and math.isfinite(value) else None

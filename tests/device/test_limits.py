@@ -4,6 +4,7 @@ import functools
 import itertools
 from pathlib import Path
 
+import numpy as np
 import pytest
 from flwr.clientapp import ClientApp
 from flwr.common import Code, FitIns, ndarrays_to_parameters
@@ -54,8 +55,9 @@ def test_the_sample_file(tmp_path, data):
         ("max-second = 3", "Did you mean 'max-seconds'"),
         ("[limits]\nthreads = 1", r"Remove the table \[limits\]"),
         ("max-epochs = 1\nmax_epochs = 2", "set twice"),
-        ("max-epochs = 0", "max-epochs must be a whole number"),
-        ("max-seconds = nan", "max-seconds must be a number"),
+        ("max-epochs = true", "max-epochs must be a valid integer"),
+        ("max-epochs = 0", "max-epochs must be greater than or equal to 1, not 0"),
+        ("max-seconds = nan", "max-seconds must be a finite number"),
         ('max-memory = "1,5 GB"', "'1,5 GB'"),
         ('max-memory = "512M"', "such as"),
         ("max-memory = 512 MB", "line 1"),
@@ -108,6 +110,13 @@ def test_the_file_wins_over_code_and_an_edit_holds_at_once(tmp_path):
     device = fedet.Device(tmp_path, limits=fedet.Limits(threads=4, max_epochs=9))
     with_limits(tmp_path, "max-epochs = 1")
     assert device.limits == fedet.Limits(threads=4, max_epochs=1)
+
+
+def test_limits_in_code_take_numpy_numbers_and_name_a_mistake():
+    given = fedet.Limits(threads=np.int64(2), max_seconds=np.float32(3), require_dp=np.True_)
+    assert given == fedet.Limits(threads=2, max_seconds=3, require_dp=True)
+    with pytest.raises(fedet.ConfigError, match=r"max_memory must be .*, not None"):
+        fedet.Limits(max_memory=None)
 
 
 def test_epochs(tmp_path):

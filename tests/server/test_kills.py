@@ -34,7 +34,7 @@ def moments(folder, monkeypatch, run):
     seen = {}
 
     def look(*_):
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
         seen[frozenset(files.items())] = files
 
     def watched(function):
