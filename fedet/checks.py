@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.errors import ConfigError
+from fedet.errors import ConfigError, ProgramError
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WHOLE, _REAL = (int, Integral), (float, int, Real)  # The plain types first, which is far quicker.
@@ -54,6 +54,16 @@ def patterns_in(name: str, value: Any) -> tuple[str, ...]:
 def is_digest(value: object) -> bool:
     """Whether `value` is a SHA-256 in lower-case hexadecimal."""
     return isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value) is not None
+
+
+def checked_digest(value: object) -> str:
+    """`value`, if it is a digest. Nothing else from the network becomes part of a path."""
+    if not is_digest(value):
+        raise ProgramError(
+            f"{value!r:.80} is not a program's digest, which has 64 hexadecimal digits. "
+            "Use Program.digest."
+        )
+    return str(value)
 
 
 def all_finite(array: np.ndarray) -> bool:

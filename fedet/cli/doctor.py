@@ -20,12 +20,14 @@ def doctor(
 ) -> None:
     """Tell whether this machine can train a program on its data, and what to fix if not."""
     from fedet.device.doctor import Doctor
+    from fedet.runtime import bindings
 
     if data is not None and (data.is_dir() or data.suffix in (".npy", ".npz")):
         raise ConfigError(
             f"--data names a stock program's .ptd file. For examples, run: fedet doctor "
             f"{path or 'PROGRAM'} {data}"
         )
+    bindings.prefer_lean()  # As `fedet node` does.
     problems = 0
     for finding in Doctor(path, examples, device, ptd=data, method=method).findings():
         problems += finding.status == "FAIL"

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 from fedet.errors import DeclinedError, FedetError, ProgramError
-from fedet.program.base import Base, BaseSpec, MappedBase, base_path, note_of
+from fedet.program.base import Base, MappedBase, base_path, note_of
 from fedet.storage import size_on_disk, write_pieces
 
 _NAME = "[0-9a-f]" * 64
@@ -34,10 +34,10 @@ class BaseFolder:
         """The bytes that are here of a base."""
         return size_on_disk(self.whole(digest), self.partial(digest))
 
-    def get(self, spec: BaseSpec) -> Base | None:
-        """The base, or None if it is absent or damaged. One that cannot be read is an error."""
+    def get(self, base: Base) -> Base | None:
+        """The copy here, or None if it is absent or damaged. An unreadable one is an error."""
         try:
-            return MappedBase(self.whole(spec.digest), spec.digest, 0, spec.size, trailer=None)
+            return MappedBase(self.whole(base.digest), base.digest, 0, base.size, trailer=None)
         except ProgramError as error:
             if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError | None):
                 return None
@@ -49,41 +49,41 @@ class BaseFolder:
             return hashlib.file_digest(file, "sha256").hexdigest() == digest
         return False
 
-    def put(self, base: Base, spec: BaseSpec) -> None:
-        if not self.is_sound(spec.digest):
-            write_pieces(self.whole(spec.digest), base.pieces())
+    def put(self, base: Base) -> None:
+        if not self.is_sound(base.digest):
+            write_pieces(self.whole(base.digest), base.pieces())
         with contextlib.suppress(OSError):
-            self.partial(spec.digest).unlink()
-        self.get(spec)  # This notes that it is verified, for readers who cannot write here.
+            self.partial(base.digest).unlink()
+        self.get(base)  # This notes that it is verified, for readers who cannot write here.
 
-    def begin(self, spec: BaseSpec) -> None:
+    def begin(self, base: Base) -> None:
         """Start a download, unless one is under way. Any damaged copy is removed."""
-        if not (partial := self.partial(spec.digest)).exists():
+        if not (partial := self.partial(base.digest)).exists():
             try:
-                self.remove(spec.digest)
+                self.remove(base.digest)
                 partial.touch()
             except OSError as error:
                 raise _cannot_write(partial, error) from error
 
-    def append(self, spec: BaseSpec, start: int, data: bytes | memoryview) -> int:
+    def append(self, base: Base, start: int, data: bytes | memoryview) -> int:
         """Add the piece at `start`, if it is the next. Returns the bytes that are then here.
 
         With the last piece the base is verified. If it proves damaged, none of it stays.
         """
-        partial = self.partial(spec.digest)
+        partial = self.partial(base.digest)
         try:
             with partial.open("ab") as file:
-                self._require_space(spec.size - file.tell())
+                self._require_space(base.size - file.tell())
                 if start == file.tell():
-                    file.write(data[: max(spec.size - start, 0)])
+                    file.write(data[: max(base.size - start, 0)])
                     file.flush()
                     os.fsync(file.fileno())
-                if file.tell() < spec.size:
+                if file.tell() < base.size:
                     return file.tell()
-            partial.replace(self.whole(spec.digest))
-            if self.get(spec) is not None:
-                return spec.size
-            self.remove(spec.digest)
+            partial.replace(self.whole(base.digest))
+            if self.get(base) is not None:
+                return base.size
+            self.remove(base.digest)
         except OSError as error:
             raise _cannot_write(partial, error) from error
         return 0

@@ -21,7 +21,7 @@ from rich.filesize import decimal
 from fedet.data import load_arrays
 from fedet.data.batch import conform, source_for
 from fedet.data.source import Source, Subset, leaves
-from fedet.device import inventory, readiness, sensors
+from fedet.device import readiness, sensors
 from fedet.device.folder import Device
 from fedet.device.limits import Limits, admit, load_within
 from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, StateError
@@ -44,7 +44,7 @@ class _NeedsError(Exception):
 
 
 class Doctor:
-    """Does what a round would do, step by step. Each check warns, raises or says what it saw."""
+    """Does what a round would do, step by step. Each check raises, or says what it saw."""
 
     def __init__(
         self,
@@ -62,6 +62,7 @@ class Doctor:
         self._program: Program | None = None
         self._trainer: Trainer | None = None
         self._source: Source | None = None
+        self._notes: list[str] = []
 
     def findings(self) -> Iterator[Finding]:
         checks: dict[str, Callable[[], str]] = {"runtime": _runtime, "flower": _flower}
@@ -78,7 +79,8 @@ class Doctor:
         if self._examples is not None:
             checks |= {"data": self._scan, "training": self._train}
         for name, check in checks.items():
-            with warnings.catch_warnings(record=True) as notes:
+            # What a round would warn of, such as a doubt about the data, is shown as a note too.
+            with warnings.catch_warnings(record=True) as warned:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("always", FedetWarning)
                 try:
@@ -88,7 +90,8 @@ class Doctor:
                 except _NeedsError:
                     finding = Finding("skip", name, "Fix what failed above first.")
             yield finding
-            yield from (Finding("note", name, str(note.message)) for note in notes)
+            notes, self._notes = self._notes + [str(each.message) for each in warned], []
+            yield from (Finding("note", name, note) for note in notes)
 
     def _read_limits(self) -> str:
         self._device = Device(_given(self._folder))
@@ -101,12 +104,14 @@ class Doctor:
         _given(self._device)
         limits, charge, degrees = self._limits, sensors.battery(), sensors.temperature()
         if charge is None and (limits.require_mains or limits.min_battery is not None):
-            _note("No battery is reported, so min-battery and require-mains never apply.")
+            self._notes.append(
+                "No battery is reported, so min-battery and require-mains never apply."
+            )
         percent = None if charge is None else charge.percent
         if charge is not None and percent is None and limits.min_battery is not None:
-            _note("The battery reports no charge, so min-battery never applies.")
+            self._notes.append("The battery reports no charge, so min-battery never applies.")
         if degrees is None and limits.max_temperature is not None:
-            _note("No temperature is reported, so max-temperature never applies.")
+            self._notes.append("No temperature is reported, so max-temperature never applies.")
         readiness.require_ready(limits)
         readings = [] if percent is None else [f"battery at {percent:.0f}%"]
         readings += [] if degrees is None else [f"{degrees:.1f} °C"]
@@ -121,23 +126,44 @@ class Doctor:
                 device.state.read(key)
             except FedetError as error:
                 if key.endswith(".global"):
-                    _note(f"The global model of {key[:12]} is damaged; its next round replaces it.")
+                    self._notes.append(
+                        f"The global model of {key[:12]} is damaged; its next round replaces it."
+                    )
                 else:
                     problems.append(str(error))
         try:
             device.state.latest()
         except FedetError:
-            _note("The record of the latest program is damaged; the next round replaces it.")
+            self._notes.append(
+                "The record of the latest program is damaged; the next round replaces it."
+            )
         if problems:
             raise StateError(" ".join(problems))
-        for folder in (device.programs.installed, device.programs.cached):
-            for digest in folder.digests():
-                if folder.own_part(digest) is None:
-                    _note(
-                        f"{digest[:12]} in {folder.path} is damaged; a server must send it again."
-                    )
-        _check_bases(device)
+        self._programs(device)
         return f"{len(keys)} stored file(s), and none that stops a round."
+
+    def _programs(self, device: Device) -> None:
+        """Each base is read whole, since a round trusts one that is unchanged since its check."""
+        store, damaged = device.programs, []
+        present = store.installed.bases.digests() | store.cached.bases.digests()
+        for folder in store.folders:
+            for digest in folder.digests():
+                name = f"{digest[:12]} in {folder.path}"
+                if (program := folder.own_part(digest)) is None:
+                    self._notes.append(f"{name} is damaged; a server must send it again.")
+                elif program.base and program.base.digest not in present:
+                    self._notes.append(f"{name} lacks its base; a server must send it.")
+            for base in sorted(folder.bases.digests()):
+                if not (path := folder.bases.whole(base)).exists():
+                    size = decimal(folder.bases.size(base))
+                    self._notes.append(f"{size} of the base {base[:12]} has come so far.")
+                elif not folder.bases.is_sound(base):
+                    damaged.append(str(path))
+        if damaged:
+            raise StateError(
+                f"The base in {' and '.join(damaged)} is damaged. Delete it, and a server sends it "
+                "again; so does `fedet install`."
+            )
 
     def _disk(self) -> str:
         folder = _given(self._device).folder
@@ -196,12 +222,14 @@ class Doctor:
         trainer, source = _given(self._trainer), _given(self._source)
         started = time.perf_counter()
         if ordered := trainer.manifest.ordered:
-            _note("This program's rows cannot be shuffled, so rounds must set shuffle to false.")
+            self._notes.append(
+                "This program's rows cannot be shuffled, so rounds must set shuffle to false."
+            )
         result = trainer.fit(source, lr=0.0, max_steps=_TRIAL_STEPS, shuffle=not ordered)
         epoch = (time.perf_counter() - started) / result.num_examples * len(source)
         trainer.evaluate(Subset(source, range(min(len(source), trainer.manifest.batch_size))))
         if epoch > (self._limits.max_seconds or math.inf):
-            _note(
+            self._notes.append(
                 f"max-seconds is {self._limits.max_seconds:g}, so rounds will use part of the data."
             )
         return (
@@ -210,31 +238,9 @@ class Doctor:
         )
 
 
-def _check_bases(device: Device) -> None:
-    """Each base is read whole, since a round trusts one that is unchanged since it was verified."""
-    held, programs = inventory.held_bases(device), device.programs
-    for folder in (programs.installed, programs.cached):
-        for digest in folder.digests():
-            spec = folder.base_of(digest)
-            if spec and not any(base.digest == spec.digest for base in held):
-                _note(f"{digest[:12]} in {folder.path} lacks its base; a server must send it.")
-    damaged = []
-    for base in held:
-        bases = (programs.installed if base.kind == "installed" else programs.cached).bases
-        if base.kind == "partial":
-            _note(f"{decimal(base.size)} of the base {base.digest[:12]} has come so far.")
-        elif not bases.is_sound(base.digest):
-            damaged.append(str(bases.whole(base.digest)))
-    if damaged:
-        raise StateError(
-            f"The base in {' and '.join(damaged)} is damaged. Delete it, and a server sends it "
-            "again; so does `fedet install`."
-        )
-
-
 def _still_to_come(program: Program, device: Device) -> int:
     """The bytes that a delivery would add to the device's cache, which must have the room."""
-    folders, base = (device.programs.installed, device.programs.cached), program.base
+    folders, base = device.programs.folders, program.base
     of_base = max(folder.bases.size(base.digest) for folder in folders) if base else 0
     has_own_part = any(folder.own_part(program.digest) for folder in folders)
     if has_own_part and (base is None or of_base == base.size):
@@ -282,7 +288,3 @@ def _given(value: _T | None) -> _T:
     if value is None:
         raise _NeedsError
     return value
-
-
-def _note(text: str) -> None:
-    warnings.warn(text, FedetWarning, stacklevel=2)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fedet.device.ledger import LedgerFile
 from fedet.device.limits import Limits, load_within, with_file
-from fedet.device.program_store import ProgramStore
+from fedet.device.programs import ProgramStore
 from fedet.device.rounds import RoundLog
 from fedet.device.state import DiskStore
 from fedet.errors import ConfigError, ProgramError, StateError

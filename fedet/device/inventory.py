@@ -48,14 +48,12 @@ class HeldBase:
 
 def held_bases(device: Device) -> list[HeldBase]:
     """The installed bases, and then those in the cache."""
-    installed, cached, held = device.programs.installed, device.programs.cached, []
-    for base, users in installed.base_users().items():
-        specs = {digest: cached.base_of(digest) for digest in cached.digests()}
-        users += [d for d, spec in specs.items() if spec and spec.digest == base and d not in users]
-        held.append(HeldBase(base, "installed", installed.bases.size(base), tuple(users)))
-    for base, users in cached.base_users().items():
-        kind = "cached" if cached.bases.whole(base).exists() else "partial"
-        held.append(HeldBase(base, kind, cached.bases.size(base), tuple(users)))
+    store, held = device.programs, []
+    users = store.base_users() if any(folder.bases.digests() for folder in store.folders) else {}
+    for name, bases in (("installed", store.installed.bases), ("cached", store.cached.bases)):
+        for base in sorted(bases.digests()):
+            kind = name if bases.whole(base).exists() else "partial"
+            held.append(HeldBase(base, kind, bases.size(base), tuple(users.get(base, ()))))
     return held
 
 
@@ -127,8 +125,7 @@ def prune(device: Device, programs: Collection[HeldProgram]) -> list[HeldProgram
     removed = [program for program in retired(device) if program in programs]
     for program in removed:
         try:
-            device.programs.cached.remove(program.digest)
-            device.programs.cached.remove_unused_bases()
+            device.programs.evict(program.digest)
             device.state.remove(program.digest, KINDS)
         except OSError as error:
             raise StateError(

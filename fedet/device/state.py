@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedet.aliases import Tensors
-from fedet.checks import is_digest
-from fedet.device.programs import checked_digest
+from fedet.checks import checked_digest, is_digest
 from fedet.errors import FedetError, StateError
 from fedet.storage import read_tensors, write_tensors
 

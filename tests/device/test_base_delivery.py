@@ -30,6 +30,8 @@ def small_pieces(monkeypatch):
 
 @pytest.fixture
 def command(monkeypatch, capsys):
+    monkeypatch.setenv("FEDET_RUNTIME", "auto")  # Or doctor sets it for the whole process.
+
     def call(*args):
         capsys.readouterr()
         monkeypatch.setattr(sys, "argv", ["fedet", *map(str, args)])

@@ -1,6 +1,8 @@
 """``fedet doctor`` and ``fedet install``."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -28,12 +30,20 @@ def run(monkeypatch, capsys, tmp_path):
             main()
         return stopped.value.code, capsys.readouterr().out
 
+    monkeypatch.setenv("FEDET_RUNTIME", "auto")  # Or doctor sets it for the whole process.
     monkeypatch.chdir(tmp_path)
     fleet.program().save("model.pte")
     np.savez("data.npz", x=X, y=Y)
     device = fedet.Device(DEVICE)
     fit(fedet.ExecuTorchClient("model.pte", "data.npz", personal="head.*", device=device))
     return call
+
+
+def test_doctor_tries_the_runtime_of_fedet_node(run):
+    environment = {key: value for key, value in os.environ.items() if key != "FEDET_RUNTIME"}
+    command = [sys.executable, "-m", "fedet", *DOCTOR]
+    text = subprocess.check_output(command, env=environment, text=True, timeout=120)
+    assert ", lean, " in text and "ok    training" in text
 
 
 def test_a_healthy_device_is_left_as_it_was(run, tmp_path):
