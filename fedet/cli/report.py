@@ -30,7 +30,7 @@ def report(
     from fedet.storage import write_atomic
 
     try:
-        from fedet.simulation.report import render
+        from fedet.report import render
     except ImportError as error:
         raise FedetError(f"A report needs {error.name}: pip install 'fedet[report]'.") from error
     if output.suffix.lower() not in (".html", ".htm"):

@@ -10,8 +10,9 @@ import pytest
 
 import fedet
 from fedet.cli.report import report
-from fedet.simulation.report import page as report_page
-from fedet.simulation.report.groups import by_seed
+from fedet.report import page as report_page
+from fedet.report import tables
+from fedet.report.groups import by_seed
 from tests import fleet
 
 PARTS = fleet.partitions()
@@ -116,7 +117,7 @@ def test_runs_of_one_name_and_a_run_with_no_round(runs, tmp_path):
     assert {"a/run", "b/run"} <= set(Page((tmp_path / "report.html").read_text()).texts)
 
 
-def saved(seed, accuracies=(), **settings):
+def saved(seed, accuracies=(), rates=(), labels=(), **settings):
     history = tuple(
         fedet.RoundRecord(
             round=number,
@@ -129,7 +130,10 @@ def saved(seed, accuracies=(), **settings):
         for number, accuracy in enumerate(accuracies, start=1)
     )
     settings = {"seed": seed, "program": "a", "config": {"lr": 0.1}} | settings
-    return fedet.SavedRun(history=history, settings=settings, versions={}, labels={})
+    configs = {number: {"lr": lr, "seed": seed} for number, lr in enumerate(rates, start=1)}
+    return fedet.SavedRun(
+        history=history, settings=settings, versions={}, labels=dict(labels), configs=configs
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,6 +144,13 @@ def saved(seed, accuracies=(), **settings):
         ({"a": saved(0), "b": saved(1, program="b")}, {"a": 1, "b": 1}),
         ({"x-0": saved(0), "x-1": saved(1, config={"lr": 1})}, {"x-0": 1, "x-1": 1}),
         ({f"x/seed={s}": saved(s, program=s, speeds=[s]) for s in (1, 2)}, {"x": 2}),
+        ({"x-0": saved(0, rates=[1, 2]), "x-1": saved(1, rates=[1, 3])}, {"x-0": 1, "x-1": 1}),
+        (
+            {"a": saved(0, rates=[1]), "b": saved(1, rates=[1, 2]), "c": saved(2, rates=[1, 3])},
+            {"a, b": 2, "c": 1},
+        ),
+        ({"a": saved(0, labels={0: {0: 5}}), "b": saved(1, labels={0: {1: 5}})}, {"a": 1, "b": 1}),
+        ({f"x-{s}": saved(s, labels={0: {s: 5}}) for s in (0, 1)}, {"x": 2}),
         ({f"{s}": saved(s) for s in (1, 2)}, {"1, 2": 2}),
         ({f"s0{s}_lr0.1": saved(s) for s in (0, 1)}, {"lr0.1": 2}),
         (
@@ -150,6 +161,17 @@ def saved(seed, accuracies=(), **settings):
 )
 def test_only_repeats_of_one_experiment_are_grouped(named, groups):
     assert {group.name: len(group.runs) for group in by_seed(named)} == groups
+
+
+def test_schedules_are_read_from_the_history_and_shown_apart(tmp_path):
+    named = {}
+    for name, seed, lr in (("a", 7, 0.5), ("b", 8, 0.25)):
+        schedule = {1: {"lr": lr}, 2: {"lr": lr / 2}}
+        fleet.simulate(run_dir=tmp_path / name, rounds=2, seed=seed, config=schedule.get)
+        named[name] = fedet.load_run(tmp_path / name)
+        assert named[name].configs == schedule
+    differing, _ = tables.settings(by_seed(named))
+    assert ["config lr", "[0.5, 0.25]", "[0.25, 0.125]"] in differing.rows
 
 
 def test_the_figures_of_a_group():

@@ -13,7 +13,7 @@ from torch import nn
 import fedet
 from fedet import RecordDP
 from fedet.algorithms import Ditto, FedBuff, FedNova, Scaffold
-from fedet.simulation.report import render
+from fedet.report import render
 from tests import fleet
 from tests.privacy.test_secagg import plain_requests
 

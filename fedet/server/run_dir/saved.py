@@ -23,6 +23,7 @@ class SavedRun(Frames):
     Attributes:
         history: One record for each round.
         settings: The run's arguments, as of the last time that it was resumed.
+        configs: The config of each round, by its number.
         versions: The versions of Python, fedet and the packages that it ran on.
         labels: How many examples of each class a simulated client has, for each that has trained.
         names: The user that each client stands for, if the partitions came from `by_user`.
@@ -36,6 +37,7 @@ class SavedRun(Frames):
     versions: dict[str, str]
     labels: dict[int, dict[int, int]] = field(repr=False)
     names: dict[int, str] = field(default_factory=dict, repr=False)
+    configs: dict[int, dict[str, Any]] = field(default_factory=dict, repr=False)
     state_dict: Tensors | None = field(default=None, repr=False, compare=False)
     round: int | None = None
     best: BestModel | None = None
@@ -78,11 +80,12 @@ def load_history(path: Path) -> SavedRun:
     file = path / FILE_NAME if path.is_dir() else path
     history: list[RoundRecord] = []
     run: Line = {}
-    labels, names = {}, {}
+    labels, names, configs = {}, {}, {}
     try:
         for line in read_lines(file):
             if line["type"] == "round":
                 history.append(_record(line))
+                configs[history[-1].round] = dict(line.get("config") or {})
             elif line["type"] == "run":
                 run = line
             elif line["type"] == "names":
@@ -95,7 +98,12 @@ def load_history(path: Path) -> SavedRun:
     except MemoryError:
         raise FedetError(f"{file} needs more memory than this process can get.") from None
     return SavedRun(
-        history=tuple(history), settings=settings, versions=versions, labels=labels, names=names
+        history=tuple(history),
+        settings=settings,
+        versions=versions,
+        labels=labels,
+        names=names,
+        configs=configs,
     )
 
 

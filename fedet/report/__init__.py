@@ -1,5 +1,5 @@
 """One self-contained HTML page that compares runs."""
 
-from fedet.simulation.report.page import render
+from fedet.report.page import render
 
 __all__ = ["render"]

@@ -4,12 +4,13 @@ import json
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from fedet.report.groups import Group
 from fedet.server import RoundRecord, SavedRun
 from fedet.server.goal import Goal
 from fedet.server.results import client_rows
-from fedet.simulation.report.groups import Group
 
 _REASONS = 10
 _CLIENTS = 200
@@ -119,7 +120,7 @@ def settings(groups: Sequence[Group]) -> tuple[Table, Table]:
     """What differs between the groups, and what does not."""
     columns = []
     for group in groups:
-        each = [_flatten(r.settings | {"version of": r.versions}) for r in group.runs.values()]
+        each = [_flatten(_as_trained(run)) for run in group.runs.values()]
         keys = {key: None for one in each for key in one}
         column = {k: ", ".join(dict.fromkeys(one.get(k, "") for one in each)) for k in keys}
         columns.append(({"folders": ", ".join(group.runs)} if len(each) > 1 else {}) | column)
@@ -128,6 +129,17 @@ def settings(groups: Sequence[Group]) -> tuple[Table, Table]:
     shared = [[key, row[0]] for key, row in rows.items() if len(set(row)) == 1 and row[0]]
     titles = ["What differs", *(group.name for group in groups)]
     return Table(titles, differing, range(len(titles))), Table([], shared, range(2))
+
+
+def _as_trained(run: SavedRun) -> dict[str, Any]:
+    """A run's settings, with the values that each key of its config took, in order."""
+    settings: dict[str, Any] = run.settings | {"version of": run.versions}
+    if configs := run.configs.values():
+        settings["config"] = {}
+    for key in {key: None for config in configs for key in config}:
+        values = [value for value, _ in groupby(config.get(key) for config in configs)]
+        settings["config"][key] = values[0] if len(values) == 1 else values
+    return settings
 
 
 def _scores(run: SavedRun, goal: Goal) -> dict[int, float]:

@@ -11,10 +11,10 @@ import numpy as np
 from markupsafe import Markup
 
 from fedet.errors import ConfigError
+from fedet.report import charts, tables
+from fedet.report.groups import Group, by_seed, separately
 from fedet.server import RoundRecord, SavedRun
 from fedet.server.goal import Goal, scores_of
-from fedet.simulation.report import charts, tables
-from fedet.simulation.report.groups import Group, by_seed, separately
 
 Value = Callable[[RoundRecord], float | None]
 
