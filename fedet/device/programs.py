@@ -188,7 +188,7 @@ class ProgramStore:
             return base.size
         self.require_room(program.size)
         bases.begin(base)
-        self._touch(program.digest)
+        self.touch(program.digest)
         self._trim(program.digest, coming=base.size - bases.size(base.digest))
         return bases.append(base, start, data)
 
@@ -197,8 +197,17 @@ class ProgramStore:
     ) -> None:
         """Keep a round's global model, and make its program the one that applications load."""
         self._state.save_global(digest, tensors, method, personal, algorithm)
-        self._touch(digest)
+        self.touch(digest)
         self._trim(digest)
+
+    def touch(self, digest: str) -> None:
+        """Mark a cached program as just used, without making `find` read it again."""
+        files = self._files(digest)
+        is_as_read = _last_read.get(files[0]) == (_stamps(files), digest)
+        with contextlib.suppress(OSError):
+            os.utime(files[0])
+        if is_as_read:
+            self._count_as_read(digest)
 
     def base_users(self) -> dict[str, list[str]]:
         """For each base that is needed, the programs here that need it. This reads them all."""
@@ -256,12 +265,3 @@ class ProgramStore:
     def _count_as_read(self, digest: str) -> None:
         files = self._files(digest)
         _last_read[files[0]] = _stamps(files), digest
-
-    def _touch(self, digest: str) -> None:
-        """Mark a cached program as just used, without making `find` read it again."""
-        files = self._files(digest)
-        is_as_read = _last_read.get(files[0]) == (_stamps(files), digest)
-        with contextlib.suppress(OSError):
-            os.utime(files[0])
-        if is_as_read:
-            self._count_as_read(digest)
