@@ -152,7 +152,8 @@ def _examples(
     if y is None and (y := default_target(columns)) is None:
         raise DataError(
             f"It is not clear which of the columns {columns!s:.300} is the target. Name it with "
-            "fedet.data.table(data, x=..., y=...)."
+            "fedet.data.table(data, x=..., y=...). If those are not the file's columns, read it "
+            "with its own separator and header row, as in read_csv(path, sep=';', header=2)."
         )
     y = _resolved(y, columns)
     numbered = None if classes is None else _class_numbers(data, y, classes)

@@ -31,7 +31,7 @@ class WarmupThenDecay:
 
     def __call__(self, number: int, total: int) -> float:
         if number < self.warmup_steps:
-            return number / self.warmup_steps
+            return (1 if total == 1 else number) / self.warmup_steps  # One step must move.
         progress = (number - self.warmup_steps) / max(1, total - self.warmup_steps)
         return DECAYS[self.decay](min(progress, 1.0))
 
@@ -40,7 +40,8 @@ def constant_schedule(warmup_steps: int = 0) -> Schedule:
     """Keep the rate, after a warm-up.
 
     Args:
-        warmup_steps: The steps over which the rate rises from 0. The first has a rate of 0.
+        warmup_steps: The steps over which the rate rises from 0. The first has a rate of 0, unless
+            it is the only one. Then it has the second's.
 
     Example:
         >>> [constant_schedule(warmup_steps=2)(number, 4) for number in range(4)]

@@ -27,9 +27,9 @@ class Batch(NamedTuple):
     rows: int
 
 
-def random_stream(seed: int, purpose: int) -> np.random.Generator:
+def random_stream(seed: int | None, purpose: int) -> np.random.Generator:
     """One of a seed's independent generators, for `ORDER` or for `NOISE`."""
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[purpose]))
+    return np.random.default_rng(np.random.SeedSequence(seed or 0, spawn_key=[purpose]))
 
 
 def rows_taken(manifest: Manifest) -> str:
@@ -89,9 +89,7 @@ class Batches:
     def _read(self, rows: np.ndarray) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
         manifest, source = self._manifest, self._source
-        for batches, _ in blocks(
-            source, rows, self._size, manifest.inputs, source.may_read_ahead()
-        ):
+        for batches, _ in blocks(source, rows, self._size, manifest.inputs):
             for arrays, count in batches:
                 position = manifest.position(arrays, count)
                 noise = draw(manifest.noise, position, self._noise) if manifest.noise else []

@@ -13,13 +13,13 @@ _MOST_BYTES, _MOST_BATCHES = 1 << 19, 32
 
 
 def blocks(
-    source: Source, order: np.ndarray, size: int, specs: Sequence[InputSpec], ahead: bool = True
+    source: Source, order: np.ndarray, size: int, specs: Sequence[InputSpec]
 ) -> Iterator[tuple[list[tuple[list[np.ndarray], int]], Any]]:
     """Runs of the rows in ``order``: their checked batches, and their ``y`` as given, but padded.
 
-    A run is a single batch unless it may read ``ahead``.
+    A run is a single batch unless the source may be read ahead.
     """
-    step = size
+    step, ahead = size, source.may_read_ahead()
     if ahead and len(order) > size and all(spec.batched and not spec.lengths for spec in specs):
         nbytes = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in specs)
         step *= max(min(_MOST_BYTES // max(nbytes, 1), _MOST_BATCHES), 1)

@@ -65,6 +65,11 @@ class _SharedTrainer(Trainer):
     _remembers_names = False  # Each caller arranges its own.
     loaded: Tensors | None = None
 
+    def begin(self, state: Mapping[str, Any]) -> None:
+        """Start a turn. The seeds and the ε of the last one were another client's."""
+        self._fits, self._spent = 0, []
+        self.load_state_dict(state)
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         checked = checked_state(state, self.manifest)
         self._session.restore(checked)
@@ -135,7 +140,7 @@ class LoadedProgram:
                 )
             self._in_use = True
             try:
-                self._trainer.load_state_dict({**self.initial, **state})
+                self._trainer.begin({**self.initial, **state})
                 yield self._trainer
             finally:
                 self._in_use, self._trainer.loaded = False, None

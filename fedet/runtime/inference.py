@@ -1,14 +1,15 @@
 """Evaluation and prediction, a batch at a time."""
 
+import itertools
 import math
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from fedet.data.batch import InputSpec
 from fedet.data.source import Source, leaves, map_leaves
-from fedet.errors import ConfigError, DataError, FedetWarning, NonFiniteError, ProgramError
+from fedet.errors import ConfigError, DataError, NonFiniteError, ProgramError
 from fedet.program.manifest import EVALUATE, PREDICT, Manifest
 from fedet.runtime.blocks import blocks
 from fedet.runtime.metrics import Metric, Output, apply_metric, check_metrics, output_of
@@ -25,13 +26,13 @@ def evaluate(
 ) -> EvalResult:
     """Score ``source``. ``weights`` stand in for the live tensors of their names."""
     metrics = check_metrics(metrics, has_accuracy=manifest.accuracy)
-    usable = _usable(manifest, len(source))
+    left = len(source) % manifest.batch_size if _must_fill(manifest) else 0
     wanted = {name: _wanted(manifest, metric) for name, metric in metrics.items()}
     total, weight, correct, counted = 0.0, 0, 0, 0
     kept: dict[int, list[np.ndarray]] = {i: [] for chosen in wanted.values() for i, _ in chosen}
     targets: list[Any] = []
     rng, call = np.random.default_rng(0), object()
-    for batches, y in blocks(source, np.arange(usable), manifest.batch_size, manifest.inputs):
+    for batches, y in _in_order(source, manifest, len(source) - left, manifest.inputs):
         for arrays, rows in batches:
             if manifest.is_stock:
                 loss, *outputs = session.forward_backward(arrays, [])
@@ -51,6 +52,8 @@ def evaluate(
                 parts.append(outputs[index].copy())
         if metrics:
             targets.append(y)
+    if left:
+        total, weight = total + _summed_loss_of_last(session, source, left), weight + left
     if not weight:
         raise DataError("Every target is the loss's ignore_index, so there is nothing to score.")
     if not math.isfinite(total):
@@ -68,7 +71,9 @@ def evaluate(
         joined = tuple(_join(kept[index], axis, fill) for index, axis in wanted[name])
         several = isinstance(output_of(metric), tuple)
         scores[name] = apply_metric(name, metric, joined if several else joined[0], y)
-    return EvalResult(total / weight, usable, scores, weight if manifest.counts_tokens else None)
+    return EvalResult(
+        total / weight, len(source), scores, weight if manifest.counts_tokens else None
+    )
 
 
 def predict(
@@ -80,27 +85,55 @@ def predict(
 ) -> np.ndarray:
     """An output for all of ``source``. ``weights`` stand in for the live tensors of their names."""
     index, axis = _choose(manifest, output)
-    if 0 < len(source) % manifest.batch_size < manifest.min_eval_rows:
-        raise DataError(f"The last batch of {len(source)} rows is too short: {_taken(manifest)}.")
-    rng, call, every = np.random.default_rng(0), object(), np.arange(len(source))
+    rng, call = np.random.default_rng(0), object()
     parts = []
-    for batches, _ in blocks(source, every, manifest.batch_size, manifest.features):
+    for batches, _ in _in_order(source, manifest, len(source), manifest.features):
         for arrays, rows in batches:
             noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
             parts.append(session.infer(PREDICT, arrays, noise, weights, call)[index].copy())
     return _join(parts, axis, 0 if manifest.lengths else None)
 
 
-def _usable(manifest: Manifest, count: int) -> int:
-    """How many examples can be evaluated. Some programs take no short batch."""
-    left = count % manifest.batch_size
-    if not 0 < left < manifest.min_eval_rows:
-        return count
-    if left == count:
-        raise DataError(f"The data has {count} examples, but {_taken(manifest)}.")
-    message = f"The short last batch was skipped: {_taken(manifest)}."
-    warnings.warn(message, FedetWarning, stacklevel=4)
-    return count - left
+def _in_order(
+    source: Source, manifest: Manifest, count: int, specs: Sequence[InputSpec]
+) -> Iterator[Any]:
+    """The `blocks` of the first rows. Too short a last batch takes rows from the one before."""
+    size, least, rows = manifest.batch_size, manifest.min_eval_rows, np.arange(count)
+    if not 0 < count % size < least:
+        return blocks(source, rows, size, specs)
+    if count < size or 0 < (count - least) % size < least:
+        raise DataError(f"The {count} examples do not divide into batches: {_taken(manifest)}.")
+    parts = rows[:-least], rows[-least:]
+    return itertools.chain(*(blocks(source, part, size, specs) for part in parts))
+
+
+def _must_fill(manifest: Manifest) -> bool:
+    return manifest.is_stock and manifest.min_eval_rows == manifest.batch_size
+
+
+def _summed_loss_of_last(session: Session, source: Source, count: int) -> float:
+    """A program of one batch size gets the last rows with a filler, whose own loss is taken off.
+
+    That holds only if rows do not affect each other, so two fillers must agree.
+    """
+    manifest, last = session.manifest, np.arange(len(source) - count, len(source))
+    size = manifest.batch_size
+
+    def loss(rows: np.ndarray) -> float:
+        ((((arrays, _),), _),) = blocks(source, rows, size, manifest.inputs)
+        return float(session.forward_backward(arrays, [])[0].item())
+
+    sums, scale = [], 0.0
+    for filler in (np.full(size, 0), np.full(size, last[-1])):
+        filled, alone = loss(np.concatenate([last, filler[count:]])), loss(filler)
+        sums.append(size * filled - (size - count) * alone)
+        scale = max(scale, size * abs(filled), size * abs(alone))
+    if not abs(sums[0] - sums[1]) <= 1e-5 * scale:
+        raise DataError(
+            f"The last {count} examples cannot be scored, since {_taken(manifest)} and its rows "
+            f"affect each other. Give it a multiple of {size}, or export with fedet.export."
+        )
+    return sums[0]
 
 
 def _taken(manifest: Manifest) -> str:

@@ -38,7 +38,7 @@ class FitOptions:
     accumulate: int = 1
     shuffle: bool = True
     drop_last: bool = False
-    seed: int = 0
+    seed: int | None = None
 
     record_dp: RecordDP | None = None
     transform: TransformLike | None = None
@@ -58,11 +58,16 @@ class FitOptions:
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        for name, low in (("epochs", 1), ("accumulate", 1), ("seed", 0)):
-            setattr(self, name, whole(name, getattr(self, name), low))
-        for name in ("steps", "max_steps", "max_epochs"):
+        for name in ("epochs", "accumulate"):
+            setattr(self, name, whole(name, getattr(self, name), 1))
+        for name, low in (("steps", 1), ("max_steps", 1), ("max_epochs", 1), ("seed", 0)):
             if (count := getattr(self, name)) is not None:
-                setattr(self, name, whole(name, count, 1))
+                setattr(self, name, whole(name, count, low))
+        if self.steps is not None and self.epochs != 1:
+            raise ConfigError(
+                f"epochs={self.epochs} has no effect, because steps={self.steps} is set. Keep one "
+                "of them, or use max_steps to end the epochs early."
+            )
         flag("shuffle", self.shuffle)
         flag("drop_last", self.drop_last)
         if not (self.should_stop is None or callable(self.should_stop)):

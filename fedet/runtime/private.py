@@ -16,6 +16,7 @@ from fedet.program.manifest import NoiseSpec
 from fedet.runtime.batches import Batch, Batches
 from fedet.runtime.entropy import Entropy
 from fedet.runtime.options import FitOptions
+from fedet.runtime.record_dp import Spending
 from fedet.runtime.session import Session, draw
 
 
@@ -25,9 +26,12 @@ class PoissonBatches(Batches):
     Attributes:
         expected: The mean number of rows in a step.
         spending: What the allowed steps spend.
+        taken: How many of them have been noised so far.
     """
 
-    def __init__(self, source: Source, manifest: Manifest, options: FitOptions) -> None:
+    def __init__(
+        self, source: Source, manifest: Manifest, options: FitOptions, earlier: Sequence[Spending]
+    ) -> None:
         assert options.record_dp
         if not manifest.per_example:
             raise ConfigError(
@@ -37,11 +41,13 @@ class PoissonBatches(Batches):
         super().__init__(source, manifest, options)
         self.expected = min(self._size * options.accumulate, self.examples)
         rate = self.expected / self.examples
-        self.spending = options.record_dp.spending(sample_rate=rate, steps=self.allowed)
+        self.spending = options.record_dp.spending(
+            sample_rate=rate, steps=self.allowed, earlier=earlier
+        )
         self._norm, self._entropy = options.record_dp.clipping_norm, Entropy()
         # An example's dropout mask depends on its place in the batch, so the masks are secret too.
         self._noise = np.random.default_rng()
-        self._left_out = 0
+        self.taken = self._left_out = 0
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, Iterable[Batch]]]:
         """The rows of each step, which `noised_mean` reads."""
@@ -60,6 +66,7 @@ class PoissonBatches(Batches):
         means = means or {name: np.zeros_like(session.state[name]) for name in names}
         deviation = self.spending.noise_multiplier * self._norm / self.expected
         self._entropy.add_noise([*means.values()], deviation)
+        self.taken += 1
         return means
 
     def _parts(
@@ -81,13 +88,14 @@ class PoissonBatches(Batches):
                 yield self._of_one(session, one, names), False
 
     def _alike(self, rows: np.ndarray) -> Iterator[tuple[list[np.ndarray], int]]:
-        """Checked batches. None pads a row more than it would be padded alone.
+        """Checked batches. Each row in them is as it would be if it were read alone.
 
-        Otherwise a long example could change the gradients of the others, by more than one norm.
+        Otherwise one example could change the gradients of the others, by more than one norm:
+        through their padding, or through a user's function that mixes the rows of a batch.
         """
         manifest = self._manifest
         most = manifest.clip_rows or manifest.batch_size
-        if not manifest.lengths:
+        if not (manifest.lengths or self._source.may_draw):
             yield from (self._take(rows[i : i + most]) for i in range(0, len(rows), most))
             return
         waiting: dict[int, list[list[np.ndarray]]] = {}

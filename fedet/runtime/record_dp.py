@@ -2,11 +2,15 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from fedet import accounting
 from fedet.checks import real, require_positive, whole
 from fedet.errors import ConfigError
+
+_USED_UP = 0.99
+"""Past this share of a target, further steps would be all noise."""
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,14 @@ class Spending:
         sample_rate: The chance of each example to be in a step.
         steps: How many there are, empty ones included.
         delta: The δ at which `epsilon` is given.
+        earlier: The noised steps that the same trainer took before these.
     """
 
     noise_multiplier: float
     sample_rate: float
     steps: int
     delta: float
+    earlier: accounting.Ledger = field(default_factory=accounting.Ledger, compare=False, repr=False)
 
     @property
     def release(self) -> accounting.Release:
@@ -31,11 +37,14 @@ class Spending:
         return accounting.Release(self.noise_multiplier, self.sample_rate)
 
     @property
+    def ledger(self) -> accounting.Ledger:
+        """These steps and the earlier ones."""
+        return self.earlier.plus(self.release, self.steps)
+
+    @property
     def epsilon(self) -> float:
-        """The ε of these steps alone, for adding or removing one example."""
-        if not self.noise_multiplier:
-            return math.inf
-        return accounting.Ledger({self.release: self.steps}).epsilon(self.delta)
+        """The ε of these steps and the earlier ones, for adding or removing one example."""
+        return _epsilon(self.ledger, self.delta)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +57,7 @@ class RecordDP:
     Attributes:
         clipping_norm: The largest L2 norm of one example's gradient, over all parameters.
         noise_multiplier: The noise's standard deviation, over ``clipping_norm``.
-        target_epsilon: Use the least noise that keeps ε within this.
+        target_epsilon: Use the least noise that keeps ε within this, over all of a trainer's calls.
         delta: The δ of the target, and of each ε that is reported.
         rounds: How many equal calls of `Trainer.fit` share the target. None stands for one.
 
@@ -82,13 +91,46 @@ class RecordDP:
         if self.rounds is not None:
             object.__setattr__(self, "rounds", whole("rounds", self.rounds, 1))
 
-    def spending(self, *, sample_rate: float, steps: int) -> Spending:
-        """What a `fit` of ``steps`` spends. `Trainer.spending` finds both arguments for you."""
+    def spending(
+        self, *, sample_rate: float, steps: int, earlier: Sequence[Spending] = ()
+    ) -> Spending:
+        """What a `fit` of ``steps`` spends after ``earlier`` ones. See also `Trainer.spending`.
+
+        Raises:
+            ConfigError: They have used up the target.
+        """
+        ledger = earlier[-1].ledger if earlier else accounting.Ledger()
         noise = self.noise_multiplier
         if noise is None:
-            count = steps * (self.rounds or 1)
-            noise = _noise_for(self.target_epsilon, self.delta, sample_rate, count)
-        return Spending(noise, sample_rate, steps, self.delta)
+            noise = self._noise_for_target(ledger, len(earlier), sample_rate, steps)
+        return Spending(noise, sample_rate, steps, self.delta, ledger)
+
+    def _noise_for_target(
+        self, ledger: accounting.Ledger, calls: int, rate: float, steps: int
+    ) -> float:
+        """An equal share of the target, or of what is left of it if earlier calls took more."""
+        target, rounds = self.target_epsilon, self.rounds or 1
+        assert target is not None
+        share, to_come = _noise_for(target, self.delta, rate, steps * rounds), rounds - calls
+
+        def suffices(noise: float) -> bool:
+            after = ledger.plus(accounting.Release(noise, rate), steps * max(to_come, 1))
+            return _epsilon(after, self.delta) <= target
+
+        if suffices(share):
+            return share
+        if (spent := _epsilon(ledger, self.delta)) > _USED_UP * target:
+            raise ConfigError(
+                f"This trainer has spent ε = {spent:.3g} in {calls} call(s) of fit, which leaves "
+                f"nothing of its target_epsilon of {target:g}. To share a target among several "
+                "calls, give RecordDP their number as rounds= from the first call on."
+            )
+        return accounting.least_noise(suffices)
+
+
+def _epsilon(ledger: accounting.Ledger, delta: float) -> float:
+    is_noised = all(release.noise_multiplier for release, _ in ledger.counts)
+    return ledger.epsilon(delta) if is_noised else math.inf
 
 
 @functools.lru_cache(maxsize=1024)

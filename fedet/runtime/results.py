@@ -27,7 +27,7 @@ class FitResult:
 
     @property
     def epsilon(self) -> float | None:
-        """The ε of this call alone, under ``record_dp``. It is worked out when first read."""
+        """Under ``record_dp``, the ε of all the trainer's private steps up to this call's last."""
         return None if self.spent is None else self.spent.epsilon
 
 

@@ -1,7 +1,7 @@
 """Local epochs, evaluation and prediction on one program's live weights."""
 
 import contextlib
-import warnings
+import dataclasses
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +11,7 @@ from fedet.aliases import Tensors
 from fedet.data.batch import conform, source_for
 from fedet.data.names import Names
 from fedet.data.source import Source, arrange, as_pair, is_table, leaves
-from fedet.errors import ConfigError, DataError, FedetError, FedetWarning
+from fedet.errors import ConfigError, DataError, FedetError, ProgramError
 from fedet.program import Manifest, Program
 from fedet.runtime import bindings, inference, loop
 from fedet.runtime.batches import Batch, Batches, rows_taken
@@ -63,9 +63,11 @@ class Trainer:
         if threads is not None:
             bindings.set_thread_count(threads)
         if self._manifest.is_stock and b"aten::native_dropout" in program.pte:
-            warnings.warn(_STOCK_DROPOUT, FedetWarning, stacklevel=2)
+            raise ProgramError(_STOCK_DROPOUT)
         self._session = Session(program, self._manifest)
         self._rng = np.random.default_rng(0)
+        self._fits = 0
+        self._spent: list[Spending] = []
         self._outputs: tuple[np.ndarray, ...] = ()
         self._gradients: dict[str, np.ndarray] = {}
 
@@ -142,7 +144,8 @@ class Trainer:
             should_stop: Asked between steps. Training ends, keeping its work, when it says so.
             batch_size: Up to the exported size, which is the default.
             accumulate: The batches in a step, weighted by rows. An epoch's last may have fewer.
-            seed: Decides the order of the examples and the dropout masks.
+            seed: Decides the order of the examples and the dropout masks. The default is 0 in a
+                trainer's first call, 1 in its second, and so on.
             record_dp: Train with DP-SGD, whose noised gradient is what the transforms get. Its
                 batches are secret Poisson samples, whatever ``seed`` and ``shuffle`` say.
             transform: From `fedet.optim`, or a function of ``(gradients, step)``.
@@ -157,15 +160,17 @@ class Trainer:
             warmup_steps: The steps over which the rate first rises from 0.
         """
         checked = FitOptions(**options)
-        if checked.steps is not None and checked.epochs != 1:
-            message = f"epochs={checked.epochs} is ignored, because steps={checked.steps} is set."
-            warnings.warn(message, FedetWarning, stacklevel=2)
-        with self._reading(data) as source, bindings.thread_pool():
-            kind = PoissonBatches if checked.record_dp else Batches
-            batches = kind(source, self._manifest, checked)
+        if checked.seed is None:
+            checked.seed = self._fits
+        with (
+            self._reading(data) as source,
+            bindings.thread_pool(),
+            self._batches(source, checked) as batches,
+        ):
             tables = SparseTables(self._session, checked)
             with tables, self._all_or_nothing(without=tables.names) as start:
                 result = loop.train(self._session, batches, checked, start, tables)
+        self._fits += 1
         batches.warn_of_skipped()
         return result
 
@@ -175,7 +180,7 @@ class Trainer:
         if checked.record_dp is None:
             raise ConfigError("spending needs the record_dp= that fit will get.")
         with self._reading(data) as source:
-            return PoissonBatches(source, self._manifest, checked).spending
+            return PoissonBatches(source, self._manifest, checked, self._spent).spending
 
     def gradients(
         self,
@@ -243,6 +248,19 @@ class Trainer:
         others = self._stand_ins(weights)
         with self._reading((x,)) as source, bindings.thread_pool():
             return inference.predict(self._session, self._manifest, source, output, others)
+
+    @contextlib.contextmanager
+    def _batches(self, source: Source, options: FitOptions) -> Iterator[Batches]:
+        """The steps of a `fit`. Private ones count even if it fails, since a transform saw them."""
+        if options.record_dp is None:
+            yield Batches(source, self._manifest, options)
+            return
+        batches = PoissonBatches(source, self._manifest, options, self._spent)
+        try:
+            yield batches
+        finally:
+            if batches.taken:
+                self._spent.append(dataclasses.replace(batches.spending, steps=batches.taken))
 
     @contextlib.contextmanager
     def _reading(self, data: Any) -> Iterator[Source]:

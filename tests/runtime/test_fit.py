@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import fedet
+from fedet.data.seeding import mapped
+from fedet.data.source import as_source
 
 
 @pytest.mark.parametrize("count", [1, 31, 32, 33])
@@ -116,3 +118,41 @@ def test_ordinary_data(case, trainer, form):
 def test_data_that_gives_no_step_is_refused_before_any_epoch(case, trainer):
     with pytest.raises(fedet.DataError, match="drop_last needs 32"):
         trainer.fit(case.data(5), drop_last=True, epochs=10**15)
+
+
+def test_each_fit_draws_afresh_and_a_script_repeats(case):
+    plain, seeded = fedet.Trainer(case.program), fedet.Trainer(case.program)
+    for seed in range(3):
+        assert plain.fit(case.data(), lr=0.1) == seeded.fit(case.data(), lr=0.1, seed=seed)
+    huge = [fedet.Trainer(case.program).fit(case.data(), seed=2**k + 1).loss for k in (100, 200)]
+    assert huge[0] != huge[1]
+
+
+def test_a_map_gets_one_batch_at_a_time_and_its_draws_follow_its_seed(case):
+    own = np.random.default_rng()
+
+    def run(seed):
+        def jitter(x, y):
+            seen.append((len(x), np.random.rand(), own.random()))
+            return x, y
+
+        seen, trainer = [], fedet.Trainer(case.program)
+        data = mapped(as_source(case.data()), jitter, seed)
+        trainer.fit(data, batch_size=30)
+        trainer.evaluate(data)
+        return seen
+
+    assert [rows for rows, *_ in run(1)] == [30, 30, 10, 32, 32, 6]
+    assert run(1) == run(1)
+    assert len({*run(1), *run(2)}) == 12
+
+
+def test_evaluation_scores_a_last_row_that_the_model_cannot_take_alone():
+    model, loss = torch.nn.Linear(3, 3), torch.nn.MSELoss()
+    model.register_forward_pre_hook(lambda _, x: x[0] - x[0][2])
+    x, y = torch.randn(2, 7, 3)
+    with pytest.warns(fedet.FedetWarning, match="order"):
+        trainer = fedet.Trainer(fedet.export(model, loss, (x[:6], y[:6])))
+    outputs = torch.cat([model(x[:4]), model(x[4:])]).detach()
+    np.testing.assert_allclose(trainer.predict(x), outputs, atol=1e-5)
+    assert trainer.evaluate((x, y)).loss == pytest.approx(loss(outputs, y).item(), 1e-5)

@@ -94,7 +94,7 @@ def test_calls_from_inside_fit_leave_no_trace(noisy, accumulate):
         look_around()
         return gradients
 
-    options = {"lr": 0.1, "momentum": 0.9, "accumulate": accumulate}
+    options = {"lr": 0.1, "momentum": 0.9, "accumulate": accumulate, "seed": 0}
     plain.fit((x, y), **options)
     for extra in ({}, {"transform": transform}):
         busy.load_state_dict(start)

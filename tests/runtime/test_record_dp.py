@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from scipy import stats
@@ -14,7 +15,8 @@ from torch import nn
 
 import fedet
 from fedet import RecordDP, optim
-from fedet.runtime.entropy import Entropy
+from fedet.runtime.cache import LoadedProgram
+from fedet.runtime.entropy import Entropy, gaussian, uniform
 
 ROWS = 40
 NOISELESS = RecordDP(clipping_norm=0.5, noise_multiplier=0)
@@ -156,6 +158,39 @@ def test_neither_the_result_nor_a_transform_learns_more_than_the_noised_gradient
     assert np.isnan([result.loss, *losses]).all()
     with pytest.raises(fedet.ConfigError, match="gradients_at"):
         trainer.fit(data, record_dp=PRIVATE, transform=lambda _, step: step.gradients_at({}))
+
+
+def test_the_plain_draws_have_their_distributions():
+    assert stats.kstest(gaussian((100, 50), 3.0).ravel(), "norm", (0, 3)).pvalue > 1e-9
+    assert stats.kstest(uniform(5000), "uniform").pvalue > 1e-9
+
+
+def test_epsilon_covers_all_of_a_trainers_steps_and_a_target_caps_them(classifier):
+    _, program, data = classifier
+    whole = fedet.Trainer(program).spending(data, epochs=3, record_dp=PRIVATE).epsilon
+    trainer = fedet.Trainer(program)
+    assert [trainer.fit(data, record_dp=PRIVATE).epsilon for _ in range(3)][-1] == whole
+    rest = RecordDP(clipping_norm=0.5, target_epsilon=whole + 1)
+    assert whole + 0.95 < trainer.fit(data, record_dp=rest).epsilon <= whole + 1
+
+    trainer, shared = fedet.Trainer(program), RecordDP(clipping_norm=1, target_epsilon=2, rounds=2)
+    first, second = (trainer.fit(data, record_dp=shared) for _ in range(2))
+    assert first.spent == second.spent
+    assert first.epsilon < 1.98 < second.epsilon <= 2
+    state = trainer.state_dict()
+    with pytest.raises(fedet.ConfigError, match="rounds="):
+        trainer.fit(data, record_dp=shared)
+    np.testing.assert_equal(trainer.state_dict(), state)
+    for _ in range(2):  # Clients take turns on this one, and each has a ledger of its own.
+        with LoadedProgram.of(program).use({}) as trainer:
+            assert trainer.fit(data, record_dp=shared).epsilon == first.epsilon
+
+
+def test_a_function_of_the_batch_cannot_carry_one_example_into_another(counter):
+    frame = pandas.DataFrame(np.eye(ROWS)).assign(label=1.0)
+    data = fedet.data.table(frame, y=["label"], transform=lambda x: x + x.sum(0))
+    (seen,), _ = noised_gradients(counter, data, record_dp=NOISELESS, accumulate=10)
+    np.testing.assert_allclose(seen, 0.5 / ROWS, rtol=1e-5)
 
 
 def test_an_example_with_no_finite_gradient_counts_as_zero(counter):

@@ -117,9 +117,13 @@ def test_the_steps_taken_and_the_span_of_the_schedule(case, trainer, options, st
     case.assert_close(trainer.state_dict(), expected, 1e-5)
 
 
-def test_steps_take_the_place_of_epochs_with_a_warning(case, trainer):
-    with pytest.warns(fedet.FedetWarning, match="epochs=5 is ignored"):
-        assert trainer.fit(case.data(), epochs=5, steps=2).steps == 2
+def test_steps_and_epochs_together_are_refused(case, trainer):
+    with pytest.raises(fedet.ConfigError, match="epochs=5 has no effect"):
+        trainer.fit(case.data(), epochs=5, steps=2)
+
+
+def test_a_single_step_moves_in_spite_of_a_warm_up(case, trainer):
+    assert trainer.fit(case.data(), steps=1, lr=0.5, warmup_steps=4).summed_lr == 0.125
 
 
 @pytest.mark.parametrize("plan", PLANS[:3], ids=str)

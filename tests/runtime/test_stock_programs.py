@@ -59,15 +59,18 @@ def assert_trains_like_pytorch(trainer, model, count, used):
         np.testing.assert_allclose(array, model.get_parameter(name).detach(), atol=1e-6)
 
 
-def test_a_static_program_skips_its_short_last_batch_and_says_so():
+def test_a_static_program_scores_every_row_but_trains_on_full_batches():
     model = WithLoss()
     trainer = fedet.Trainer(fedet.load(to_edge(joint(model)).to_executorch().buffer))
     trainer.forward_backward(X[:8], SCALE, Y[:8])
     np.testing.assert_allclose(trainer.outputs[1], model(X[:8], SCALE, Y[:8])[1], atol=1e-6)
-    with pytest.warns(fedet.FedetWarning, match="exactly 8 rows"):
-        score = trainer.evaluate((X, SCALE, Y))
-    assert score.num_examples == 16
-    assert score.loss == pytest.approx(model(X[:16], SCALE, Y[:16])[0].item(), rel=1e-5)
+    for count in (20, 3):
+        data = X[:count], SCALE, Y[:count]
+        score = trainer.evaluate(data)
+        assert (score.num_examples, score.loss) == (
+            count,
+            pytest.approx(model(*data)[0].item(), 1e-5),
+        )
     with pytest.raises(fedet.DataError, match="exactly 8 rows"):
         trainer.fit((X[:7], SCALE, Y[:7]))
     with pytest.raises(fedet.DataError, match="out of range"):
@@ -76,6 +79,18 @@ def test_a_static_program_skips_its_short_last_batch_and_says_so():
         trainer.predict(X)
     with pytest.warns(fedet.FedetWarning, match="exactly 8 rows"):
         assert_trains_like_pytorch(trainer, model, 20, 16)
+
+
+def test_what_a_stock_program_would_get_wrong_is_refused():
+    model = WithLoss()
+    centred = model.head.register_forward_pre_hook(lambda _, x: x[0] - x[0].mean(0))
+    trainer = fedet.Trainer(fedet.load(to_edge(joint(model)).to_executorch().buffer))
+    with pytest.raises(fedet.DataError, match="affect each other"):
+        trainer.evaluate((X, SCALE, Y))
+    centred.remove()
+    model.frozen = nn.Sequential(nn.Linear(4, 5), nn.Dropout())
+    with pytest.raises(fedet.ProgramError, match="dropout"):
+        fedet.Trainer(fedet.load(to_edge(joint(model)).to_executorch().buffer))
 
 
 def test_several_methods_with_a_dynamic_batch_axis():
