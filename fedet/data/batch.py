@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fedet.data import frames
 from fedet.data.arrays import as_rows, padded
-from fedet.data.names import Names
+from fedet.data.names import Names, find_columns, folded
 from fedet.data.source import Source, arrange, as_array, as_source, is_table
+from fedet.data.tables import table
 from fedet.errors import DataError
 
 _FROM_EXAMPLE = "its dtype in the example that the program was exported on"
@@ -63,11 +65,26 @@ def source_for(data: Any, specs: Sequence[InputSpec]) -> Source:
     An input with no batch axis goes whole into each batch, and a table is arranged to the
     program's names.
     """
+    if is_table(data) and (targets := [s for s in specs if s.name == "y" and s.columns]):
+        data = _with_target(data, targets[0])
     by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
     source = as_source(
         data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
     )
     return arrange(source, names_in(specs)) if source.names else source
+
+
+def _with_target(data: Any, spec: InputSpec) -> Source:
+    """A bare table, whose target and classes are those that the program names."""
+    columns, wanted = frames.names_of(data), list(spec.columns or ())
+    if not {*map(folded, wanted)} <= {*map(folded, columns)}:
+        return table(data)
+    y = wanted if len(wanted) > 1 or spec.shape[1:] == (1,) else wanted[0]
+    if spec.classes:
+        cells = frames.stored_column(data, find_columns(wanted, columns)[wanted[0]])
+        if any(isinstance(cell, str) for cell in cells[:1].tolist()):
+            return table(data, y=y, classes=spec.classes)
+    return table(data, y=y)
 
 
 def cast(name: str, array: np.ndarray, dtype: str, *, finite: bool = True) -> np.ndarray:

@@ -74,8 +74,10 @@ class Batches:
         """The rows of each step, and its batches, which are read when they are needed."""
         options, count, number = self._options, self.examples, 0
         each, rng = self._starts.step, random_stream(options.seed, ORDER)
+        # A stock program does not say which inputs have rows, and one whole batch hides it.
+        shuffles = options.shuffle and not (self._manifest.is_stock and count == self._size)
         while number < self.allowed:
-            order = rng.permutation(count) if options.shuffle else np.arange(count)
+            order = rng.permutation(count) if shuffles else np.arange(count)
             starts = self._starts[: self.allowed - number]
             order = order[: min(len(starts) * each, self._used)]
             batches = self._read(order)

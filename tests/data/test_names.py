@@ -248,6 +248,13 @@ def test_a_program_keeps_its_names_and_takes_whole_numbers_as_its_model_does():
     assert fedet.export_inference(model.line, whole[["b", "a"]]).names.columns == ("b", "a")
 
 
+def test_a_bare_table_gets_its_target_and_classes_from_the_program():
+    example = table(FRAME, x=list("abcd"), y="kind", classes=["well", "ill"])
+    trainer = fedet.Trainer(fedet.export(nn.Linear(4, 2), nn.CrossEntropyLoss(), example))
+    bare = FRAME[["kind", *"dcba"]].rename(columns=str.title)
+    assert trainer.evaluate(bare) == trainer.evaluate((X, 1 - Y))
+
+
 def test_a_trainer_arranges_tables_to_the_names_that_it_is_given():
     model, loss = nn.Linear(4, 2), nn.CrossEntropyLoss()
     program = fedet.export(model, loss, (X, Y), progress=False)
