@@ -68,9 +68,11 @@ int main(int argc, char** argv) {
   et::Module module(argv[1]);
   const json manifest = json::parse(run(module, "fedet_manifest", {})[0].toString());
   const json& inputs = manifest["inputs"];
-  require(manifest["format"] == 1 && inputs.size() == 2 && inputs[0]["dtype"] == "float32" &&
+  require(manifest["format"] == 3 && manifest["base"].is_null() && inputs.size() == 2 &&
+              inputs[0]["dtype"] == "float32" && inputs[0]["lengths"].is_null() &&
               inputs[1]["dtype"] == "int64" && inputs[1]["shape"].size() == 1,
-          "This host takes a program of format 1, with one float32 input and a label for each row.");
+          "This host takes a program of format 3 with no base, one float32 input of a fixed shape, "
+          "and a label for each row.");
   std::vector<std::string> parameter_names, buffer_names;
   for (const json& tensor : manifest["state"]) {
     require(tensor["dtype"] == "float32" || tensor["dtype"] == "int64", "A buffer has a rare dtype.");

@@ -14,8 +14,9 @@ from fedet.compiler.backend.optimizers import emit_optimizers
 from fedet.compiler.capture.trace import Trace
 from fedet.compiler.dry_run import DryRun
 from fedet.compiler.frozen import build_base
-from fedet.compiler.ir.graph import needed
+from fedet.compiler.ir.graph import Node, needed
 from fedet.compiler.ir.sizes import Varying, number, spread
+from fedet.compiler.passes.pooled_loss import ROWS, SUMS
 from fedet.compiler.passes.sparse import with_sparse_gradients
 from fedet.compiler.per_example.clipping import COUNTED, NORM, SCALE, Clipping
 from fedet.compiler.problems import Problems
@@ -77,14 +78,17 @@ def assemble(
 
     rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]
-    branches = [
-        (t.graph, [*t.results, counts] if manifest.accuracy and counts else t.results)
-        for t in evaluation
-        for counts in [t.accuracy.counts]
-    ]
+    branches = [(trace.graph, _evaluated(trace, manifest)) for trace in evaluation]
     emit_method(container, m.EVALUATE, [*batch, *rest], {}, branches, delegate=delegate)
     branches = [(trace.graph, list(trace.outputs.values())) for trace in evaluation]
     emit_method(container, m.PREDICT, [*features, *rest], {}, branches, delegate=delegate)
+
+    if manifest.pooled and (pooled := evaluation[0].pooled):
+        arguments = [
+            Argument(SUMS, pooled.sums.shape, torch.float32),
+            Argument(ROWS, (), torch.float32),
+        ]
+        emit_method(container, m.POOL, arguments, {}, [pooled.formula()], delegate=False)
 
     if clipping:
         manifest = replace(manifest, clip_rows=clipping[0].graph.sizes[-1])
@@ -103,6 +107,12 @@ def assemble(
     container.add_constant_method(m.MANIFEST, [manifest.to_json()])
     container.add_constant_method(m.LABELS, [_pack_labels(cost.labels)])
     return with_base(seal(container.to_bytes()), None, base)
+
+
+def _evaluated(trace: Trace, manifest: m.Manifest) -> list[Node]:
+    counts = trace.accuracy.counts if manifest.accuracy else None
+    sums = trace.pooled.sums if manifest.pooled and trace.pooled else None
+    return [*trace.results, *filter(None, (counts, sums))]
 
 
 def _batch_argument(spec: InputSpec, batch_size: int) -> Argument:
@@ -162,12 +172,13 @@ def _describe(
         rounding=facts.rounding,
         loss_only=task.recompute,
         counts_tokens=task.counts_tokens,
+        pooled=facts.pooled,
         per_example=task.per_example,
         unused=training[0].unused,
         variances=tuple(s.name for s in state if s.name.rpartition(".")[2] == "running_var"),
         noise=_noise(training, task.batch_size),
         eval_noise=_noise(evaluation, task.batch_size),
-        outputs=_outputs(evaluation[0], task.batch_size),
+        outputs=_outputs(evaluation[0], task),
         ordered=facts.batching.ordered,
         accuracy=facts.accuracy and all(trace.accuracy.counts for trace in evaluation),
         versions={
@@ -178,14 +189,15 @@ def _describe(
     )
 
 
-def _outputs(trace: Trace, batch_size: int) -> tuple[m.OutputSpec, ...]:
+def _outputs(trace: Trace, task: Task) -> tuple[m.OutputSpec, ...]:
     def grows(size: object) -> bool:
-        return isinstance(size, Varying) if len(trace.graph.sizes) > 1 else size == batch_size
+        return isinstance(size, Varying) if len(trace.graph.sizes) > 1 else size == task.batch_size
 
-    return tuple(
-        m.OutputSpec(name, next((i for i, size in enumerate(node.shape) if grows(size)), None))
-        for name, node in trace.outputs.items()
-    )
+    def axis(name: str, node: Node) -> int | None:
+        axes = (i for i, size in enumerate(node.shape) if grows(size))
+        return None if name in task.unpadded else next(axes, None)
+
+    return tuple(m.OutputSpec(name, axis(name, node)) for name, node in trace.outputs.items())
 
 
 def _noise(traces: Sequence[Trace], batch_size: int) -> tuple[m.NoiseSpec, ...]:

@@ -1,6 +1,5 @@
 """How a model treats the rows of a batch, found by running it on fewer and on reordered ones."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +7,6 @@ import torch
 from fedet.compiler.eager import seeded_loss, with_state
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
-from fedet.errors import FedetWarning
 
 
 @dataclass(frozen=True)
@@ -17,7 +15,7 @@ class Batching:
     """The smallest batch that PyTorch itself trains on."""
     min_eval_rows: int
     ordered: bool
-    """Whether something else refers to the rows by position, so that they cannot be shuffled."""
+    """Whether the loss changes with the order of the rows, so that they cannot be shuffled."""
 
 
 def find_batching(task: Task) -> Batching:
@@ -31,19 +29,11 @@ def find_batching(task: Task) -> Batching:
                 "time-major input inside forward, and flatten targets inside the loss."
             ]
         )
-    size, fewest = task.batch_size, fewest_rows(task, training=True)
-    # A trace of two or more rows serves one row too, even where PyTorch has no answer for it.
-    fewest_in_eval = 1 if fewest <= 2 else _first_that_runs(task, training=False)
-    is_suspect = fewest == size > 2 or any(not s.batched and s.shape for s in task.inputs)
-    matters = _order_matters(task)
-    if matters and not is_suspect:
-        warnings.warn(
-            "The loss changes with the order of the example's rows. If they are time steps, put "
-            "the batch first and transpose inside forward, or train with shuffle=False.",
-            FedetWarning,
-            stacklevel=5,
-        )
-    return Batching(fewest, fewest_in_eval, matters and is_suspect)
+    fewest = fewest_rows(task, training=True)
+    # A trace of two or more rows serves one row too, where only the loss has no answer for it.
+    takes_one = fewest <= 2 and _predicts_one_row(task)
+    fewest_in_eval = 1 if takes_one else _first_that_runs(task, training=False)
+    return Batching(fewest, fewest_in_eval, _order_matters(task))
 
 
 def fewest_rows(task: Task, *, training: bool) -> int:
@@ -72,6 +62,15 @@ def _first_that_runs(task: Task, *, training: bool) -> int:
             continue
         return rows
     return task.batch_size
+
+
+def _predicts_one_row(task: Task) -> bool:
+    try:
+        with with_state(task, {}, training=False):
+            task.forward(task.pair(task.batch(1))[0])
+    except Exception:
+        return False
+    return True
 
 
 def _order_matters(task: Task) -> bool:

@@ -7,7 +7,16 @@ import numpy as np
 
 from fedet.compiler.capture.trace import trace_all
 from fedet.compiler.diagnosis import first_difference
-from fedet.compiler.eager import Arrays, InFloat64, run_eager
+from fedet.compiler.eager import (
+    STEADY,
+    Arrays,
+    ConstantNoise,
+    InFloat64,
+    run_eager,
+    shaken,
+    with_rows,
+    with_state,
+)
 from fedet.compiler.task import Task
 from fedet.errors import FedetError, ProgramError
 from fedet.program import Manifest, Program
@@ -69,14 +78,18 @@ class Checker:
     def _compare(
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
     ) -> list[str]:
-        def oracle(weights: Arrays) -> Arrays:
-            results = run_eager(self._task, weights, rows, noise, training=training)
+        def oracle(weights: Arrays, task: Task = self._task) -> Arrays:
+            results = run_eager(task, weights, rows, noise, training=training)
             outputs = [] if training else list(results.items())[1:]
             if self._manifest.loss_only:
                 results = {k: v for k, v in results.items() if not k.startswith("output ")}
             tables = self._session.tables if training else ()
             results |= {f"{name}, by rows": results[name] for name in results if tables}
             return results | {f"predicted {name}": output for name, output in outputs}
+
+        def again() -> Arrays:
+            rng = self._rng
+            return oracle(nudged(state, ROUNDING, rng), shaken(self._task, ROUNDING, rng))
 
         def exact() -> Arrays:
             with InFloat64():
@@ -99,9 +112,32 @@ class Checker:
         if len(results) != len(expected):
             return ["the model has another number of outputs"]
         actual = dict(zip(expected, results, strict=True))
-        return differences(
-            actual, expected, lambda: oracle(nudged(state, ROUNDING, self._rng)), exact=exact
-        )
+        return differences(actual, expected, again, exact=exact)
+
+    def pools_rightly(self, task: Task) -> bool:
+        """Whether the pooled loss of two batches is PyTorch's of both at once.
+
+        It is not where the loss relates rows to each other, as a contrastive one does.
+        """
+        if self._load_error:
+            return False
+        manifest, session, size = self._manifest, self._session, task.batch_size
+        fewest = manifest.min_eval_rows
+        parts, sums = (range(fewest), range(max(size - max(fewest, 2), 0), size)), []
+        rows = [row for part in parts for row in part]
+        try:
+            with with_state(task, {}, training=False), ConstantNoise():
+                expected = task.call(with_rows(task, rows).batch(len(rows)))[0].item()
+            for part in parts:
+                batch = [tensor.numpy() for tensor in with_rows(task, part).batch(len(part))]
+                at = manifest.position(batch, len(part))
+                noise = [np.full(s.counts[at], STEADY, np.float32) for s in manifest.eval_noise]
+                with quiet():
+                    sums.append(session.infer(EVALUATE, batch, noise)[-1].copy())
+            actual = session.pooled_loss(sum(sums[1:], sums[0]), len(rows))[0]
+        except Exception:  # The model takes only its own batch size.
+            return False
+        return bool(np.isclose(actual, expected, 10 * TOLERANCE, 1e-7, equal_nan=True))
 
     def _diagnose(
         self, state: Arrays, rows: int, noise: list[np.ndarray], training: bool
@@ -176,8 +212,8 @@ def differences(
     """The results that differ by more than ``tolerance`` of their largest magnitude.
 
     Each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
-    weights that are off by `ROUNDING`. Some results, such as the gradient of a bias before
-    BatchNorm, are zero but for rounding. Those need only be negligible beside the largest result.
+    weights and inputs that are off by `ROUNDING`. Some results, such as the gradient of a bias
+    before BatchNorm, are zero but for rounding. Those need only be negligible beside the largest.
 
     A result within ``tolerance`` of PyTorch's is at most that much further from the truth. Where
     PyTorch's own is too coarse to show it, that is measured against the float64 of ``exact``.

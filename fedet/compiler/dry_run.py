@@ -1,5 +1,7 @@
 """What running the model eagerly tells before any tracing: its state, and what rules it out."""
 
+import contextlib
+import itertools
 import random
 import warnings
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from fedet.compiler.eager import seeded_loss, with_state
 from fedet.compiler.precision import is_encoded
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import Task, dtype_name
-from fedet.compiler.wrappers import warn_of_opacus
+from fedet.compiler.wrappers import opacus_problems
 from fedet.errors import FedetWarning
 from fedet.program.manifest import Rounding
 
@@ -28,14 +30,16 @@ class DryRun:
     problems: tuple[str, ...]
     accuracy: bool = False
     """Whether evaluation counts accuracy, which is known once the model has been traced."""
+    pooled: bool = False
+    """Whether evaluation works its loss out from sums over all batches."""
     rounding: Rounding | None = None
 
 
 def dry_run(task: Task) -> DryRun:
     """Raises `Problems` if there is no point in tracing; else returns any beside the facts."""
     problems = _static_problems(task)
-    if unreadable := unreadable_tensors(task):
-        raise Problems([*problems, *unreadable])
+    if fatal := unreadable_tensors(task) + opacus_problems(task.parts()):
+        raise Problems([*problems, *fatal])
     try:
         run_plainly(task, training=True)
         buffers, found = _probe(task)
@@ -44,7 +48,6 @@ def dry_run(task: Task) -> DryRun:
     except Exception as error:
         cause = f"PyTorch runs the example once, but export's further runs fail with {error!r}."
         raise Problems([*problems, cause]) from error
-    warn_of_opacus(task.parts())
     _warn_if_all_eval(task.model)
     return DryRun(buffers, find_batching(task), (*problems, *found))
 
@@ -53,6 +56,7 @@ def dry_run_inference(task: Task) -> None:
     """Raises `Problems` unless the model's eval mode is a function of its inputs alone."""
     if unreadable := unreadable_tensors(task):
         raise Problems(unreadable)
+    find_autograd_in_eval(task)
     run_plainly(task, training=False)
     with with_state(task, {}, training=False):
         calls = []
@@ -62,6 +66,17 @@ def dry_run_inference(task: Task) -> None:
     if not all(map(_same, *calls)):
         reason = "A second call in eval mode gives other outputs, and a program keeps no state."
         raise Problems([f"{reason} Pass the state or the noise in as an input."])
+
+
+def find_autograd_in_eval(task: Task) -> None:
+    """Leave autograd on in eval mode if the model or the loss needs it, as a penalty does."""
+    sizes = [] if unreadable_tensors(task) else [1, task.batch_size]  # One row is quicker.
+    for rows, is_on in itertools.product(sizes, (False, True)):
+        task.autograd_in_eval = is_on
+        with contextlib.suppress(Exception), with_state(task, {}, training=False):
+            seeded_loss(task, task.batch(rows))
+            return
+    task.autograd_in_eval = False
 
 
 def unreadable_tensors(task: Task) -> list[str]:

@@ -1,6 +1,8 @@
 """Eager PyTorch as the oracle, on given weights and given noise."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +15,8 @@ from fedet.compiler.ops.random import FORMULAS
 from fedet.compiler.task import Task
 
 Arrays = dict[str, np.ndarray]
+STEADY = 0.01
+"""What `ConstantNoise` draws."""
 _LARGE = 2**22
 
 
@@ -46,7 +50,7 @@ class ConstantNoise(SharedNoise):
         super().__init__(None)
 
     def _draw(self, distribution: str, shape: Sequence[int]) -> torch.Tensor:
-        return torch.full(tuple(shape), 0.01)
+        return torch.full(tuple(shape), STEADY)
 
 
 class InFloat64(TorchDispatchMode):
@@ -86,6 +90,29 @@ def _as(dtype: torch.dtype, tree: Any) -> Any:
     return substitute(tree, lambda given: dtype if given in floats else given, torch.dtype)
 
 
+def shake(tensor: torch.Tensor, amount: float, rng: np.random.Generator) -> torch.Tensor:
+    """``tensor``, with each fraction in it changed in place by up to ``amount`` of itself."""
+    if tensor.is_floating_point():
+        factor = torch.as_tensor(rng.random(tensor.shape, dtype=np.float32)).sub_(0.5)
+        tensor.mul_(factor.mul_(tensor != tensor.round()).mul_(2 * amount).add_(1))
+    return tensor
+
+
+def shaken(task: Task, amount: float, rng: np.random.Generator) -> Task:
+    """``task``, with its ``x`` and its frozen weights off by up to ``amount`` of themselves."""
+    task = copy.copy(task)
+    task.shaker = shaker = functools.partial(shake, amount=amount, rng=rng)
+    task.example = {n: shaker(t.clone()) if n[0] == "x" else t for n, t in task.example.items()}
+    return task
+
+
+def with_rows(task: Task, rows: Sequence[int]) -> Task:
+    """The same task, with these rows of the example."""
+    task, pairs = copy.copy(task), zip(task.inputs, task.example.values(), strict=True)
+    task.example = {spec.name: t[list(rows)] if spec.batched else t for spec, t in pairs}
+    return task
+
+
 @contextlib.contextmanager
 def with_state(task: Task, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
     """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
@@ -96,6 +123,8 @@ def with_state(task: Task, state: Mapping[str, np.ndarray], *, training: bool) -
             for name, tensor in tensors.items():
                 is_given = name in state
                 tensor.data = torch.tensor(state[name]) if is_given else task.scratch(name, tensor)
+                if task.shaker and not is_given and isinstance(tensor, torch.nn.Parameter):
+                    tensor.data = task.shaker(tensor.data)
             yield
         finally:
             for name, tensor in tensors.items():

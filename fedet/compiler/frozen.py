@@ -16,7 +16,7 @@ from fedet.compiler.ir.frozen import is_mapped
 from fedet.compiler.ir.graph import Node
 from fedet.compiler.precision import is_encoded
 from fedet.compiler.task import FrozenWeight, Task, dtype_name
-from fedet.errors import FedetWarning
+from fedet.errors import ConfigError, FedetWarning
 from fedet.program.base import ALIGNMENT, Base, BaseSpec, BaseTensor
 from fedet.program.manifest import Rounding
 
@@ -41,8 +41,10 @@ def set_aside(
     ready = {name: form for name in given if (form := _int8_form(given[name], tensors[name]))}
     rest = [name for name in given if name not in ready]
     if quantize and not given:
-        message = "quantize has no effect, because the model has no frozen weights to speak of."
-        warnings.warn(message, FedetWarning, stacklevel=4)
+        raise ConfigError(
+            f"quantize is for frozen matrices of {_FEWEST_ELEMENTS} values or more, and the model "
+            "has none. Freeze weights with requires_grad_(False), or leave quantize out."
+        )
     size = sum(tensors[name].nbytes for name in rest)
     if pack or not (quantize or ready or size >= _WORTH_MAPPING):
         # Each length has products of its own, and each product packs a copy of its own.

@@ -135,7 +135,7 @@ def _mismatches(task: Task, program: InferenceProgram, rows: int) -> list[str]:
             return eager({})
 
     rng, expected = np.random.default_rng(0), eager({})
-    batch = [t.numpy() if bindings.takes_arrays() else t for t in task.batch(rows)]
+    batch = [tensor.numpy() for tensor in task.batch(rows)]
     try:
         with bindings.thread_pool(), bindings.quiet():
             module = bindings.load(program.to_bytes(), None)

@@ -1,9 +1,7 @@
 """The `lengths` and `pad` of `export`: which inputs are sequences, and what fills them up."""
 
 import itertools
-import math
 import numbers
-import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,10 +11,11 @@ import torch
 from fedet.checks import whole
 from fedet.compiler.eager import ConstantNoise, seeded_loss, with_state
 from fedet.compiler.example import Example, read_example
+from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
 from fedet.data.arrays import as_rows, leaves, map_leaves, padded
 from fedet.data.batch import InputSpec
-from fedet.errors import ConfigError, DataError, ExportError, FedetWarning
+from fedet.errors import ConfigError, DataError, ExportError
 
 _MOST_LENGTHS = 32
 _MOST_COMPARED = 6
@@ -158,44 +157,67 @@ def at_each_length(task: Task) -> list[Task]:
     return [task.at_length(length) for length in reversed(lengths)] if lengths else [task]
 
 
-def warn_if_padding_counts(task: Task) -> None:
-    """Compare a training step on the example at half its length with one on the same, padded."""
+def require_ignored_padding(task: Task) -> None:
+    """Compare a shortened example with the same, padded. Raise `Problems` if the results differ.
+
+    A further output that differs, such as a recurrent layer's last state, is only withheld.
+    """
     if (task.length or 0) < 2:
         return
-    short, filled = (_halved(task).batch(task.batch_size) for _ in range(2))
+    for short in (_halved(task), *at_each_length(task)[1:]):
+        if not _failure(task, short.batch(task.batch_size)):  # It need take only the given lengths.
+            break
+    else:
+        return
+    filled = short.batch(task.batch_size)
     for i, spec in enumerate(task.inputs):
         if spec.pad is not None:
             rest = filled[i].new_full(spec.shape, spec.pad)[:, filled[i].shape[1] :]
             filled[i] = torch.cat([filled[i], rest], 1)
     try:
-        plain, expected = _step(task, short)
+        expected, outputs = _results(task, short.batch(task.batch_size))
     except Exception:
-        return  # The model need take only the given lengths.
+        return
     try:
-        loss, gradient = _step(task, filled)
+        actual = _results(task, filled)[0]
     except Exception as error:
         change = f"makes PyTorch fail with {error!r:.160}"
     else:
-        gap = (gradient - expected).norm() / expected.norm().clamp(min=1e-12)
-        is_same = math.isclose(loss, plain, rel_tol=1e-4, abs_tol=1e-8) and gap < 1e-3
-        if is_same or not math.isfinite(plain):
+        changed = [name for name in expected if _differs(actual.get(name), expected[name])]
+        task.unpadded = [name for name in outputs[1:] if f"output {name}" in changed]
+        if not (changed := [n for n in changed if n.removeprefix("output ") not in task.unpadded]):
             return
-        change = (
-            f"changes the example's loss from {plain:.4g} to {loss:.4g}, and its gradient by "
-            f"{gap:.1%}"
-        )
+        change = f"changes the example's {changed[0]}"
     values = {spec.name: spec.pad for spec in task.inputs if spec.lengths}
-    warnings.warn(
-        f"Padding with {values} {change}. If examples differ in length, have the model and the "
-        "loss mask the padding, or give other values as pad=.",
-        FedetWarning,
-        stacklevel=4,
+    raise Problems(
+        [
+            f"Padding with {values} {change}, so a result would depend on the other examples in "
+            "its batch. Have the model and the loss mask the padding, or give other values as "
+            "pad=. Or else bring the examples to one length yourself, and leave lengths out."
+        ]
     )
 
 
-def _step(task: Task, batch: Sequence[torch.Tensor]) -> tuple[float, torch.Tensor]:
-    """The loss, and all gradients in a row."""
+def _results(task: Task, batch: list[torch.Tensor]) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """What a step and an evaluation give, and the names of the outputs among that."""
     with with_state(task, {}, training=True), ConstantNoise():
-        loss = task.call(batch)[0]
+        loss = task.call([tensor.clone() for tensor in batch])[0]
         gradients = torch.autograd.grad(loss, [*task.parameters.values()], materialize_grads=True)
-    return loss.item(), torch.cat([gradient.to_dense().flatten() for gradient in gradients])
+    results = {"loss": loss, "gradient": torch.cat([g.to_dense().flatten() for g in gradients])}
+    with with_state(task, {}, training=False), ConstantNoise():
+        results["loss in eval mode"], outputs = task.call(batch)
+    results |= {f"output {name}": output for name, output in outputs.items()}
+    return {name: tensor.detach().float() for name, tensor in results.items()}, list(outputs)
+
+
+def _differs(padded: torch.Tensor | None, plain: torch.Tensor) -> bool:
+    """Whether ``padded`` begins otherwise than ``plain``, along each axis."""
+    if padded is None or padded.dim() != plain.dim():
+        return True
+    padded = padded[tuple(map(slice, plain.shape))]
+    if padded.shape != plain.shape:
+        return True
+    gap = torch.where(plain.isfinite(), padded - plain, 0).norm()
+    return (
+        not gap <= (1e-3 if plain.numel() > 1 else 1e-4) * plain.nan_to_num(0, 0, 0).norm() + 1e-8
+    )

@@ -9,7 +9,7 @@ import torch
 
 from fedet.compiler import frozen
 from fedet.compiler.check import ROUNDING, TOLERANCE, differences, nudged
-from fedet.compiler.eager import Arrays, InFloat64, SharedNoise, with_state
+from fedet.compiler.eager import Arrays, InFloat64, SharedNoise, shaken, with_state
 from fedet.compiler.lengths import at_each_length, evened, vary_lengths
 from fedet.compiler.pipeline import export
 from fedet.compiler.task import Task
@@ -71,7 +71,7 @@ def _differences_after_training(
         data, epochs=_EPOCHS, lr=lr, momentum=_MOMENTUM, weight_decay=_WEIGHT_DECAY, shuffle=False
     )
 
-    def oracle(state: Arrays) -> Arrays:
+    def oracle(state: Arrays, task: Task = task) -> Arrays:
         return _train_eagerly(task, state, [size, short] * _EPOCHS, program.manifest, lr)
 
     def exact() -> Arrays:
@@ -80,9 +80,11 @@ def _differences_after_training(
 
     rng = np.random.default_rng(0)
     actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
-    return differences(
-        actual, oracle(start), lambda: oracle(nudged(start, ROUNDING, rng)), tolerance, exact
-    )
+
+    def again() -> Arrays:
+        return oracle(nudged(start, ROUNDING, rng), shaken(task, ROUNDING, rng))
+
+    return differences(actual, oracle(start), again, tolerance, exact)
 
 
 def _train_eagerly(

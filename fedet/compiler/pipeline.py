@@ -14,12 +14,13 @@ from fedet.compiler import frozen
 from fedet.compiler.assemble import assemble
 from fedet.compiler.capture.trace import MoreBuffers, Trace, trace_all
 from fedet.compiler.check import Checker, sizes_to_check
-from fedet.compiler.dry_run import DryRun, dry_run
+from fedet.compiler.dry_run import DryRun, dry_run, find_autograd_in_eval
 from fedet.compiler.dtypes import settle_dtypes
-from fedet.compiler.lengths import at_each_length, evened, vary_lengths, warn_if_padding_counts
+from fedet.compiler.lengths import at_each_length, evened, require_ignored_padding, vary_lengths
 from fedet.compiler.per_example.check import first_mismatch
 from fedet.compiler.per_example.clipping import trace_clipping
-from fedet.compiler.per_example.mixing import require_separate_rows
+from fedet.compiler.per_example.mixing import require_lasting_weights, require_separate_rows
+from fedet.compiler.plain import PlainLoop
 from fedet.compiler.problems import Problems
 from fedet.compiler.progress import Progress
 from fedet.compiler.scoring import reports_accuracy
@@ -30,6 +31,7 @@ from fedet.program.manifest import CLIP, TRAIN
 from fedet.program.methods import read_methods
 
 _LARGE = 10_000_000
+_PLAIN_ROWS = 4
 Traces = dict[bool, list[Trace]]
 """Those for training under True and those for evaluation under False, each from the largest."""
 _SMALL_ARENA = 2**28
@@ -86,7 +88,7 @@ def export(
         pad: The value to pad with, by input: ``"x"``, ``"y"`` or a key of either. The default is
             -100 for labels, which PyTorch's losses ignore, and 0 for all else. An input that is
             named here is a sequence whatever its length, unless its value is None.
-        weight_by: What a batch counts for in a mean loss or an accumulated step: its ``"rows"``,
+        weight_by: What a batch counts for in ``fit``'s loss or an accumulated step: its ``"rows"``,
             or its ``"tokens"``, which are the targets that its cross-entropy does not ignore.
         per_example: Also compile the clipping of each example's gradient, for `RecordDP`.
         pack: Whether to keep the frozen weights in the form that multiplies fastest, which takes
@@ -109,10 +111,12 @@ def export(
     if weight_by not in ("rows", "tokens"):
         raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
     example = example if lengths is None else evened(example, pad)
+    plain = PlainLoop(model, loss)
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
     task.per_example = flag("per_example", per_example)
     settle_dtypes(task)
+    find_autograd_in_eval(task)
     vary_lengths(task, lengths, pad)
     weights = sum(p.numel() for p in model.parameters() if not torch.nn.parameter.is_lazy(p))
     is_large = weights > _LARGE or bool(quantize or recompute or task.length)
@@ -122,7 +126,7 @@ def export(
     facts = dry_run(task)
     if task.per_example:
         require_separate_rows(task, facts)
-    warn_if_padding_counts(task)
+    require_ignored_padding(task)
     if rounding := frozen.set_aside(task, facts.buffers, quantize=bool(quantize), pack=pack):
         report.say(f"with int8 weights {rounding}")
     try:
@@ -135,6 +139,8 @@ def export(
         facts = replace(facts, buffers=tuple(name for name in task.tensors() if name in names))
         traces = _trace_both(task, facts, report)
     facts = replace(facts, accuracy=reports_accuracy(task, traces[False]), rounding=rounding)
+    if task.per_example and (pooled := traces[False][0].pooled):
+        require_lasting_weights(task, pooled)
     program, mismatches = _build(task, facts, traces, optimize, report)
     if mismatches and all(rows == 1 for _, rows in mismatches) and task.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
@@ -146,7 +152,8 @@ def export(
         raise Problems(next(iter(mismatches.values())))
     if task.per_example:
         try:
-            return _with_clipping(task, facts, traces, optimize, report)
+            facts = replace(facts, pooled=program.manifest.pooled)
+            program = _with_clipping(task, facts, traces, optimize, report)
         except Exception as error:  # Whatever it is, the checked step of one row still works.
             reason = error if isinstance(error, NotImplementedError) else repr(error)
             warnings.warn(
@@ -155,7 +162,21 @@ def export(
                 FedetWarning,
                 stacklevel=3,
             )
+    report.stage("checking two steps against the plain PyTorch loop")
+    del traces
+    _check_plainly(plain, task, program)
     return program
+
+
+def _check_plainly(plain: PlainLoop, task: Task, program: Program) -> None:
+    """On a few short rows, since this looks for faults in the set-up and not in the operators."""
+    manifest, shortest = program.manifest, at_each_length(task)[-1]
+    rows = min(task.batch_size, max(manifest.min_rows, manifest.min_eval_rows, _PLAIN_ROWS))
+    rounded = {n: (w.values, w.scale) for n, w in task.frozen.items() if w.scale is not None}
+    task.release()
+    batch = shortest.pair(shortest.batch(rows))
+    if found := plain.problems(program, batch, rounded, lambda: task.restoring(task.parts())):
+        raise Problems(found)
 
 
 def _with_clipping(
@@ -216,8 +237,15 @@ def _build(
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
     report.stage("writing the program")
-    program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
-    checker, mismatches = Checker(task, program), {}
+    first, *others = (trace.pooled for trace in traces[False] if trace.pooled)
+    may_pool = first.is_needed and all(other.layout == first.layout for other in others)
+    for pooled in (True, False) if may_pool else (False,):
+        facts = replace(facts, pooled=pooled)
+        program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
+        checker = Checker(task, program)
+        if not pooled or checker.pools_rightly(at_each_length(task)[-1]):
+            break
+    mismatches = {}
     for training, group in traces.items():
         for each in at_each_length(task):
             report.stage(f"checking {_case(each, training)} against PyTorch")

@@ -71,10 +71,18 @@ def _held_by(part: Any) -> Iterable[Any]:
     if isinstance(part, types.CellType):
         with contextlib.suppress(ValueError):  # It is empty.
             return [part.cell_contents]
-    package = type(part).__module__.partition(".")[0]
-    if package in sys.stdlib_module_names and not isinstance(part, types.SimpleNamespace):
+    if _is_pythons_own(type(part)) and not isinstance(part, types.SimpleNamespace):
         return ()  # Loggers, locks and files belong to the whole process.
     return getattr(part, "__dict__", None), type(part).forward if isinstance(part, nn.Module) else 0
+
+
+def _is_pythons_own(kind: type) -> bool:
+    """A module's name proves nothing: ``exec`` calls it builtins, and a user's may be code.py."""
+    module = sys.modules.get(name := str(kind.__module__))
+    if name.partition(".")[0] not in sys.stdlib_module_names:
+        return False
+    is_there = getattr(module, kind.__name__, None) is kind
+    return is_there and (getattr(module, "__file__", None) or _LIBRARIES[0]).startswith(_LIBRARIES)
 
 
 def _globals_of(function: types.FunctionType) -> dict[str, Any]:

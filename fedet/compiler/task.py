@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,12 +44,17 @@ class Task:
     Attributes:
         frozen: The weights that go into the program's base, by name.
         packed: The names of frozen matrices that XNNPACK may pack once, when it loads a method.
+        shaker: Changes each frozen parameter slightly for a run, to show what rounding can do.
+        unpadded: The outputs that padding would change, which the program does not offer.
     """
 
     has_loss = True
     recompute = False
     counts_tokens = False
     per_example = False
+    autograd_in_eval = False
+    shaker: Callable[[torch.Tensor], torch.Tensor] | None = None
+    unpadded: Collection[str] = ()
     packed: Sequence[str] = ()
 
     def __init__(
@@ -153,6 +158,10 @@ class Task:
             return self._scratch[name].copy_(tensor.data)
         return self._scratch[name].copy_(weight.values).mul_(weight.scale)
 
+    def release(self) -> None:
+        """Free the memory behind `scratch`."""
+        self._scratch.clear()
+
     def modules(self) -> list[nn.Module]:
         """Those of the model, and of the loss."""
         roots = (root for root in (self.model, self.loss) if isinstance(root, nn.Module))
@@ -221,16 +230,19 @@ class Task:
         """The model's and the loss's modules, and the objects that they hold."""
         return reachable([*self.modules(), self.loss])
 
+    def restoring(self, parts: list[Any]) -> contextlib.AbstractContextManager[None]:
+        """Afterwards put back all of `parts` but the values of `tensors`."""
+        return restoring(parts, spared={*map(id, self.tensors().values()), *self._stand_ins})
+
     @contextlib.contextmanager
     def running(self, *, training: bool) -> Iterator[None]:
         """Run on the plain float32 code paths, then put back all that the user's code changed."""
         parts, fast_path = self.parts(), torch.backends.mha.get_fastpath_enabled()
-        state = {*map(id, self.tensors().values()), *self._stand_ins}
         with (
             warnings.catch_warnings(action="ignore"),
             torch.inference_mode(False),
-            restoring(parts, spared=state),
-            torch.set_grad_enabled(training),
+            self.restoring(parts),
+            torch.set_grad_enabled(training or self.autograd_in_eval),
             torch.compiler.set_stance("force_eager"),
             torch.backends.mkldnn.flags(enabled=False),
             torch.backends.nnpack.flags(enabled=False),

@@ -1,13 +1,10 @@
 """Models that another tool has wrapped or converted: how to run them, or why export cannot."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-
-from fedet.errors import FedetWarning
 
 _MODE_ARGUMENTS = ("train", "training", "use_input_stats")
 
@@ -18,7 +15,7 @@ def _is_from(part: Any, *packages: str) -> bool:
 
 def _wrapped_by(module: nn.Module) -> nn.Module | None:
     """The model inside a wrapper that only changes where or how it runs."""
-    wrappers = ("torch.nn.parallel.", "torch._dynamo.", "opacus.grad_sample.", "opacus.distributed")
+    wrappers = ("torch.nn.parallel.", "torch._dynamo.")
     is_wrapper = str(getattr(type(module).forward, "__module__", "")).startswith(wrappers)
     if is_wrapper or type(module).__name__ == "OptimizedModule":
         return next(module.children(), None)
@@ -30,15 +27,9 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrapped(inner)
 
 
-def _is_opacus(part: Any) -> bool:
-    return _is_from(part, "opacus.grad_sample.")
-
-
 def bypass(parts: Iterable[Any]) -> None:
     """Make the wrappers among ``parts`` call their models plainly. The caller restores them."""
     for part in parts:
-        if _is_opacus(part) and hasattr(part, "disable_hooks"):
-            part.disable_hooks()
         if isinstance(part, nn.Module) and (inner := _wrapped_by(part)) is not None:
             vars(part)["forward"] = inner.__call__
         if type(part).__name__ == "FusedMovingAvgObsFakeQuantize":  # Its observer is off.
@@ -52,14 +43,15 @@ def _has_eval_mode(module: nn.Module) -> bool:
     return not {"train", "eval"} <= vars(module).keys()
 
 
-def warn_of_opacus(parts: Iterable[Any]) -> None:
-    if any(map(_is_opacus, parts)):
-        warnings.warn(
-            "Opacus's per-sample gradients, clipping and noise are no part of the program, which "
-            "trains the plain model with no privacy. Use fedet's own differential privacy.",
-            FedetWarning,
-            stacklevel=5,
-        )
+def opacus_problems(parts: Iterable[Any]) -> list[str]:
+    """``parts`` are all that the model holds, since Opacus's hooks may outlast its wrapper."""
+    if not any(_is_from(part, "opacus.grad_sample.", "opacus.distributed") for part in parts):
+        return []
+    return [
+        "The model is wrapped for Opacus, whose clipping and noise cannot be part of a program, so "
+        "it would train with no privacy. Export model.to_standard_module() with per_example=True, "
+        "and train it with record_dp=fedet.RecordDP(...)."
+    ]
 
 
 def conversion_problems(model: nn.Module, path: str = "") -> Iterator[str]:

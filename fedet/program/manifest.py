@@ -14,12 +14,13 @@ from fedet.errors import ProgramError
 from fedet.program.base import BaseSpec, BaseTensor
 
 FORMAT = 3
-"""The newest format. A program is written in the oldest that has all which it uses."""
+"""The format that is written. An older one lacks some keys, which then have their defaults."""
 
 # The methods of a program that fedet exported.
 TRAIN = "forward"
 EVALUATE = "fedet_evaluate"
 PREDICT = "fedet_predict"
+POOL = "fedet_pool"
 CLIP = "fedet_clip"
 SPARSE = "fedet_sparse"
 TABLES = "fedet_tables"
@@ -135,6 +136,8 @@ class Manifest:
     """Whether training and evaluation leave out the model's outputs. Prediction has them."""
     counts_tokens: bool = False
     """Whether training and evaluation return, after the outputs, how many targets the loss has."""
+    pooled: bool = False
+    """Whether evaluation ends with sums over the batch, from whose totals `POOL` gives the loss."""
     per_example: bool = False
     """Whether each example has a gradient of its own, as DP-SGD needs."""
     clip_rows: int | None = None
@@ -183,14 +186,7 @@ class Manifest:
         return not self.versions
 
     def to_json(self) -> str:
-        fields, version = asdict(self), 3 if self.names.targets else 1
-        for record in (fields, *fields["inputs"]):
-            for key in _SINCE.keys() & record.keys():
-                if record[key] is None or record[key] is False:
-                    del record[key]
-                else:
-                    version = max(version, _SINCE[key])
-        return json.dumps({"format": version, **fields}, separators=(",", ":"))
+        return json.dumps({"format": FORMAT, **asdict(self)}, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> "Manifest":
@@ -224,11 +220,6 @@ _RECORDS = {
     "eval_noise": NoiseSpec,
     "outputs": OutputSpec,
 }
-
-
-_SINCE = dict.fromkeys(("base", "rounding", "loss_only", "counts_tokens", "per_example"), 2)
-_SINCE |= dict.fromkeys(("clip_rows", "columns", "lengths", "pad", "like"), 2)
-_SINCE |= dict.fromkeys(("classes", "encoding"), 3)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,8 @@ class Batches:
         if manifest.ordered and options.shuffle:
             raise ConfigError(
                 "This model's loss changes with the order of the rows, as when a graph's edges "
-                "refer to them, so shuffling would corrupt the data. Set shuffle to false."
+                "refer to them, so shuffling would corrupt the data. Set shuffle to false. If the "
+                "rows are time steps, put the batch first and transpose inside forward."
             )
         self.examples, least = len(source), size if options.drop_last else manifest.min_rows
         if self.examples < least:

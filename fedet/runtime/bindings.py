@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -56,8 +55,7 @@ def quiet() -> Iterator[None]:
 
 def prefer_lean() -> None:
     """Run without torch even where it is installed, unless ``FEDET_RUNTIME`` says otherwise."""
-    release = importlib.metadata.version("executorch").split(".")[:2]
-    if tuple(map(int, release)) >= (1, 6) and not os.environ.get("FEDET_RUNTIME"):
+    if not os.environ.get("FEDET_RUNTIME"):
         os.environ["FEDET_RUNTIME"] = "lean"
 
 
@@ -86,13 +84,11 @@ def native() -> Any:
             library = importlib.import_module(_PORTABLE_LIB)
     except ImportError as error:
         raise ConfigError(
-            f"ExecuTorch's runtime does not load ({error}). Without torch, use executorch 1.6."
+            f"ExecuTorch's runtime does not load ({error}). Install executorch 1.6 or later."
         ) from error
     finally:
         if switch:
             del os.environ[_OUTPUT_SWITCH]
-    if is_lean() and not hasattr(library, "ExecuTorchResult"):
-        raise ConfigError("The lean runtime needs executorch 1.6. Upgrade, or unset FEDET_RUNTIME.")
     if (
         sys.platform == "linux"
         and [name for name in list(sys.modules) if name in _CROSSED] == _CROSSED
@@ -104,11 +100,6 @@ def native() -> Any:
             stacklevel=1,
         )
     return library
-
-
-def takes_arrays() -> bool:
-    """Whether methods take NumPy arrays as they are, as they do from ExecuTorch 1.6."""
-    return hasattr(native(), "ExecuTorchResult")
 
 
 def load(pte: bytes, ptd: bytes | None, *, trace: bool = False) -> Any:

@@ -28,7 +28,7 @@ def evaluate(
     metrics = check_metrics(metrics, has_accuracy=manifest.accuracy)
     left = len(source) % manifest.batch_size if _must_fill(manifest) else 0
     wanted = {name: _wanted(manifest, metric) for name, metric in metrics.items()}
-    total, weight, correct, counted = 0.0, 0, 0, 0
+    losses, correct, counted = _Losses(session), 0, 0
     kept: dict[int, list[np.ndarray]] = {i: [] for chosen in wanted.values() for i, _ in chosen}
     targets: list[Any] = []
     rng, call = np.random.default_rng(0), object()
@@ -39,12 +39,13 @@ def evaluate(
             else:
                 noise = draw(manifest.eval_noise, manifest.position(arrays, rows), rng)
                 loss, *outputs = session.infer(EVALUATE, arrays, noise, weights, call)
+            sums = outputs.pop() if manifest.pooled else None
             hits, count = outputs.pop().tolist() if manifest.accuracy else (0, 0)
             correct, counted = correct + hits, counted + count
             share = outputs.pop().item() if manifest.counts_tokens else rows
             # Where every target is ignored, the mean loss is 0 / 0.
-            if share and (count or not (manifest.accuracy and math.isnan(loss.item()))):
-                total, weight = total + loss.item() * share, weight + share
+            is_void = manifest.accuracy and not count and math.isnan(loss.item())
+            losses.add(loss.item(), 0 if is_void else share, sums)
             if kept and manifest.loss_only:
                 features = arrays[: len(manifest.features)]
                 outputs = session.infer(PREDICT, features, noise, weights, call)
@@ -53,11 +54,8 @@ def evaluate(
         if metrics:
             targets.append(y)
     if left:
-        total, weight = total + _summed_loss_of_last(session, source, left), weight + left
-    if not weight:
-        raise DataError("Every target is the loss's ignore_index, so there is nothing to score.")
-    if not math.isfinite(total):
-        raise NonFiniteError(f"The evaluation loss is {total}. Check the weights and the data.")
+        losses.add(_summed_loss_of_last(session, source, left) / left, left, None)
+    mean, weight = losses.pooled(len(source))
     scores = {"accuracy": correct / counted} if counted else {}
     named = [leaves(y, "y") for y in targets]
     pads = {spec.name: spec.pad for spec in manifest.inputs}
@@ -71,9 +69,35 @@ def evaluate(
         joined = tuple(_join(kept[index], axis, fill) for index, axis in wanted[name])
         several = isinstance(output_of(metric), tuple)
         scores[name] = apply_metric(name, metric, joined if several else joined[0], y)
-    return EvalResult(
-        total / weight, len(source), scores, weight if manifest.counts_tokens else None
-    )
+    tokens = losses.shares if manifest.counts_tokens else None
+    return EvalResult(mean, len(source), scores, tokens, weight)
+
+
+class _Losses:
+    """The losses of batches, on the way to the loss of all their rows."""
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._total, self.shares = session, 0.0, 0
+        self._sums: np.ndarray | None = None
+
+    def add(self, loss: float, share: int, sums: np.ndarray | None) -> None:
+        if share:
+            self._total, self.shares = self._total + loss * share, self.shares + share
+        if sums is not None:
+            self._sums = sums.astype(float) if self._sums is None else self._sums + sums
+
+    def pooled(self, rows: int) -> tuple[float, float]:
+        """The loss, and what it is a mean over."""
+        loss, weight = self._total / (self.shares or math.nan), float(self.shares)
+        if self._sums is not None:
+            loss, weight = self._session.pooled_loss(self._sums, rows)
+        if math.isfinite(loss):
+            return loss, weight
+        if not (weight and self.shares):
+            raise DataError(
+                "Every target is the loss's ignore_index, so there is nothing to score."
+            )
+        raise NonFiniteError(f"The evaluation loss is {loss}. Check the weights and the data.")
 
 
 def predict(

@@ -34,8 +34,11 @@ class FitResult:
 @dataclass(frozen=True)
 class EvalResult:
     loss: float
-    """The mean over all batches, weighted by examples or, if the program says so, by tokens."""
+    """What the loss gives for all the examples as one batch."""
     num_examples: int
     metrics: dict[str, float]
     num_tokens: int | None = None
     """The targets that the loss is the mean of, if the program was exported to weight by them."""
+    weight: float = field(default=0.0, compare=False)
+    """What the loss is a mean over: the rows, the targets that count, or the sum of their weights.
+    Weighted by it, the mean of several results' losses is the loss of all their examples."""

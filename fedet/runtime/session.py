@@ -10,7 +10,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import DataError, ProgramError
 from fedet.program import Manifest, Program
-from fedet.program.manifest import BUFFERS, CLIP, SGD, SPARSE, TABLES, NoiseSpec
+from fedet.program.manifest import BUFFERS, CLIP, POOL, SGD, SPARSE, TABLES, NoiseSpec
 from fedet.runtime import bindings
 from fedet.runtime.lean_module import LeanModule
 
@@ -168,6 +168,11 @@ class Session:
 
         with bindings.thread_pool():
             return self._guard(call)
+
+    def pooled_loss(self, sums: np.ndarray, rows: int) -> tuple[float, float]:
+        """The loss of all the ``rows`` behind evaluation's ``sums``, and what it is a mean over."""
+        loss, weight = self.run(POOL, [sums.astype(np.float32), np.array(rows, np.float32)])
+        return loss.item(), weight.item()
 
     def clipped_sum(
         self,

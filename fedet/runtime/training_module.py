@@ -9,7 +9,6 @@ from executorch.extension.training import TrainingModule, get_sgd_optimizer
 
 from fedet.aliases import Tensors
 from fedet.optim.optimizers import SGD
-from fedet.runtime import bindings
 
 
 class TorchModule(TrainingModule):
@@ -17,7 +16,7 @@ class TorchModule(TrainingModule):
 
     def __init__(self, module: Any, names: Sequence[str]) -> None:
         super().__init__(module)
-        self._names, self._takes_arrays = names, bindings.takes_arrays()
+        self._names = names
         self.named_params: dict[str, torch.Tensor] | None = None
 
     def forward_backward(self, method_name: str, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -37,9 +36,6 @@ class TorchModule(TrainingModule):
         return {name: tensor.numpy() for name, tensor in self.named_parameters().items()}
 
     def _run(self, method_name: str, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        if not self._takes_arrays:
-            # A view gives axes of size 1 their usual strides, from which the layout is guessed.
-            inputs = [torch.from_numpy(array.reshape(-1).reshape(array.shape)) for array in inputs]
         return self.model.run_method(method_name, inputs, clone_outputs=False)
 
 

@@ -20,10 +20,10 @@ def test_a_time_major_input_is_refused():
         fedet.export(model, F.cross_entropy, (torch.randn(7, 6, 3), Y))
 
 
-def test_time_major_targets_as_well_get_a_warning():
-    model = Lambda(lambda m, x: m.gru(x)[0], gru=nn.GRU(3, 3))
-    with pytest.warns(fedet.FedetWarning, match="time steps"):
-        fedet.export(model, F.mse_loss, (torch.randn(2, 4, 3), torch.randn(2, 4, 3)))
+def test_time_steps_as_rows_are_never_shuffled():
+    model, data = Lambda(lambda m, x: m.gru(x)[0], gru=nn.GRU(3, 3)), (torch.randn(2, 4, 3),) * 2
+    with pytest.raises(fedet.ConfigError, match="time steps"):
+        fedet.Trainer(fedet.export(model, F.mse_loss, data)).fit(data)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,12 @@ def test_a_shared_mask_that_is_as_long_as_the_batch():
         fedet.Trainer(program).predict((x[0], x[1] * 0))
 
 
+def test_a_model_that_has_no_answer_for_one_row_never_gets_one():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, track_running_stats=False))
+    with pytest.raises(fedet.DataError, match="2 to 6 rows"):
+        fedet.Trainer(fedet.export(model, F.cross_entropy, (X, Y))).predict(X[:1])
+
+
 def test_a_bare_squeeze_before_cross_entropy():
     model = Lambda(lambda m, x: m.layer(x[:, None]).squeeze(), layer=nn.Linear(3, 4))
     trainer = fedet.Trainer(check_parity(model, F.cross_entropy, (X[:5], Y[:5])))
@@ -67,6 +73,6 @@ def test_a_loss_that_needs_several_rows_skips_a_shorter_batch():
         return F.cross_entropy(output, y, reduction="none").topk(3).values.mean()
 
     trainer = fedet.Trainer(fedet.export(nn.Linear(3, 4), hardest, (X[:4], Y[:4])))
-    for run in (trainer.fit, trainer.evaluate):
-        with pytest.warns(fedet.FedetWarning, match="3 to 4 rows"):
-            assert run((X, Y)).num_examples == 4
+    with pytest.warns(fedet.FedetWarning, match="3 to 4 rows"):
+        assert trainer.fit((X, Y)).num_examples == 4
+    assert trainer.evaluate((X, Y)).num_examples == 6

@@ -155,14 +155,6 @@ def test_large_float32_weights_are_mapped_in_tiles_and_exact(tmp_path):
     fleet.assert_close(fitted(program, data), trained(model, next_token, batches, 0.1))
 
 
-def test_a_program_that_needs_nothing_new_keeps_format_1(program):
-    formats = [
-        json.loads(each.signatures["fedet_manifest"].outputs[0])["format"]
-        for each in (fleet.program(fleet.normed), program)
-    ]
-    assert formats == [1, 2]
-
-
 def test_every_way_to_move_a_program_keeps_its_base(program, tmp_path):
     program.save(path := tmp_path / "model.pte")
     assert path.read_bytes() == program.to_bytes()
@@ -221,8 +213,8 @@ def test_quantize_needs_a_known_form_and_frozen_weights():
     example = torch.randn(2, 4), torch.randn(2, 4)
     with pytest.raises(fedet.ConfigError, match="'int8' or None"):
         fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, quantize="int4")
-    with pytest.warns(fedet.FedetWarning, match="no frozen weights"):
-        assert fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, quantize="int8").base is None
+    with pytest.raises(fedet.ConfigError, match="the model has none"):
+        fedet.export(nn.Linear(4, 4), nn.MSELoss(), example, quantize="int8")
 
 
 def test_small_frozen_weights_are_stored_once_and_packed():

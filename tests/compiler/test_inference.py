@@ -156,7 +156,9 @@ def test_the_runtime_refuses_an_index_out_of_range_and_too_many_rows(ids):
 def test_a_model_that_takes_no_single_row_says_so():
     model = nn.BatchNorm1d(3, track_running_stats=False)
     with pytest.warns(fedet.FedetWarning, match="fewer than 2 rows"):
-        fedet.export_inference(model, torch.randn(ROWS, 3))
+        app = fedet.export_inference(model, torch.randn(ROWS, 3))
+    with pytest.raises(RuntimeError):
+        load(app)([torch.randn(1, 3)])
 
 
 REFUSED = {

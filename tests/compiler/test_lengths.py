@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 import fedet
 from tests import fleet
 from tests.compiler.language import Model, next_token, tokens, trained
+from tests.compiler.support import Lambda
 
 ROWS = [tokens(1, n, seed=n, vocabulary=40)[0][0].tolist() for n in (3, 2, 9, 5, 6, 8, 12)]
 
@@ -172,11 +173,29 @@ def test_which_inputs_are_sequences_can_be_set_and_the_example_may_be_ragged():
     assert trainer.evaluate((x, None)).loss == pytest.approx(expected.item(), rel=1e-5)
 
 
-def test_padding_that_counts_only_in_training_is_warned_of():
+def test_padding_that_counts_only_in_training_is_refused():
     model = nn.Sequential(nn.Embedding(40, 40), nn.Flatten(0, 1), nn.BatchNorm1d(40))
     example = tokens(1, 8, vocabulary=40)
-    with pytest.warns(fedet.FedetWarning, match="Padding with"):
+    with pytest.raises(fedet.ExportError, match="Padding with"):
         fedet.export(model, lambda s, y: F.cross_entropy(s, y.flatten()), example, lengths=[8])
+
+
+def test_an_output_that_padding_changes_is_never_predicted():
+    def export_with(order):
+        def forward(m, ids):
+            states, last = m.gru(m.embedding(ids))
+            return (states, last[0])[::order]
+
+        def loss(outputs, y):
+            return F.cross_entropy(outputs[::order][0].mT, y)
+
+        model = Lambda(forward, embedding=nn.Embedding(9, 2), gru=nn.GRU(2, 9, batch_first=True))
+        return fedet.export(model, loss, tokens(2, 2, vocabulary=9), lengths=[2])
+
+    with pytest.raises(fedet.ConfigError, match=r"Those that do: \['0'\]"):
+        fedet.Trainer(export_with(1)).predict([[1]], output=1)
+    with pytest.raises(fedet.ExportError, match="changes the example's output 0"):
+        export_with(-1)
 
 
 class Pooled(nn.Module):
@@ -189,16 +208,15 @@ class Pooled(nn.Module):
         return (self.embedding(ids) * shown).sum(1) / shown.sum(1)
 
 
-def test_pad_values_can_be_set_and_padding_that_counts_is_warned_of(recwarn):
+def test_pad_values_can_be_set_and_padding_that_counts_is_refused():
     model, ids = Pooled(), tokens(2, 8, vocabulary=39)[0]
     example = {"ids": ids, "mask": torch.ones_like(ids)}, torch.tensor([0, 2])
     options = {"loss": nn.CrossEntropyLoss(), "example": example, "lengths": [8]}
     program = fedet.export(model, **options, pad={"ids": 39, "x.mask": 1})
-    assert not [w for w in recwarn if w.category is fedet.FedetWarning]
     x = {"ids": ROWS[:2], "mask": [[1] * len(row) for row in ROWS[:2]]}
     expected = [model.embedding(torch.tensor(row)).mean(0).detach() for row in ROWS[:2]]
     np.testing.assert_allclose(fedet.Trainer(program).predict(x), expected, atol=1e-6)
-    with pytest.warns(fedet.FedetWarning, match="Padding with .* changes the example's loss"):
+    with pytest.raises(fedet.ExportError, match=r"Padding with .* changes the example's loss"):
         fedet.export(model, **options, pad={"mask": 1})
 
 

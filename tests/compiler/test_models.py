@@ -147,15 +147,13 @@ def test_distributed_data_parallel(monkeypatch):
         torch.distributed.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("ignore:Full backward hook")
-def test_opacus_is_left_out_with_a_warning_and_still_works_afterwards():
+def test_a_model_under_opacus_is_refused_until_it_is_unwrapped():
     inner = mlp()
-    for model in (opacus.GradSampleModule(inner), inner):
-        inner[0].weight.grad_sample = None
-        inner.zero_grad()
-        with pytest.warns(fedet.FedetWarning, match="no privacy"):
-            assert_a_step_is_pytorchs(model)
-        assert inner[0].weight.grad_sample.shape == (4, 8, 8)
+    wrapper = opacus.GradSampleModule(inner)
+    for model in (wrapper, inner, nn.Sequential(wrapper)):
+        with pytest.raises(fedet.ExportError, match=r"no privacy.*to_standard_module.*RecordDP"):
+            fedet.export(model, F.cross_entropy, (X, Y), per_example=True)
+    assert_a_step_is_pytorchs(wrapper.to_standard_module())
 
 
 def test_a_wrapped_model_that_takes_a_dict_whole():

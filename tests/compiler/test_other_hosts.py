@@ -98,7 +98,6 @@ class BothWays(nn.Module):
         return self.last((self.first(x) @ self.frozen).tanh() @ self.frozen.T)
 
 
-@pytest.mark.skipif(not bindings.takes_arrays(), reason="needs executorch 1.6")
 def test_the_weight_cache_of_apples_builds_tells_a_weight_from_its_transpose(capfd):
     program, data = fleet.program(BothWays), fleet.examples(8)
     model = BothWays()

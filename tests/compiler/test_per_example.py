@@ -183,9 +183,14 @@ def test_adapters_with_int8_weights_recomputation_and_lengths():
 
 
 def test_an_example_is_padded_as_if_it_were_alone():
-    model = Net(lambda m, x: m.embed(x).mean(1), embed=nn.Embedding(9, 3))
-    with pytest.warns(fedet.FedetWarning, match="Padding"):
-        program = fedet.export(model, F.cross_entropy, words(9), lengths=[2, 5], per_example=True)
+    """Export cannot see that padding counts after the last word, which its example lacks."""
+
+    def run(m, x):
+        shown = (x > 0) | (x == 8).any(1, keepdim=True)
+        return (m.embed(x) * shown[..., None]).sum(1)
+
+    model = Net(run, embed=nn.Embedding(9, 3))
+    program = fedet.export(model, F.cross_entropy, words(8), lengths=[2, 5], per_example=True)
     data = [(x[: 2 if i % 3 else 5], y) for i, (x, y) in enumerate(zip(*words(9), strict=True))]
     limit, expected = in_a_loop(model, F.cross_entropy, data)
     np.testing.assert_allclose(private_step(program, data, limit), expected, atol=1e-6)
@@ -213,15 +218,30 @@ def test_terms_that_cancel_never_make_a_norm_too_small(width):
         assert np.linalg.norm(private_step(program, batch, 0.01)) <= 0.01001
 
 
+@pytest.mark.parametrize(
+    "places",
+    [
+        lambda ones: ones.cumsum(-1),
+        lambda ones: ones.float().cumsum(1).flip(1).long(),
+        lambda ones: (ones * torch.arange(5)).topk(5)[1] + ones.amax(1, True) * ones.any(1, True),
+    ],
+)
+def test_what_does_not_depend_on_the_data_is_clipped_at_once_too(places):
+    def run(m, x):
+        return (m.embed(x) + m.embed(places(torch.ones_like(x)))).tanh().mean(1)
+
+    check(Net(run, embed=nn.Embedding(7, 3)), words(7))
+
+
 def test_anything_else_runs_one_row_at_a_time():
     embed = nn.Embedding(7, 3, scale_grad_by_freq=True)
     with pytest.warns(fedet.FedetWarning, match="one example at a time.*scale_grad_by_freq"):
         check(Net(lambda m, x: m.embed(x).mean(1), embed=embed), words(7), compiled=False)
 
 
-def test_losses_with_class_weights_sums_and_several_means_are_accepted():
+def test_losses_with_sums_and_several_means_are_accepted():
     def loss(out, y):
-        weighted = F.cross_entropy(out, y, torch.tensor([1.0, 2.0, 5.0]))
+        weighted = F.cross_entropy(out, y, torch.tensor([1.0, 2.0, 5.0]), reduction="sum")
         return weighted + F.binary_cross_entropy(out[:, 0].sigmoid(), y / 2) + out.abs().sum()
 
     check(nn.Linear(4, 3), floats(4), loss)

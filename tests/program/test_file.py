@@ -39,7 +39,7 @@ def test_any_changed_byte_and_any_cut_is_refused(program):
 
 def test_a_newer_format_is_refused(program):
     body = program.to_bytes()[:-44]
-    newer = body.replace(b'{"format":1,', b'{"format":%d,' % (manifest.FORMAT + 1))
+    newer = body.replace(*(b'{"format":%d,' % (manifest.FORMAT + step) for step in (0, 1)))
     with pytest.raises(fedet.ProgramError, match="Upgrade fedet"):
         fedet.load(seal(newer))
 

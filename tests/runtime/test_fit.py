@@ -151,8 +151,7 @@ def test_evaluation_scores_a_last_row_that_the_model_cannot_take_alone():
     model, loss = torch.nn.Linear(3, 3), torch.nn.MSELoss()
     model.register_forward_pre_hook(lambda _, x: x[0] - x[0][2])
     x, y = torch.randn(2, 7, 3)
-    with pytest.warns(fedet.FedetWarning, match="order"):
-        trainer = fedet.Trainer(fedet.export(model, loss, (x[:6], y[:6])))
+    trainer = fedet.Trainer(fedet.export(model, loss, (x[:6], y[:6])))
     outputs = torch.cat([model(x[:4]), model(x[4:])]).detach()
     np.testing.assert_allclose(trainer.predict(x), outputs, atol=1e-5)
     assert trainer.evaluate((x, y)).loss == pytest.approx(loss(outputs, y).item(), 1e-5)

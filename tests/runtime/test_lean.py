@@ -1,6 +1,5 @@
 """The lean runtime, in a process of its own because the choice belongs to the process."""
 
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -11,10 +10,6 @@ import numpy as np
 import pytest
 
 import fedet
-
-pytestmark = pytest.mark.skipif(
-    importlib.metadata.version("executorch").startswith("1.5"), reason="it has no lean runtime"
-)
 
 SGD = [
     {},

@@ -1,6 +1,5 @@
 """DP-SGD in `Trainer.fit`: its samples, its noise, its ε, and what it keeps to itself."""
 
-import importlib.metadata
 import math
 import os
 import subprocess
@@ -228,9 +227,6 @@ def test_an_ordinary_program_is_refused(classifier):
         trainer.fit(data, record_dp=PRIVATE)
 
 
-@pytest.mark.skipif(
-    importlib.metadata.version("executorch").startswith("1.5"), reason="it has no lean runtime"
-)
 def test_a_private_fit_needs_neither_torch_nor_the_accountant(classifier, tmp_path):
     _, program, (x, y) = classifier
     program.save(tmp_path / "model.pte")

@@ -1,6 +1,6 @@
 """Graphs as the instructions of one ExecuTorch method."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,7 +83,8 @@ class _Writer(Code):
             )
         self._weights = [self._named[key] for key in weights]
         self._exits = [self.skip_unless(self._named[ACTIVE])] if ACTIVE in self._named else []
-        self._length = None
+        self._length: Any = None
+        self._rows: Any = None
         if sequence := next((a for a in arguments if a.is_sequence), None):
             self._length = self._size(sequence, 1)
         if batched := next((a for a in arguments if not is_static(a.shape)), None):
@@ -93,6 +94,10 @@ class _Writer(Code):
         self, name: str, branches: Sequence[tuple[Graph, Sequence[Node]]], delegate: bool
     ) -> list[Summary]:
         conditional = len(branches) > 1
+        if self._rows is not None:
+            self._require(self._rows, {rows for graph, _ in branches for rows in graph.sizes})
+        if self._length is not None:
+            self._require(self._length, {graph.length or 0 for graph, _ in branches})
         owned = [own_outputs(graph, outputs, alone=conditional) for graph, outputs in branches]
         if conditional:
             self._share_outputs(owned)
@@ -108,6 +113,16 @@ class _Writer(Code):
 
     def _size(self, argument: Argument, axis: int) -> int:
         return self.scalar("aten::sym_size.int", self._named[argument.key], self.literal(axis))
+
+    def _require(self, size: int, allowed: Collection[int]) -> None:
+        """Fail the call, by a look past a table's end, unless the scalar ``size`` is allowed."""
+        if len(allowed) < max(allowed):
+            cell, place = self.add(tensor_value((), torch.int64, offset=0)), self.add(pte.Int(0))
+            self._select(
+                torch.tensor([n not in allowed for n in range(max(allowed) + 1)]).long(), size, cell
+            )
+            self.call("aten::_local_scalar_dense", [cell, place])
+            self._select(torch.zeros(1, dtype=torch.int64), place, cell)
 
     def _branch(
         self, graph: Graph, outputs: Sequence[Node], delegate: bool, conditional: bool
@@ -258,8 +273,12 @@ class _Writer(Code):
         by_rows = dict(zip(self._sizes, number.values, strict=True))
         length = self._batch_size + 1
         table = torch.tensor([by_rows.get(rows, 0) for rows in range(length)], dtype=dtype)
-        data = self.add(tensor_value((length, *shape), dtype, data=self._container.constant(table)))
-        self.call("aten::select_copy.int_out", [data, self.literal(0), self._rows, out, out])
+        self._select(table.view(length, *shape), self._rows, out)
+
+    def _select(self, table: torch.Tensor, index: int, out: int) -> None:
+        constant = self._container.constant(table)
+        data = self.add(tensor_value(tuple(table.shape), table.dtype, data=constant))
+        self.call("aten::select_copy.int_out", [data, self.literal(0), index, out, out])
 
     def _reserve(self, size: int) -> int:
         self._fixed += arena.aligned(size)

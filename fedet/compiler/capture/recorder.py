@@ -222,7 +222,9 @@ class Recorder(TorchDispatchMode):
         if isinstance(error, NotImplementedError):
             what = f"this cannot be compiled: {error}"
         else:
-            what = f"tracing failed with {error!r:.200}. Use only tensor operators, and not NumPy"
+            what = f"tracing failed with {error!r:.200}. A traced tensor has a shape but no values"
+            if "numpy" in str(error).lower():
+                what += ", so use tensor operators and not NumPy"
         return f"{layer}: {what}.{place}"
 
     def _problem(self, reason: tuple[str, str]) -> str:

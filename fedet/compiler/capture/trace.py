@@ -23,6 +23,7 @@ from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
 from fedet.compiler.passes.folding import fold_scales
+from fedet.compiler.passes.pooled_loss import PooledLoss
 from fedet.compiler.passes.recompute import recompute_activations, recompute_weights
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
@@ -43,6 +44,7 @@ class Trace:
     accuracy: Accuracy
     tokens: Node | None = None
     loss_only: bool = False
+    pooled: PooledLoss | None = None
 
     @property
     def results(self) -> list[Node]:
@@ -223,9 +225,10 @@ def _run(
         name: full(graph, tuple(tensors[name].shape), 0) if grad is None else recorder.read(grad)
         for name, grad in found.items()
     }
+    result = recorder.read(loss).reshape().dense()
     return Trace(
         graph,
-        loss=recorder.read(loss).reshape().dense(),
+        loss=result,
         outputs={name: recorder.read(output).dense() for name, output in outputs.items()},
         buffers={
             name: cast(recorder.read(task.tensor(name)), tensors[name].dtype).dense()
@@ -236,6 +239,7 @@ def _run(
         accuracy=accuracy,
         tokens=next(iter(counts), None),
         loss_only=task.recompute,
+        pooled=PooledLoss(result) if task.has_loss and not training else None,
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -74,6 +74,13 @@ class Node:
         return f"{self.op}{list(self.shape)}"
 
 
+class Total(NamedTuple):
+    """What a sum or a mean over the batch is of."""
+
+    terms: Node
+    is_mean: bool
+
+
 def flatten(tree: Any) -> list[Any]:
     if not isinstance(tree, _NESTED):
         return [tree]
@@ -118,6 +125,8 @@ class Graph:
         """How many matrix products have read each node."""
         self.packable: set[Node] = set()
         """Frozen weights for which memory allows a `packed` copy in each product."""
+        self.totals: dict[Node, Total] = {}
+        """The results of sums and means over the batch."""
         self.lowered: list[Any] = []
         """Each operator that the recorder turned into nodes, to find the cause of a mismatch."""
         self._seen: dict[Any, Node] = {}

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import Node, aten
-from fedet.compiler.ir.sizes import Size, apply, largest, numel, spread
+from fedet.compiler.ir.graph import Node, Total, aten
+from fedet.compiler.ir.sizes import Size, apply, is_static, largest, numel, spread
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.registry import Result, rule
 from fedet.compiler.ops.shapes import cast, full, narrow, pad
@@ -47,7 +47,19 @@ def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
     result = Value.of(node)
     if by_kernel or not (average and x.node.mixed):
         result = result / (count // repeats) if average else result * repeats
+    if (
+        reduced
+        and is_static(shape)
+        and _spans_batch(count, x.graph.sizes)
+        and not result.node.known
+    ):
+        x.graph.totals[result.node.base] = Total(x.node, average)
     return Value(x.graph.view(result.node, stored), x.order, shape)
+
+
+def _spans_batch(count: Size, sizes: tuple[int, ...]) -> bool:
+    """For a graph of one batch size this is a guess, which export checks before it relies on it."""
+    return count % sizes[0] == 0 if len(sizes) == 1 else not is_static((count,))
 
 
 def _middle(op: Any, node: Node, before: Size, length: Size, after: Size) -> Node:

@@ -1,11 +1,12 @@
 """The check of compiled clipping, against a loop over examples in eager PyTorch."""
 
+from functools import partial
+
 import numpy as np
 
 from fedet.compiler.check import ROUNDING, differences, nudged, without_zeros
-from fedet.compiler.eager import Arrays, InFloat64, run_eager
+from fedet.compiler.eager import Arrays, InFloat64, run_eager, shaken, with_rows
 from fedet.compiler.lengths import at_each_length
-from fedet.compiler.per_example.mixing import with_rows
 from fedet.compiler.task import Task
 from fedet.errors import FedetError
 from fedet.program import Program
@@ -36,7 +37,7 @@ def _compare(task: Task, session: Session, state: Arrays, rng: np.random.Generat
     count = min(task.batch_size, _EXAMPLES)
     noise = [draw(manifest.noise, position, rng) for _ in range(count)]
 
-    def loop(weights: Arrays) -> list[Arrays]:
+    def loop(weights: Arrays, task: Task = task) -> list[Arrays]:
         tasks = (with_rows(task, [i]) for i in range(count))
         return [run_eager(t, weights, 1, noise[i], training=True) for i, t in enumerate(tasks)]
 
@@ -56,6 +57,9 @@ def _compare(task: Task, session: Session, state: Arrays, rng: np.random.Generat
         with InFloat64():
             return clipped(loop(state), rows)
 
+    def again(rows: np.ndarray) -> Arrays:
+        return clipped(loop(nudged(state, ROUNDING, rng), shaken(task, ROUNDING, rng)), rows)
+
     steps = loop(state)
     sound = np.flatnonzero(np.isfinite(norms_in(steps) + [step["the loss"] for step in steps]))
     if not len(sound):
@@ -73,11 +77,6 @@ def _compare(task: Task, session: Session, state: Arrays, rng: np.random.Generat
             return [f"ExecuTorch cannot run it ({error.__cause__!s:.200})"]
         expected = clipped(steps, rows)
         actual = dict(zip(expected, [np.sqrt(squares.clip(0)), *sums.values()], strict=True))
-        if found := differences(
-            actual,
-            expected,
-            lambda: clipped(loop(nudged(state, ROUNDING, rng)), rows),  # noqa: B023
-            exact=lambda: exact(rows),  # noqa: B023
-        ):
+        if found := differences(actual, expected, partial(again, rows), exact=partial(exact, rows)):
             return [f"with {size} rows, {found[0]}"]
     return []

@@ -5,7 +5,6 @@ a model that relies on its batch from being trained, without a word, as a differ
 """
 
 import contextlib
-import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,7 +12,9 @@ import torch
 from torch import Tensor
 
 from fedet.compiler.dry_run import DryRun
-from fedet.compiler.eager import SharedNoise, with_state
+from fedet.compiler.eager import ConstantNoise, with_rows, with_state
+from fedet.compiler.ir.graph import INPUT, Node, aten, evaluate, needed
+from fedet.compiler.passes.pooled_loss import PooledLoss
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import Task, output_tensors
 
@@ -27,13 +28,12 @@ _FOR_LOSSES = (
     f"The loss mixes the rows of a batch, but {_WHY}. Use a mean or a sum of one term for each "
     "row. For a loss over pairs, put both halves of a pair into one row."
 )
-
-
-def with_rows(task: Task, rows: Sequence[int]) -> Task:
-    """The same task, with these rows of the example."""
-    task, pairs = copy.copy(task), zip(task.inputs, task.example.values(), strict=True)
-    task.example = {spec.name: t[list(rows)] if spec.batched else t for spec, t in pairs}
-    return task
+_FOR_WEIGHTS = (
+    f"The loss divides by a sum of class weights or row weights, but {_WHY}, where its weight "
+    "would cancel. Divide by the rows instead: cross_entropy(output, y, weight=weights, "
+    "reduction='none').mean(), or (losses * weights).mean(). Weights whose mean over the data is 1 "
+    "keep the loss's scale."
+)
 
 
 def require_separate_rows(task: Task, facts: DryRun) -> None:
@@ -73,6 +73,22 @@ def require_separate_rows(task: Task, facts: DryRun) -> None:
             raise Problems([_FOR_LOSSES])
 
 
+def require_lasting_weights(task: Task, pooled: PooledLoss) -> None:
+    """Raise `Problems` if the loss divides by anything over the batch but a count of targets."""
+
+    def is_settled(node: Node) -> bool:  # A comparison of floats ends in a ceil.
+        return node.known or node.dtype == torch.bool or node.op is aten.ceil.default
+
+    for denominator in pooled.denominators:
+        for node in needed([denominator.graph.totals[denominator].terms], stop=is_settled):
+            if node.dtype == torch.bool or not (node.known or node.op is INPUT):
+                continue
+            values = evaluate(node) if node.known else task.example.get(node.args[0])
+            may_be_mask = values is not None and (node.known or values.numel() > task.batch_size)
+            if not (may_be_mask and ((values == 0) | (values == 1)).all()):  # type: ignore[union-attr]
+                raise Problems([_FOR_WEIGHTS])
+
+
 def _with_distinct_rows(task: Task) -> Task:
     """An example of zeros would hide what rows do to each other."""
     name, x = next(iter(task.example.items()))
@@ -81,17 +97,10 @@ def _with_distinct_rows(task: Task) -> Task:
     return task
 
 
-class _SteadyNoise(SharedNoise):
-    """The same number in place of each random one, so that a row's place does not matter."""
-
-    def _draw(self, distribution: str, shape: Sequence[int]) -> Tensor:
-        return torch.full(tuple(shape), 0.01)
-
-
 @contextlib.contextmanager
 def _running(task: Task, rows: Sequence[int]) -> Iterator[tuple[Any, Any]]:
     """The model's output for some rows, and their targets."""
-    with with_state(task, {}, training=True), _SteadyNoise(None):
+    with with_state(task, {}, training=True), ConstantNoise():
         x, y = task.pair(with_rows(task, rows).batch(len(rows)))
         yield task.forward(x), y
 

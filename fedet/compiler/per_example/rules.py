@@ -180,7 +180,8 @@ def _along_axes(node: Node, *args: Any, **options: Any) -> Any:
     """A kernel that works along some axes, and treats the others alike."""
     x, arguments = args[0], node.op._schema.arguments
     place = next(i for i, argument in enumerate(arguments) if argument.name in ("dim", "dims"))
-    given = [*args, *(options.pop(a.name, a.default_value) for a in arguments[len(args) : 3])]
+    omitted = (a for a in arguments[len(args) : 3] if not a.kwarg_only)
+    given = [*args, *(options.pop(a.name, a.default_value) for a in omitted)]
     if isinstance(axes := given[place], int):
         given[place] = _axis(x, axes)
     elif "List" in str(arguments[place].type):

@@ -6,7 +6,6 @@ from torch import nn
 
 import fedet
 from fedet.compiler.ops.registry import RULES
-from fedet.runtime import bindings
 from tests.compiler.support import Lambda
 
 
@@ -37,7 +36,6 @@ def test_a_refusal_names_the_layer_the_variant_and_a_way_round(function, parts):
     assert [part for part in parts if part not in first] == [], first
 
 
-@pytest.mark.skipif(not bindings.takes_arrays(), reason="before 1.6, an error names no instruction")
 def test_a_kernel_that_fails_is_named_with_its_layer():
     first = refusal(lambda x: x * (x[:, 0].abs() + 9).long().bincount(minlength=3)[:3])[0]
     assert first.startswith("- 2 (Lambda): ExecuTorch's kernel for scatter_add refuses")
