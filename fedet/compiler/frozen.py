@@ -51,6 +51,7 @@ def set_aside(
         lengths = max(len(spec.lengths or [None]) for spec in task.inputs)
         if pack or (pack is None and size * lengths < _WORTH_MAPPING and not task.recompute):
             uses = Counter(id(p) for _, p in task.model.named_parameters(remove_duplicate=False))
+            task.packs = True
             untied = (name for name, parameter in given.items() if uses[id(parameter)] == 1)
             task.packed = [name for name in untied if tensors[name].numel() > _WORTH_PACKING]
         return None

@@ -72,6 +72,7 @@ def export_inference(model: torch.nn.Module, x: Any, *, optimize: bool = True) -
     (('x',), ('0',))
     """
     task, optimize = InferenceTask(model, x), flag("optimize", optimize)
+    task.optimize = optimize
     settle_dtypes(task)
     dry_run_inference(task)
     fewest = fewest_rows(task, training=False)

@@ -114,7 +114,7 @@ def export(
     plain = PlainLoop(model, loss)
     task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
-    task.per_example = flag("per_example", per_example)
+    task.optimize, task.per_example = optimize, flag("per_example", per_example)
     settle_dtypes(task)
     find_autograd_in_eval(task)
     vary_lengths(task, lengths, pad)

@@ -43,13 +43,14 @@ class Task:
 
     Attributes:
         frozen: The weights that go into the program's base, by name.
+        packs: Whether memory allows XNNPACK its own copies of the frozen weights.
         packed: The names of frozen matrices that XNNPACK may pack once, when it loads a method.
         shaker: Changes each frozen parameter slightly for a run, to show what rounding can do.
         unpadded: The outputs that padding would change, which the program does not offer.
     """
 
     has_loss = True
-    recompute = False
+    optimize = packs = recompute = False
     counts_tokens = False
     per_example = False
     autograd_in_eval = False
@@ -266,7 +267,7 @@ class Task:
 class InferenceTask(Task):
     """A model and an example input. Nothing trains, and the loss is a constant."""
 
-    has_loss = False
+    has_loss, packs = False, True
 
     def __init__(self, model: nn.Module, x: Any) -> None:
         super().__init__(model, lambda output, y: torch.zeros(()), inputs_only(x))

@@ -1,16 +1,30 @@
 """The one way that every operator family is checked."""
 
+import contextlib
+
+import pytest
 import torch
 from hypothesis import settings
+from hypothesis import strategies as st
 from torch import nn
 
 from fedet.compiler import check_parity
+from fedet.compiler.ops import layout
 
 ROWS = 5
+layouts = st.sampled_from(layout.LAYOUTS[::-1])
 
 
 def few(count):
     return settings(max_examples=count)
+
+
+@contextlib.contextmanager
+def only(chosen):
+    """Keep images in this layout, whatever their shapes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "LAYOUTS", [chosen])
+        yield
 
 
 class Lambda(nn.Module):

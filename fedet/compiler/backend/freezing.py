@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from fedet.compiler.backend import xnnpack
-from fedet.compiler.ir.graph import CONSTANT, CONVOLUTION, Graph, Node, evaluate, needed
+from fedet.compiler.ir.graph import CONSTANT, Graph, Node, evaluate, needed
 
 _GROWTH, _SMALL = 1.05, 256
 """How much larger than its sources a result may be, and the bytes that never count."""
@@ -19,7 +19,7 @@ def freeze(graph: Graph, outputs: Sequence[Node]) -> None:
     live = needed(outputs)
     for node in (node for node in graph.nodes if node in live and not node.known):
         for operand in xnnpack.operands(node) if xnnpack.supports(node) else node.operands:
-            if operand.known:
+            if operand.known and not operand.packed:
                 readers[operand].append(node)
     for node in (node for node in outputs if node.known):
         readers[node].append(None)
@@ -33,11 +33,9 @@ def freeze(graph: Graph, outputs: Sequence[Node]) -> None:
         fits = _bytes(stored) <= _GROWTH * _bytes(sources) + _SMALL
         # A tied weight that a kernel reads too, as an embedding's does, would be stored again.
         shared = {n.base for n in results if not all(is_packed_by(n, r) for r in readers[n])}
-        for node in results:
-            must = any(r and r.op is CONVOLUTION and is_packed_by(node, r) for r in readers[node])
-            if must or fits:
-                values[node] = evaluate(node)
-            if must or (fits and node.base not in shared):
+        for node in results if fits else ():
+            values[node] = evaluate(node)
+            if node.base not in shared:
                 packed.append(node)
     for node, value in values.items():
         node.op, node.args, node.kwargs, node.value = CONSTANT, (), {}, value

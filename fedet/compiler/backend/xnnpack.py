@@ -34,6 +34,7 @@ _PLAIN = {
     aten.clamp.default: xnn.XNNClamp,
     aten.exp.default: xnn.XNNExp,
     aten.gelu.default: xnn.XNNGelu,
+    aten.hardswish.default: xnn.XNNHardswish,
     aten.sigmoid.default: xnn.XNNSigmoid,
     aten.tanh.default: xnn.XNNTanh,
     aten.rsqrt.default: xnn.XNNReciprocalSquareRoot,
@@ -74,8 +75,6 @@ def operands(node: Node) -> list[Node]:
 
 def packable(node: Node) -> list[Node]:
     """The operands that XNNPACK can pack at load, if they are constants: a weight and a bias."""
-    if node.op is CONVOLUTION:
-        return node.operands[1:]
     if node.op in (aten.mm.default, aten.addmm.default) and supports(node):
         *bias, _, weight = operands(node)
         return [*bias, weight] if weight.known and all(b.known for b in bias) else []

@@ -22,7 +22,6 @@ from fedet.compiler.ir.sizes import Shape, Varying
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.normalization import traceable_averages
 from fedet.compiler.ops.shapes import cast, full
-from fedet.compiler.passes.folding import fold_scales
 from fedet.compiler.passes.pooled_loss import PooledLoss
 from fedet.compiler.passes.recompute import recompute_activations, recompute_weights
 from fedet.compiler.problems import Problems
@@ -97,8 +96,6 @@ def rearrange(task: Task, graph: Graph, results: list[Node], *, training: bool) 
     """Apply the passes over the whole graph."""
     if training and task.recompute:
         recompute_activations(graph, results)
-    if not training:
-        fold_scales(graph, results)
     if task.frozen:
         recompute_weights(graph)
 
@@ -114,6 +111,7 @@ def _trace(
     batch, layers = BatchSize(sizes), Layers(task.model)
     recorder = Recorder(batch, layers)
     recorder.graph.rules, recorder.graph.length = rules, task.length
+    recorder.graph.delegates, recorder.graph.packs = task.optimize, task.packs
     with contextlib.ExitStack() as stack:
         stack.enter_context(task.running(training=training))
         stack.enter_context(layers.watching())

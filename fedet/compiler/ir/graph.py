@@ -123,6 +123,10 @@ class Graph:
         """The distribution and the count of each random input."""
         self.products: Counter[Node] = Counter()
         """How many matrix products have read each node."""
+        self.delegates = False
+        """Whether XNNPACK will run the graph, so that it may use XNNPACK's own layers."""
+        self.packs = False
+        """Whether memory allows those layers a copy of each frozen weight."""
         self.packable: set[Node] = set()
         """Frozen weights for which memory allows a `packed` copy in each product."""
         self.totals: dict[Node, Total] = {}

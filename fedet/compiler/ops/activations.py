@@ -6,15 +6,19 @@ from typing import Any
 import torch
 
 from fedet.compiler.ir.graph import VIEW, aten
-from fedet.compiler.ir.sizes import largest
+from fedet.compiler.ir.sizes import is_static, largest, numel
 from fedet.compiler.ir.value import Value, pointwise
-from fedet.compiler.ops.elementwise import clamp
+from fedet.compiler.ops import native
+from fedet.compiler.ops.elementwise import clamp, maximum
 from fedet.compiler.ops.masks import greater, is_finite_float32, where
 from fedet.compiler.ops.reductions import LONG, total
 from fedet.compiler.ops.registry import Result, decomposes, rule
-from fedet.compiler.ops.shapes import cast
+from fedet.compiler.ops.shapes import cast, narrow
 
 _LARGEST = torch.finfo(torch.float32).max
+_WORTH_PASSES, _FEW_CLASSES = 4096, 64
+_MOST_AXES = 6
+"""XNNPACK's limit. Clipping for DP-SGD adds an axis."""
 SATURATED = 1000.0
 """Beyond this a sigmoid is 0 or 1. Far beyond, XNNPACK's is NaN."""
 
@@ -33,6 +37,43 @@ def _relu(_: Result, x: Value) -> Value:
 @rule(aten.threshold_backward.default)
 def _threshold_backward(out: Result, grad: Value, x: Value, threshold: float) -> Value:
     return where(greater(x, threshold), grad, 0, out.dtype)
+
+
+@rule(aten.hardtanh_backward.default)
+def _hardtanh_backward(_: Result, grad: Value, x: Value, low: float, high: float) -> Value:
+    """The forward pass's result tells as much as ``x`` does, and is kept anyway."""
+    if not (is_finite_float32(x) and math.isfinite(low) and math.isfinite(high)):
+        return NotImplemented
+    return _within(clamp(x, low, high), low, high, grad)
+
+
+def _within(x: Value, low: float, high: float, grad: Any) -> Value:
+    """``grad`` where ``x`` is between the bounds, and 0 elsewhere."""
+    return where(greater(pointwise(aten.minimum.default, x - low, high - x), 0), grad, 0)
+
+
+@rule(aten.hardswish.default)
+def _hardswish(_: Result, x: Value) -> Value:
+    """ExecuTorch has no kernel for it but XNNPACK's."""
+    fits = native.is_activation(x) and is_finite_float32(x) and 0 < x.ndim < _MOST_AXES
+    return pointwise(aten.hardswish.default, x) if fits else NotImplemented
+
+
+@rule(aten.hardswish_backward.default)
+def _hardswish_backward(_: Result, grad: Value, x: Value) -> Value:
+    """The slope is ``x / 3 + 0.5`` inside, and from either end on 0.5 less far from a half."""
+    if not is_finite_float32(x):
+        return NotImplemented
+    third = clamp(x, -3, 3) / 3
+    is_end = pointwise(aten.floor.default, pointwise(aten.abs.default, third))
+    return grad * (third - third * is_end * 0.5 + 0.5)
+
+
+@rule(aten.silu_backward.default)
+def _silu_backward(_: Result, grad: Value, x: Value) -> Value:
+    gate = _sigmoid(x)
+    y = x * gate
+    return grad * (gate + y - y * gate) if is_finite_float32(x) else NotImplemented
 
 
 @rule(aten.leaky_relu.default)
@@ -92,11 +133,28 @@ def _gelu_backward(out: Result, grad: Value, x: Value, approximate: str = "none"
     return grad * (cdf + scaled * _bounded(pointwise(aten.exp.default, scaled * scaled * -math.pi)))
 
 
+def _log_softmax_in_passes(x: Value, axis: int) -> Value:
+    """ExecuTorch's kernel takes several times as long for an element, and longer for a row."""
+    if x.shape[axis] < _FEW_CLASSES:
+        order = [axis, *(i for i in x.order if i != axis)]
+        x = Value.of(x.dense(order), order)
+    peak = x
+    while (size := peak.shape[axis]) > 1:
+        half = -(-size // 2)
+        peak = maximum(narrow(peak, axis, 0, half), narrow(peak, axis, size - half, half))
+    x -= peak
+    chances = _bounded(pointwise(aten.exp.default, x))
+    return x - _bounded(pointwise(aten.log.default, total(chances, [axis])))
+
+
 @rule(aten._softmax.default, aten._log_softmax.default)
 def _softmax(out: Result, x: Value, axis: int, *_: Any) -> Value:
     if not x.ndim or x.dtype != out.dtype:
         return NotImplemented
     axis %= x.ndim
+    is_large = numel(x.shape) >= _WORTH_PASSES and is_static((x.shape[axis],))
+    if out.op is aten._log_softmax.default and is_large and is_finite_float32(x):
+        return _log_softmax_in_passes(x, axis)
     order = [*(i for i in x.order if i != axis), axis]
     node = x.dense(order)
     op = aten._log_softmax.default if out.op is aten._log_softmax.default else aten._softmax.default

@@ -10,7 +10,9 @@ from fedet.compiler.ops.shapes import cast, full
 
 
 def clamp(x: Value, low: float | None, high: float | None) -> Value:
-    return pointwise(aten.clamp.default, x, extra=(low, high))
+    """It goes before any view, so that XNNPACK can fuse it into the product that made ``x``."""
+    clamped = pointwise(aten.clamp.default, Value.of(x.node.base), extra=(low, high))
+    return Value(x.graph.view(clamped.node, x.node.shape), x.order, x.shape)
 
 
 def maximum(a: Value, b: Any) -> Value:

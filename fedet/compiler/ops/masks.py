@@ -53,6 +53,12 @@ def _indicator(node: Node) -> Node:
     return node.graph.view(result.dense(), node.shape)
 
 
+@rule(aten._to_copy)
+def _cast(out: Result, x: Value, *_: Any, **__: Any) -> Value:
+    is_mask = (x.dtype, out.dtype) == (torch.bool, torch.float32)
+    return (indicator(x) if is_mask else cast(x, out.dtype)).expand(*out.shape)
+
+
 def where(condition: Value, a: Any, b: Any, dtype: torch.dtype = torch.float32) -> Value:
     """``a`` where ``condition`` holds, and ``b`` elsewhere. Either may be a number."""
     if condition.node.op is _NOT and condition.node.args[0].dtype == torch.bool:

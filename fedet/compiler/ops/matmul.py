@@ -154,8 +154,15 @@ def _addmm(out: Result, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: A
     # XNNPACK packs a bias with its weight, or else neither of them.
     is_packed = _is_packable(b) and not a.node.known
     fuses = is_row and (bias.node.known or not is_packed)
-    if fuses and product.node.op is aten.mm.default and product.order == (0, 1):
-        row = out.graph.packed(bias.dense()) if is_packed else bias.dense()
-        args = (row, *product.node.args)  # XNNPACK adds it as it multiplies.
-        return Value.of(out.graph.add(aten.addmm.default, args, out.shape, out.dtype))
+    if fuses:
+        return with_bias(product, bias, packed=is_packed)
     return product + bias * beta if beta != 0 else product
+
+
+def with_bias(product: Value, bias: Value, *, packed: bool = False) -> Value:
+    """``product`` plus a row, which XNNPACK adds as it multiplies if it can."""
+    node, graph = product.node, product.graph
+    if node.op is not aten.mm.default or product.order != (0, 1):
+        return product + bias
+    args = graph.packed(bias.dense()) if packed else bias.dense(), *node.args
+    return Value.of(graph.add(aten.addmm.default, args, node.shape, node.dtype))

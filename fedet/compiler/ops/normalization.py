@@ -9,8 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedet.compiler.internals import current_mode, was_written
+from fedet.compiler.ir.sizes import numel
+from fedet.compiler.ops import native
 from fedet.compiler.ops.precision import widened
 from fedet.compiler.ops.registry import replaces
+
+_CONVOLVED = "_fedet_convolved"
 
 
 class _Normalize(torch.autograd.Function):
@@ -73,6 +78,38 @@ def _affine(
     )
 
 
+@replaces(torch.conv1d, torch.conv2d, torch.conv3d)
+def _remember_call(
+    original: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any,
+    **kwargs: Any,
+) -> Tensor:  # fmt: skip
+    y = original(input, weight, bias, *args, **kwargs)
+    kept = [tensor if tensor is None else tensor.clone() for tensor in (input, weight, bias)]
+    setattr(y, _CONVOLVED, (lambda *tensors: original(*tensors, *args, **kwargs), *kept))
+    return y
+
+
+def _folded(y: Tensor, scale: Tensor, shift: Tensor, mean: Tensor) -> Tensor | None:
+    """``(y - mean) * scale + shift`` as the convolution that made ``y``, with other weights.
+
+    Live weights are scaled on every call, which pays where they are the smaller.
+    """
+    has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (y, scale, shift))
+    if not hasattr(y, _CONVOLVED) or has_gradient or was_written(y) or y.dtype != torch.float32:
+        return None
+    convolve, x, weight, bias = getattr(y, _CONVOLVED)
+    read = current_mode().read  # type: ignore[union-attr]
+    if native.packs(read(weight), read(y).shape):  # Live factors would make the weights live too.
+        pays = read(scale).node.known
+    else:
+        pays = 2 * weight.numel() <= numel(read(y).shape)
+    if x.dim() != weight.dim() or not pays:
+        return None
+    scale, offset = scale.view(-1), -mean.view(-1) if bias is None else bias - mean.view(-1)
+    scaled = weight * scale.view(-1, *(1,) * (weight.dim() - 1))
+    return convolve(x, scaled, offset * scale + shift.view(-1))
+
+
 @replaces(functional.batch_norm, functional.instance_norm)
 def _channel_norm(
     original: Any,
@@ -92,6 +129,8 @@ def _channel_norm(
         running_mean = running_var = None
     elif not (training or use_input_stats):
         scale = weight * torch.rsqrt(widened(running_var).view(shape) + eps)
+        if (folded := _folded(input, scale, bias, running_mean.view(shape))) is not None:
+            return folded
         if weight.requires_grad and torch.is_grad_enabled():  # Its gradient needs the difference.
             return ((input - running_mean.view(shape)) * scale + bias).to(input.dtype)
         return (input * scale + (bias - running_mean.view(shape) * scale)).to(input.dtype)

@@ -9,14 +9,16 @@ import torch
 from torch.nn import functional
 
 from fedet.compiler.ir.graph import aten
-from fedet.compiler.ir.sizes import Shape
+from fedet.compiler.ir.sizes import Shape, largest, numel
 from fedet.compiler.ir.value import Value
+from fedet.compiler.ops import native
 from fedet.compiler.ops.elementwise import maximum
 from fedet.compiler.ops.indexing import spread, table, take
+from fedet.compiler.ops.layout import Layout, fastest, from_planes, per_element
 from fedet.compiler.ops.masks import greater, is_finite_float32, where
 from fedet.compiler.ops.registry import Result, replaces, rule
 from fedet.compiler.ops.shapes import cast, concat
-from fedet.compiler.ops.windows import combine, from_planes, sliding, to_planes
+from fedet.compiler.ops.windows import combine, sliding
 
 _BEFORE_RELU = "_fedet_before_relu"
 
@@ -41,6 +43,13 @@ def _rank(out: Result) -> int:
     return 3 if "3d" in out.op.__name__ else 2
 
 
+def _layout(x: Value, rank: int) -> Layout:
+    """Each position is fetched twice: into a window, and for its gradient."""
+    x = x.with_rank(rank + 2)
+    runs = [largest(size) for size in x.shape[:2]]
+    return fastest(x, lambda layout: 2 * numel(x.shape) * per_element(runs[layout.channels_last]))
+
+
 def _windows(out: Result, x: Shape, y: Shape, options: tuple[Any, ...]) -> np.ndarray:
     """Each window's positions in order, the last repeated in place of any padding."""
     size, count = x[-_rank(out) :], y[-_rank(out) :]
@@ -63,22 +72,26 @@ def _adaptive(size: int, count: int) -> np.ndarray:
 @rule(aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default)
 @rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
 def _max_pool(out: Result, x: Value, *options: Any) -> tuple[Value, Value]:
-    positions, planes = _windows(out, x.shape, out.shape, options), to_planes(x, _rank(out))
+    positions = _windows(out, x.shape, out.shape, options)
+    planes = _layout(x, _rank(out)).planes(x, _rank(out))
     taps = [take(planes, 1, row) for row in positions]
     peak = functools.reduce(maximum, taps)
     index = table(out.graph, positions[-1, :, None] * 1.0)
     for tap, row in zip(taps[-2::-1], positions[-2::-1], strict=True):
         index = where(greater(peak, tap), index, table(out.graph, row[:, None] * 1.0))
     index = cast(index.expand(*peak.shape), torch.int64)
-    return from_planes(peak, out.shape), from_planes(index, out.shape)
+    is_plain = out.op is aten.max_pool2d_with_indices.default
+    peaks = native.max_pool(out.shape, x, *options) if is_plain else None
+    return peaks or from_planes(peak, out.shape), from_planes(index, out.shape)
 
 
 @rule(aten.max_pool2d_with_indices_backward.default, aten.max_pool3d_with_indices_backward.default)
 @rule(aten.adaptive_max_pool2d_backward.default, aten.adaptive_max_pool3d_backward.default)
 def _max_pool_backward(out: Result, grad: Value, x: Value, *options: Any) -> Value:
-    positions, planes = _windows(out, x.shape, grad.shape, options), to_planes(x, _rank(out))
+    positions, layout = _windows(out, x.shape, grad.shape, options), _layout(x, _rank(out))
+    planes = layout.planes(x, _rank(out))
     taps = [take(planes, 1, row) for row in positions]
-    peak, rest, shares = functools.reduce(maximum, taps), to_planes(grad, _rank(out)), []
+    peak, rest, shares = functools.reduce(maximum, taps), layout.planes(grad, _rank(out)), []
     for tap in taps[:-1]:
         passed = where(greater(peak, tap), rest, 0, out.dtype)
         taken = (

@@ -17,7 +17,7 @@ LONG = 4096
 """The most terms that are added up in one run. The rounding error grows with its length."""
 _SMALL = 256
 """Sums of up to this many elements go to ExecuTorch's kernel."""
-_LANES = 64
+_LANES, _WIDE = 64, 16
 
 
 def total(x: Value, axes: Iterable[int], *, average: bool = False) -> Value:
@@ -88,8 +88,12 @@ def _in_stages(
         if length == common and length // folds > LONG // 4:  # No good divisor, so add zeros.
             short = Value.of(graph.view(node, (before, length, after)))
             node, folds = pad(short, 1, 0, -length % _LANES).dense(), -(-length // _LANES)
-            length = folds * _LANES
-        if folds > 2:
+            length = common = folds * _LANES
+        if folds > 2 and largest(after) >= _WIDE and mixed:  # Neighbours first, in one sweep.
+            block = max(n for n in range(1, LONG // 4) if common % n == 0)
+            length //= block
+            node, gain = _middle(aten.mean.dim, node, before * length, block, after), gain * block
+        elif folds > 2:
             length //= folds
             node = _in_stages(node, before, folds, length * after, average=mixed)
             gain *= folds if mixed else 1

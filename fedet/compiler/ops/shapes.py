@@ -1,6 +1,7 @@
 """Operators that make, rearrange, cut and join tensors."""
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +76,18 @@ def embed(base: Value, part: Value, axis: int, start: Any, step: int = 1) -> Val
     return Value.of(node, part.order)
 
 
+def merged(x: Value, axis: int, *, swap: bool) -> Value:
+    """``x`` with ``axis`` and the next as one, of which the next is the outer part if ``swap``."""
+    x = x.transpose(axis, axis + 1) if swap else x
+    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
+
+
+def split(x: Value, axis: int, sizes: Shape, *, swap: bool) -> Value:
+    """The inverse of `merged`."""
+    x = x.reshape(*x.shape[:axis], *sizes[:: -1 if swap else 1], *x.shape[axis + 1 :])
+    return x.transpose(axis, axis + 1) if swap else x
+
+
 def _position(index: Any, size: Any) -> Any:
     return apply(lambda i, n: min(max(i + n if i < 0 else i, 0), n), index or 0, size)
 
@@ -85,7 +98,6 @@ def _reshape(out: Result, x: Value, *_: Any) -> Value:
 
 
 @rule(aten.clone, aten.alias, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.expand)
-@rule(aten._to_copy)
 def _same(out: Result, x: Value, *_: Any, **__: Any) -> Value:
     return cast(x, out.dtype).expand(*out.shape)
 

@@ -1,27 +1,10 @@
-"""Sliding windows as tables of positions, for any rank, kernel, stride, padding and dilation.
+"""Sliding windows as tables of positions, for any rank, kernel, stride, padding and dilation."""
 
-Convolution and pooling keep images as (channels, positions, batch). With the batch last, fetching
-one position copies a whole run of memory, and a table says which positions to fetch.
-"""
-
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from fedet.compiler.ir.sizes import Shape
-from fedet.compiler.ir.value import Value
-
-
-def to_planes(x: Value, rank: int) -> Value:
-    """(batch, channels, *space), or (channels, *space), as (channels, positions, batch)."""
-    x = x.with_rank(rank + 2)
-    node = x.dense([*range(1, x.ndim), 0])
-    return Value.of(x.graph.view(node, (x.shape[1], math.prod(x.shape[2:]), x.shape[0])))
-
-
-def from_planes(planes: Value, shape: Shape) -> Value:
-    return planes.permute(2, 0, 1).reshape(*shape)
 
 
 def per_axis(option: Sequence[int] | int, rank: int) -> list[int]:

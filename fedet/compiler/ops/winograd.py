@@ -21,6 +21,7 @@ from fedet.compiler.ir.sizes import Shape, largest
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops import patches
 from fedet.compiler.ops.indexing import table, take
+from fedet.compiler.ops.layout import Layout
 from fedet.compiler.ops.masks import is_finite_float32
 from fedet.compiler.ops.matmul import matmul, product_of
 from fedet.compiler.ops.shapes import concat, narrow, pad
@@ -80,6 +81,7 @@ class Filtering:
         across: The table of the windows within one row.
     """
 
+    layout: Layout
     scheme: _Scheme
     image: tuple[int, int]
     height: int
@@ -99,7 +101,9 @@ class Filtering:
                 rows.append(take(padded, 1, np.append(positions, zero)))
             mixtures = [_signed_sum(signs, rows) for signs in self.scheme.image]
             products = [
-                concat([_times(kernel, *tile) for tile in self._tiles(mixture, 0, len(starts))], 1)
+                concat(
+                    [self._times(kernel, *tile) for tile in self._tiles(mixture, 0, len(starts))], 1
+                )
                 for kernel, mixture in zip(kernels, mixtures, strict=True)
             ]
             results = [_signed_sum(signs, products) for signs in self.scheme.result]
@@ -115,24 +119,29 @@ class Filtering:
 
     def gradients(self, grad: Value, x: Value, weight: Value) -> tuple[Value, Value]:
         """Those of the input and of the weight, which share the patches of ``grad``."""
-        (outputs, inputs, taps, *_), width = weight.shape, self.across.shape[1]
+        (outputs, _, taps, *_), width = weight.shape, self.across.shape[1]
         kernels, bands = self._kernels(weight.transpose(0, 1)), []
         sums: list[Any] = [0] * len(kernels)
         for starts in self._bands(grad, _STEPS):
             mixtures, after = self._mixtures(grad, starts)
             own = narrow(x, 1, int(starts[0]) * width, len(after) * width, shared=False)
-            own, products = _mixed(after.T, own), []
+            own, products = self._mixed(after.T, own), []
             for point, kernel in enumerate(kernels):
                 for run, tile in self._tiles(mixtures, point, len(starts)):
                     columns = take(own, 1, run + point * len(starts) * width)
-                    columns = columns.reshape(inputs, tile.shape[1])
-                    products.append(_times(kernel, run, tile))
+                    columns = self.layout.merged(columns, 1)
+                    products.append(self._times(kernel, run, tile))
                     sums[point] += matmul(tile, columns.transpose(), any_layout=True)
-            bands.append(_mixed(after, concat(products, 1)))
-        size = math.prod(weight.shape) // taps
-        by_point = concat([each.reshape(1, size) for each in sums], 0)
+            bands.append(self._mixed(after, concat(products, 1)))
+        order = sums[0].order
+        by_point = concat(
+            [Value.of(each.dense(order)).reshape(1, math.prod(each.shape)) for each in sums], 0
+        )
         by_tap = product_of(table(x.graph, self.scheme.kernel.T), by_point)
-        by_tap = by_tap.reshape(taps, outputs, len(self.across), inputs)
+        by_tap = Value.of(
+            by_tap.reshape(taps, *sums[0].node.shape).node, [0, *(i + 1 for i in order)]
+        )
+        by_tap = self.layout.split(by_tap, 1, outputs, len(self.across))
         return concat(bands, 1), by_tap.permute(1, 3, 0, 2).reshape(*weight.shape)
 
     def _kernels(self, weight: Value) -> list[Value]:
@@ -140,6 +149,7 @@ class Filtering:
         outputs, inputs, taps = weight.shape[:3]
         shape = outputs, inputs * len(self.across)
         by_tap = weight.reshape(outputs, inputs, taps, len(self.across)).permute(2, 0, 1, 3)
+        by_tap = by_tap.transpose() if self.layout.channels_last else by_tap
         by_tap = Value.of(by_tap.dense()).reshape(taps, math.prod(shape))
         by_point = product_of(table(weight.graph, self.scheme.kernel), by_tap)
         return [narrow(by_point, 0, i, 1).reshape(*shape) for i in range(by_point.shape[0])]
@@ -147,7 +157,7 @@ class Filtering:
     def _bands(self, image: Value, most: int) -> list[np.ndarray]:
         """The first row of each step, in runs of up to ``most`` that fill a tile of patches."""
         (channels, _, batch), (taps, width) = image.shape, self.across.shape
-        fit = patches.most_windows(channels, taps, largest(batch)) // width
+        fit = patches.most_windows(self.layout, channels, taps, largest(batch)) // width
         starts = np.arange(0, self.height, len(self.scheme.result))
         return np.array_split(starts, math.ceil(len(starts) / min(max(fit, 1), most)))
 
@@ -163,18 +173,29 @@ class Filtering:
         top = first - self.padding
         low, high = max(top, 0), min(top + before.shape[1], height)
         rows = narrow(image, 1, low * pitch, (high - low) * pitch, shared=False)
-        return _mixed(before[:, low - top : high - top], rows), after[: self.height - first]
+        return self._mixed(before[:, low - top : high - top], rows), after[: self.height - first]
 
     def _tiles(self, rows: Value, point: int, steps: int) -> Iterator[tuple[np.ndarray, Value]]:
         """The patches of one point's ``steps`` rows. The last position of ``rows`` holds zeros."""
         across, offsets = self.across[:, None], (point * steps + np.arange(steps)) * self.image[1]
         positions = np.where(across < 0, rows.shape[1] - 1, across + offsets[:, None])
-        for run, tile in patches.tiles(rows, positions.reshape(len(across), -1), 1):
-            yield run, tile.reshape(*tile.shape[1:])
+        for run, tile in patches.tiles(self.layout, rows, positions.reshape(len(across), -1), 1):
+            yield run, self.layout.merged(self.layout.merged(tile.reshape(*tile.shape[1:]), 2), 0)
 
+    def _times(self, kernel: Value, run: np.ndarray, tile: Value) -> Value:
+        result = self.layout.product(kernel.with_rank(3), tile.with_rank(3))
+        return self.layout.split(
+            result.reshape(*result.shape[1:]), 1, len(run), tile.shape[1] // len(run)
+        )
 
-def _times(kernel: Value, run: np.ndarray, tile: Value) -> Value:
-    return product_of(kernel, tile).reshape(kernel.shape[0], len(run), tile.shape[1] // len(run))
+    def _mixed(self, matrix: np.ndarray, planes: Value) -> Value:
+        """The planes whose rows are ``matrix`` times those of ``planes``."""
+        order, (after, before) = (2, 1, 0) if self.layout.channels_last else (0, 1, 2), matrix.shape
+        stored = Value.of(planes.dense(order))
+        outer, positions, inner = stored.shape
+        stack = table(planes.graph, matrix).expand(outer, after, before)
+        rows = product_of(stack, stored.reshape(outer, before, positions // before * inner))
+        return rows.reshape(outer, after * positions // before, inner).permute(*order)
 
 
 def _signed_sum(signs: np.ndarray, terms: Sequence[Value]) -> Value:
@@ -185,24 +206,20 @@ def _signed_sum(signs: np.ndarray, terms: Sequence[Value]) -> Value:
     return result
 
 
-def _mixed(matrix: np.ndarray, planes: Value) -> Value:
-    """The planes whose rows are ``matrix`` times those of ``planes``."""
-    (channels, positions, batch), (after, before) = planes.shape, matrix.shape
-    stack = table(planes.graph, np.broadcast_to(matrix, (channels, after, before)))
-    rows = product_of(stack, planes.reshape(channels, before, positions // before * batch))
-    return rows.reshape(channels, after * positions // before, batch)
-
-
-def for_output(x: Value, y: Shape, weight: Value, *options: Any) -> Filtering | None:
+def for_output(
+    layout: Layout, x: Value, y: Shape, weight: Value, *options: Any
+) -> Filtering | None:
     """The faster form of ``convolution`` with these arguments, if there is one."""
     if not _suits(x, weight, *options):
         return None
     padding, dilation = (per_axis(option, x.ndim - 2) for option in options[1:3])
     across = sliding(x.shape[3:], y[3:], weight.shape[3:], 1, padding[1:], dilation[1:])
-    return _if_faster(_in_parts(2, weight.shape[2], 3), x.shape, y, padding[0], across)
+    return _if_faster(layout, _in_parts(2, weight.shape[2], 3), x.shape, y, padding[0], across)
 
 
-def for_gradients(grad: Value, x: Value, weight: Value, *options: Any) -> Filtering | None:
+def for_gradients(
+    layout: Layout, grad: Value, x: Value, weight: Value, *options: Any
+) -> Filtering | None:
     """The same for its gradients. That of the input slides the reversed kernel over ``grad``."""
     if not (_suits(x, weight, *options) and is_finite_float32(grad)):
         return None
@@ -213,7 +230,7 @@ def for_gradients(grad: Value, x: Value, weight: Value, *options: Any) -> Filter
     most = math.ceil(taps / math.ceil(taps / len(_POINTS)))
     scheme = _in_parts(len(_POINTS) + 2 - most, taps, most)
     scheme = scheme._replace(kernel=scheme.kernel[:, ::-1])
-    return _if_faster(scheme, grad.shape, x.shape, rest[0], across[::-1])
+    return _if_faster(layout, scheme, grad.shape, x.shape, rest[0], across[::-1])
 
 
 def _suits(x: Value, weight: Value, *options: Any) -> bool:
@@ -226,7 +243,7 @@ def _suits(x: Value, weight: Value, *options: Any) -> bool:
 
 
 def _if_faster(
-    scheme: _Scheme, image: Shape, result: Shape, padding: int, across: np.ndarray
+    layout: Layout, scheme: _Scheme, image: Shape, result: Shape, padding: int, across: np.ndarray
 ) -> Filtering | None:
     (windows, points), taps = scheme.result.shape, scheme.kernel.shape[1]
     height, row = result[2], across.shape[1] * largest(result[0])
@@ -234,4 +251,4 @@ def _if_faster(
     uses_all_taps = (across >= 0).any(axis=1).all()  # The plain sum leaves out the others.
     if not (saves and uses_all_taps and row >= _ROW and row * height >= _IMAGE):
         return None
-    return Filtering(scheme, (image[2], math.prod(image[3:])), height, padding, across)
+    return Filtering(layout, scheme, (image[2], math.prod(image[3:])), height, padding, across)

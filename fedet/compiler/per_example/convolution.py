@@ -10,9 +10,10 @@ from fedet.compiler.ir.graph import Node, aten
 from fedet.compiler.ir.sizes import Size, numel
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.indexing import take, zero_extended
+from fedet.compiler.ops.layout import BATCH_LAST
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.shapes import concat
-from fedet.compiler.ops.windows import sliding, to_planes
+from fedet.compiler.ops.windows import sliding
 from fedet.compiler.per_example.rules import as_images, product
 from fedet.compiler.per_example.vmap import batch_rule, lowered, rows_of, shared
 
@@ -88,7 +89,7 @@ def windows_of(grad: Value, x: Value, weight: Value, _: Any, *options: Any) -> W
     rows, rank = rows_of(grad, x), x.ndim - 3
     image, map_ = (grad, x) if transposed else (x, grad)
     table = sliding(image.shape[3:], map_.shape[3:], weight.shape[3:], stride, padding, dilation)
-    image, map_ = (to_planes(as_images(each, rows), rank) for each in (image, map_))
+    image, map_ = (BATCH_LAST.planes(as_images(each, rows), rank) for each in (image, map_))
     return Windows(image, map_, table, groups, rows)
 
 

@@ -17,10 +17,10 @@ from fedet.compiler.ir.sizes import numel
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.elementwise import clamp
 from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.shapes import cast, concat
+from fedet.compiler.ops.shapes import cast, concat, merged
 from fedet.compiler.per_example.convolution import windows_of
 from fedet.compiler.per_example.rules import gathered, looked_up, product
-from fedet.compiler.per_example.vmap import Examples, for_each, is_swapped, lowered, merged, shared
+from fedet.compiler.per_example.vmap import Examples, for_each, is_swapped, lowered, shared
 
 _SWEEPS = 60
 """The multiplications in a matrix product that take as long as storing, squaring and summing one

@@ -11,16 +11,14 @@ from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.indexing import one_hot, take
 from fedet.compiler.ops.masks import indicator
 from fedet.compiler.ops.reductions import total
-from fedet.compiler.ops.shapes import cast, concat, narrow, with_size
+from fedet.compiler.ops.shapes import cast, concat, merged, narrow, split, with_size
 from fedet.compiler.per_example.vmap import (
     batch_rule,
     for_each,
     is_swapped,
     lowered,
-    merged,
     rows_of,
     shared,
-    split,
 )
 
 

@@ -4,7 +4,6 @@ Each node becomes a `Value` with one more axis in front. That axis has an entry 
 a single one if they share the node. Views and transposes move no data, so layouts are chosen anew.
 """
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -97,7 +96,7 @@ class Examples:
     def __init__(self, step: Graph, live: Collection[Node], own: Collection[str], most: int):
         self.graph = graph = Graph(tuple(range(1, most + 1)))
         self.rows, graph.length = number(graph.sizes), step.length
-        self._own = own
+        graph.delegates, graph.packs, self._own = step.delegates, step.packs, own
         self._values: dict[Node, Any] = {}
         for i, node in enumerate(step.nodes):
             if i == step.backward_start:
@@ -159,18 +158,6 @@ def _pointwise(node: Node, args: Sequence[Any], options: dict[str, Any]) -> Valu
     result = pointwise(node.op, *operands, extra=args[count:], dtype=node.dtype, **options)
     result.node.may_be_nonfinite = node.may_be_nonfinite
     return result.reshape(result.shape[0], *node.shape)
-
-
-def merged(x: Value, axis: int, *, swap: bool) -> Value:
-    """``x`` with ``axis`` and the next as one, of which the next is the outer part if ``swap``."""
-    x = x.transpose(axis, axis + 1) if swap else x
-    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
-
-
-def split(x: Value, axis: int, sizes: Shape, *, swap: bool) -> Value:
-    """The inverse of `merged`."""
-    x = x.reshape(*x.shape[:axis], *sizes[:: -1 if swap else 1], *x.shape[axis + 1 :])
-    return x.transpose(axis, axis + 1) if swap else x
 
 
 def is_swapped(x: Value, axis: int) -> bool:

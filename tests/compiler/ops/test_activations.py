@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
+import fedet
 from tests.compiler.support import ROWS, Lambda, check_function, check_layer, few
 
 ARGUMENTS = {"Threshold": (0.2, -1.0), "PReLU": (4,), "Softmax": (1,), "Softmin": (2,)}
@@ -51,3 +52,26 @@ def test_options(a, inplace, width):
 )
 def test_masks_keep_infinities_out(function):
     check_function(function, (6,))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.ReLU6(), nn.Hardtanh(-3, 3, inplace=True), nn.Hardswish(), nn.SiLU()], ids=repr
+)
+def test_slopes_at_and_beside_the_corners(layer):
+    corners = torch.tensor([-3.0, 0, 3, 6])
+    near = [corners.nextafter(torch.tensor(side)) for side in (-9.0, 9.0)]
+    x = torch.cat([corners, *near, torch.tensor([1e-30, -1e30, 1e30])])
+    x = x[(x == 0) | (x.abs() > 1e-38)]
+    model = Lambda(lambda m, zeros: layer(m.x + zeros), x=nn.Parameter(x))
+    trainer = fedet.Trainer(fedet.export(model, lambda out, _: out.sum(), (x[None] * 0, None)))
+    trainer.forward_backward(x[None] * 0, None)
+    (expected,) = torch.autograd.grad(model(x * 0).sum(), model.x)
+    torch.testing.assert_close(torch.from_numpy(trainer.named_gradients()["x"]), expected)
+
+
+@few(6)
+@given(st.integers(1, 900), st.sampled_from([1, 2]), st.sampled_from([1, 100]), st.booleans())
+def test_log_softmax_of_many_scores(classes, axis, scale, optimize):
+    shape = [classes, 900 // classes][:: 1 if axis == 1 else -1]
+    shape = [size * 2 for size in shape[:1]] + shape[1:]
+    check_function(lambda x: (x * scale).log_softmax(axis) / scale, shape, optimize=optimize)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedet
-from fedet.compiler.ops import patches, winograd
-from tests.compiler.support import check_layer, few
+from fedet.compiler.ops import convolution, layout, patches, winograd
+from tests.compiler.support import check_layer, few, layouts, only
 
 
 @st.composite
@@ -18,9 +18,10 @@ def geometry(draw):
         return draw(st.tuples(*[st.integers(low, high)] * rank))
 
     groups = draw(st.sampled_from([1, 1, 2, 3]))
+    is_depthwise = groups > 1 and draw(st.booleans())
     options = {
-        "in_channels": groups * draw(st.integers(1, 3)),
-        "out_channels": groups * draw(st.integers(1, 4)),
+        "in_channels": groups * (is_depthwise or draw(st.integers(1, 3))),
+        "out_channels": groups * (is_depthwise or draw(st.integers(1, 4))),
         "kernel_size": each(1, 4),
         "stride": each(1, 3),
         "padding": each(0, 2),
@@ -31,31 +32,62 @@ def geometry(draw):
     return rank, options, (options["in_channels"], *each(7, 10))
 
 
+modes = st.sampled_from(["zeros", "reflect", "replicate", "circular"])
+
+
+def transposed(rank, options, extend):
+    extra = [extend * (stride - 1) for stride in options["stride"]]
+    return getattr(nn, f"ConvTranspose{rank}d")(**options, output_padding=extra)
+
+
 @few(16)
-@given(geometry(), st.booleans(), st.sampled_from(["zeros", "reflect", "replicate", "circular"]))
-def test_convolution(case, optimize, mode):
+@given(geometry(), layouts, st.booleans(), modes)
+def test_convolution(case, chosen, optimize, mode):
     rank, options, shape = case
     layer = getattr(nn, f"Conv{rank}d")(**options, padding_mode=mode)
-    check_layer(layer, shape, optimize=optimize)
+    with only(chosen):
+        check_layer(layer, shape, optimize=optimize)
 
 
 @few(10)
-@given(geometry(), st.booleans(), st.booleans())
-def test_transposed_convolution(case, optimize, extend):
+@given(geometry(), layouts, st.booleans(), st.booleans())
+def test_transposed_convolution(case, chosen, optimize, extend):
     rank, options, shape = case
-    extra = [extend * (stride - 1) for stride in options["stride"]]
-    layer = getattr(nn, f"ConvTranspose{rank}d")(**options, output_padding=extra)
-    check_layer(layer, shape, optimize=optimize)
+    with only(chosen):
+        check_layer(transposed(rank, options, extend), shape, optimize=optimize)
 
 
-@few(5)
-@given(geometry())
-def test_convolution_in_many_tiles(case):
+@few(10)
+@given(geometry(), layouts)
+def test_convolution_of_many_windows_in_many_tiles(case, chosen):
     rank, options, shape = case
-    with pytest.MonkeyPatch.context() as patch:
+    with only(chosen), pytest.MonkeyPatch.context() as patch:
         patch.setattr(patches, "TILE", 200)
         patch.setattr(patches, "_COLUMNS", 35)
+        patch.setattr(convolution, "_FEW_WINDOWS", 0)
         check_layer(getattr(nn, f"Conv{rank}d")(**options), shape)
+
+
+@few(10)
+@given(geometry(), st.booleans(), st.booleans(), st.booleans())
+def test_frozen_convolution_on_xnnpacks_own(case, is_transposed, keeps_stride, bias_trains):
+    rank, options, shape = case
+    options |= {} if keeps_stride else {"stride": (1,) * rank}
+    plain = getattr(nn, f"Conv{rank}d")(**options)
+    layer = (transposed(rank, options, True) if is_transposed else plain).requires_grad_(False)
+    if layer.bias is not None:
+        layer.bias.requires_grad_(bias_trains)
+    program = check_layer(layer, shape)
+    assert "XNNPACK convolution" in program.signatures["fedet_labels"].outputs[0]
+
+
+@pytest.mark.parametrize(("rows", "channels", "is_last"), [(1, 32, True), (32, 2, False)])
+def test_the_layout_follows_from_the_shapes(monkeypatch, rows, channels, is_last):
+    used, planes = set(), layout.Layout.planes
+    monkeypatch.setattr(layout.Layout, "planes", lambda *args: used.add(args[0]) or planes(*args))
+    layer = nn.Sequential(nn.Conv1d(channels, channels, 5), nn.MaxPool1d(2))
+    check_layer(layer, (channels, 200), x=torch.randn(rows, channels, 200))
+    assert used == {layout.Layout(channels_last=is_last)}
 
 
 @pytest.mark.parametrize(
@@ -82,7 +114,9 @@ def test_convolution_in_many_tiles(case):
     ],
 )
 def test_special_convolutions(layer, shape):
-    check_layer(layer, shape)
+    for chosen in layout.LAYOUTS:
+        with only(chosen):
+            check_layer(layer, shape)
 
 
 @pytest.fixture
@@ -94,7 +128,7 @@ def filterings(monkeypatch):
     monkeypatch.setattr(
         winograd,
         "Filtering",
-        lambda scheme, *rest: made.append(len(scheme.result)) or filtering(scheme, *rest),
+        lambda *args: made.append(len(args[1].result)) or filtering(*args),
     )
     return made
 
@@ -111,17 +145,21 @@ def filterings(monkeypatch):
 def test_convolution_in_fewer_multiplications(filterings, monkeypatch, layer, shape, tile, steps):
     monkeypatch.setattr(patches, "TILE", tile)
     monkeypatch.setattr(patches, "_COLUMNS", 10)
-    check_layer(layer, shape)
+    for chosen in layout.LAYOUTS:
+        with only(chosen):
+            check_layer(layer, shape)
     assert set(filterings) == steps
 
 
-def test_fewer_multiplications_keep_zeros_and_ties(filterings):
+@pytest.mark.parametrize("chosen", layout.LAYOUTS)
+def test_fewer_multiplications_keep_zeros_and_ties(filterings, chosen):
     """A ReLU and a max-pool after it would otherwise pass other gradients than PyTorch's."""
     torch.manual_seed(0)
     x = torch.randn(2, 3, 24, 5)
     x[0, :, 3:16], x[1, :, 3:16] = 0, x[1, :, 3:4]
     layer = nn.Conv2d(3, 4, 5, bias=False)
-    y = fedet.Trainer(fedet.export(layer, nn.MSELoss(), (x, layer(x).detach()))).predict(x)
+    with only(chosen):
+        y = fedet.Trainer(fedet.export(layer, nn.MSELoss(), (x, layer(x).detach()))).predict(x)
     assert filterings
     assert not y[0, :, 3:12].any()
     assert (np.diff(y[1, :, 3:12], axis=1) == 0).all()

@@ -48,34 +48,29 @@ def test_frozen_batch_norm_has_no_buffers_in_the_state():
     assert not program.manifest.buffers
 
 
-@pytest.mark.parametrize(
-    ("options", "is_read_twice"),
-    [
-        ({"in_channels": 16, "bias": False}, False),
-        ({"in_channels": 4, "groups": 2}, False),
-        ({"in_channels": 16, "groups": 16}, False),
-        ({"in_channels": 2}, True),
-    ],
-    ids=["Winograd's", "grouped", "depthwise", "read twice"],
-)
-def test_batch_norm_scales_the_weights_of_the_convolution_before_it(options, is_read_twice):
+@few(10)
+@given(st.sampled_from([1, 2, 4]), *[st.booleans()] * 5)
+def test_batch_norm_joins_the_convolution_before_it(groups, bias, frozen, fixed, twice, written):
     def forward(m, x):
-        y = m.convolution(x * m.gain)
-        return (m.norm(y) + y if is_read_twice else m.norm(y)).tanh()
+        y = m.convolution(x)
+        if frozen:
+            x += 1
+        y = y.mul_(2) if written else y
+        return (m.norm(y) + y if twice else m.norm(y)).tanh() * m.gain
 
     torch.manual_seed(0)
-    convolution = nn.Conv2d(out_channels=16, kernel_size=3, padding=1, **options)
-    norm, x = nn.BatchNorm2d(16), torch.randn(64, options["in_channels"], 4, 5)
+    convolution = nn.Conv2d(4, 4, 3, padding=1, groups=groups, bias=bias).requires_grad_(not frozen)
+    norm = nn.BatchNorm2d(4).train(not fixed).requires_grad_(not frozen)
     for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         nn.init.uniform_(tensor, 0.5, 2)
     model = Lambda(forward, convolution=convolution, norm=norm, gain=nn.Parameter(torch.ones(5)))
-    example = x, torch.randn(64, 16, 4, 5)
+    example = torch.randn(6, 4, 4, 5), torch.randn(6, 4, 4, 5)
     check_parity(model, nn.MSELoss(), example)
 
-    (trace,) = trace_all(Task(model, nn.MSELoss(), example), [64], (), training=False)
-    large = [n for n in needed(trace.outputs.values()) if numel(n.shape) == 64 * 16 * 4 * 5]
-    by_channel = [n for n in large if n.op is aten.mul.Tensor and numel(n.args[1].shape) == 16]
-    assert len(by_channel) == is_read_twice
+    (trace,) = trace_all(Task(model, nn.MSELoss(), example), [6], (), training=False)
+    large = [n for n in needed(trace.outputs.values()) if numel(n.shape) == 6 * 4 * 4 * 5]
+    by_channel = [n for n in large if n.op is aten.mul.Tensor and numel(n.args[1].shape) == 4]
+    assert len(by_channel) == written
 
 
 def test_cumulative_average():

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from tests.compiler.support import Lambda, check_function, check_layer, few
+from tests.compiler.support import Lambda, check_function, check_layer, few, layouts, only
 
 ranks = st.sampled_from([2, 1])
 
@@ -24,11 +24,14 @@ def window(draw):
 
 
 @few(8)
-@given(window(), st.integers(1, 2), st.booleans())
-def test_max_pool(case, dilation, optimize):
+@given(window(), layouts, st.integers(1, 2), st.booleans())
+def test_max_pool(case, chosen, dilation, optimize):
     rank, options, shape = case
     layer = getattr(nn, f"MaxPool{rank}d")(**options, dilation=dilation)
-    check_layer(layer, shape, optimize=optimize)
+    with only(chosen):
+        check_layer(
+            nn.Sequential(getattr(nn, f"Conv{rank}d")(2, 3, 1), layer), shape, optimize=optimize
+        )
 
 
 @few(8)
