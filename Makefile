@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo fleet lint clean
-.PHONY: test test-slow test-faults test-online test-oldest test-pretrained test-long test-aarch64
+.PHONY: test test-slow test-faults test-online test-pretrained test-long test-aarch64
 .PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation
 .PHONY: benchmark-inference benchmark-streaming benchmark-record-dp
 
@@ -33,17 +33,6 @@ test-faults: .venv/ready
 # Tests that build environments of their own.
 test-online: .venv/ready
 	$(PYTEST) -m "online and not (pretrained or long)"
-
-# The core tests on the oldest ExecuTorch and torch that fedet supports.
-test-oldest: .venv/ready
-	@$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
-	@$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-oldest/bin/python \
-		--editable ".[demo]" executorch==1.5.1 torch==2.14.1 \
-		datasets hypothesis opacus pytest pytest-xdist
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/program tests/runtime \
-		$(addprefix tests/compiler/test_,frozen.py inference.py models.py other_hosts.py) \
-		$(addprefix tests/compiler/ops/test_,convolution.py normalization.py values.py) \
-		tests/simulation/test_simulate.py
 
 # Tests that download models from the Hugging Face hub.
 test-pretrained: .venv/pretrained
@@ -99,4 +88,4 @@ benchmark-simulation: .venv/ready
 	@touch $@
 
 clean:
-	rm -rf .venv .venv-oldest build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+	rm -rf .venv build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

@@ -21,10 +21,12 @@ from fedet.errors import (
 
 if TYPE_CHECKING:
     from fedet.algorithms import Algorithm
-    from fedet.client import ExecuTorchClient, client_app
+    from fedet.client.app import client_app
+    from fedet.client.client import ExecuTorchClient
     from fedet.compiler import InferenceProgram, apply_state, export, export_inference
     from fedet.device import Device, Limits
-    from fedet.privacy import LocalDP, SecAgg, central_dp
+    from fedet.privacy.dp import LocalDP
+    from fedet.privacy.secagg import SecAgg
     from fedet.program import Program, load
     from fedet.runtime import EvalResult, FitResult, RecordDP, Trainer, metric_on
     from fedet.server import (
@@ -33,11 +35,12 @@ if TYPE_CHECKING:
         RoundRecord,
         RunResult,
         SavedRun,
+        central_dp,
         initial_arrays,
         load_run,
         server_app,
     )
-    from fedet.simulation import simulate
+    from fedet.simulation.run import simulate
 
 _HOMES = {
     "Algorithm": "algorithms",
@@ -54,11 +57,11 @@ _HOMES = {
     "metric_on": "runtime",
     "Device": "device",
     "Limits": "device",
-    "ExecuTorchClient": "client",
-    "client_app": "client",
-    "LocalDP": "privacy",
-    "SecAgg": "privacy",
-    "central_dp": "privacy",
+    "ExecuTorchClient": "client.client",
+    "client_app": "client.app",
+    "LocalDP": "privacy.dp",
+    "SecAgg": "privacy.secagg",
+    "central_dp": "server",
     "BestModel": "server",
     "Failure": "server",
     "RoundRecord": "server",
@@ -67,18 +70,17 @@ _HOMES = {
     "server_app": "server",
     "SavedRun": "server",
     "load_run": "server",
-    "simulate": "simulation",
+    "simulate": "simulation.run",
 }
 
 # Flower's simulation imports the ServerApp and the ClientApp on two threads. If one imports a
 # module while the other imports its package, Python may give either a half-loaded module. So the
 # packages that another one is built on are imported first, from the lowest up.
-_SHARED = ("data", "program", "optim", "runtime", "algorithms", "device", "wire", "privacy")
+_SHARED = ("data", "program", "optim", "runtime", "algorithms", "device")
 _BELOW = {package: _SHARED[:i] for i, package in enumerate(_SHARED)} | {
     "compiler": _SHARED[:4],
-    "client": _SHARED,
-    "server": _SHARED,
-    "simulation": (*_SHARED, "client", "server"),
+    **dict.fromkeys(("privacy", "client", "server"), _SHARED),
+    "simulation": (*_SHARED, "server"),
 }
 
 __all__ = [
@@ -128,7 +130,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fedet' has no attribute {name!r}")
     home = _HOMES.get(name, name)
     try:
-        for package in (*_BELOW.get(home, ()), home):
+        for package in (*_BELOW.get(home.partition(".")[0], ()), home):
             module = importlib.import_module(f"fedet.{package}")
     except ModuleNotFoundError as error:
         if error.name != "torch":

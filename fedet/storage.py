@@ -24,6 +24,7 @@ __all__ = [
     "read_tensors",
     "size_on_disk",
     "stamp_of",
+    "state_folder",
     "write_atomic",
     "write_pieces",
     "write_tensors",
@@ -35,6 +36,13 @@ _SURELY_FITS = 2**24
 _BLOCK = 2**16
 _TEMPORARY = re.compile(r"\.(?P<name>.+)\.(?P<pid>\d{1,9})-[0-9a-f]{8}\.tmp")
 _LONGEST_WRITE = 3600  # Seconds, after which a write counts as abandoned.
+
+
+def state_folder() -> Path:
+    """Where fedet keeps the runs and the nodes that are given no folder."""
+    import platformdirs  # Few processes need it, and start-up time is not free.
+
+    return platformdirs.user_state_path("fedet")
 
 
 def fits_in_memory(size: int) -> bool:

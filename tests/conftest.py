@@ -16,6 +16,7 @@ os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
 os.environ.setdefault("UV_CACHE_DIR", str(Path.home() / ".cache" / "uv"))
 os.environ.update(
     HOME=str(_home),
+    XDG_STATE_HOME=str(_home / "state"),
     FLWR_HOME=str(_home / "flwr"),
     FLWR_TELEMETRY_ENABLED="0",
     FLWR_DISABLE_UPDATE_CHECK="1",

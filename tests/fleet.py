@@ -176,3 +176,15 @@ def pytorch_app(build, parts, *, legacy, mods=None):
 def mixed(*apps):
     """One app for each node."""
     return lambda message, context: apps[context.node_id](message, context)
+
+
+def metric_record(reply):
+    """The record that holds a training reply's metrics, in either API."""
+    return reply["fitres.metrics" if "fitres.metrics" in reply else "metrics"]
+
+
+def write_count(reply, count):
+    if "fitres.num_examples" in reply:
+        reply["fitres.num_examples"] = MetricRecord({"num_examples": count})
+    else:
+        reply["metrics"]["num-examples"] = count

@@ -1,13 +1,14 @@
 """What an algorithm's client half works with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from fedet.algorithms.weights import Weights, read_only
 from fedet.aliases import Config
-from fedet.data.source import Wrapper
+from fedet.data.seeding import mapped
+from fedet.data.source import Source, Wrapper
 from fedet.runtime import EvalResult, FitResult, Trainer
 
 Arrays = Mapping[str, np.ndarray]
@@ -16,25 +17,20 @@ Arrays = Mapping[str, np.ndarray]
 class Examples(Wrapper):
     """A client's data, in a form that `fit`, `evaluate` and `gradients` take."""
 
+    def __init__(self, source: Source, seeds: Iterator[int]) -> None:
+        super().__init__(source)
+        self._seeds = seeds
+
     def arrays(self) -> tuple[Any, Any]:
         """All of it, as `(x, y)`."""
         return self.take(np.arange(len(self)))
 
     def map(self, function: Callable[[Any, Any], tuple[Any, Any]]) -> "Examples":
-        """The same examples, with `function(x, y)` in place of each batch as it is read."""
-        return _Mapped(self, function)
+        """The same examples, with `function(x, y)` in place of each batch as it is read.
 
-
-class _Mapped(Examples):
-    def __init__(self, source: Examples, function: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-        super().__init__(source)
-        self._function = function
-
-    def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        return self._function(*self.source.take(indices))
-
-    def targets(self, indices: np.ndarray) -> Any:
-        return self.take(indices)[1]
+        Its random draws follow the run's seed.
+        """
+        return Examples(mapped(self, function, next(self._seeds)), self._seeds)
 
 
 class LocalWork(Protocol):
@@ -56,6 +52,8 @@ class ClientRound:
     comes back as `Weights`.
 
     Attributes:
+        id: The client's `client_id`, or else its node's `partition-id` or node id. A number is
+            an int.
         config: The round config, with any keys of your own.
         options: The keywords of `Trainer.fit` that it comes to, such as `options["lr"]`.
         round: The round's number, if the server gives it.
@@ -63,20 +61,24 @@ class ClientRound:
         start: The shared trainable weights that the server sent. They are read-only.
         received: What the server half put in `server.send`.
         state: What this client keeps. It is empty in the client's first round of a run, but for
-            `"personal"`, which lasts from run to run. It is saved when `train` has succeeded.
+            `"personal"`, which lasts from run to run. It is saved when the method has succeeded.
         send: What goes to the server with the update. It must match `server.expect`.
+        weight: Set it to a number above 0 to replace the update's weight in the mean, which is
+            otherwise its number of examples.
     """
 
     # So that a mistyped assignment is an error.
     __slots__ = (
-        "_names", "_train_data", "_work", "config", "data", "options", "received", "round",
-        "send", "start", "state",
+        "_names", "_rng", "_seed", "_train_data", "_work", "config", "data", "id", "options",
+        "received", "round", "send", "start", "state", "weight",
     )  # fmt: skip
 
     def __init__(
         self,
         work: LocalWork,
         *,
+        id: int | str,
+        seed: int,
         config: Config,
         options: Mapping[str, Any],
         round: int | None,
@@ -91,7 +93,16 @@ class ClientRound:
         self.config, self.options, self.round, self.data = config, options, round, data
         self.start = read_only(start)
         self.received, self.state = received, state
+        self.id, self._seed = id, seed
         self.send: dict[str, Any] = {}
+        self.weight: float | None = None
+        self._rng: np.random.Generator | None = None
+
+    @property
+    def rng(self) -> np.random.Generator:
+        """A generator that follows from the run's seed, the round and the client."""
+        self._rng = self._rng or np.random.default_rng(self._seed)
+        return self._rng
 
     @property
     def train_data(self) -> Examples:

@@ -1,6 +1,1 @@
-"""A program as a Flower client, and the ClientApp that serves it to any strategy."""
-
-from fedet.client.app import client_app
-from fedet.client.client import ExecuTorchClient
-
-__all__ = ["ExecuTorchClient", "client_app"]
+"""A client: its round, which knows nothing of Flower, and the Flower app that serves it."""

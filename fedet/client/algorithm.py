@@ -14,77 +14,105 @@ from fedet.algorithms import BUILT_IN, Algorithm, is_custom
 from fedet.algorithms.base import call
 from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.weights import flatten, nest
-from fedet.aliases import Config, Tensors
-from fedet.client.context import NodeContext
-from fedet.client.store import ClientState
+from fedet.aliases import Tensors
+from fedet.checks import require_positive
+from fedet.client.node import Node
+from fedet.client.state import ClientState
 from fedet.client.work import Work
+from fedet.data.seeding import derive_seed, generators_in, seeding
 from fedet.errors import ConfigError, FedetError, StateError
 from fedet.runtime import EvalResult
 from fedet.runtime.state import require_finite
-from fedet.wire.algorithm import ALGORITHM_KEY, UPLOAD_PREFIX, AlgorithmSpec
-from fedet.wire.arrays import as_float, differences, listing, shapes
+from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Request
+from fedet.wire.tensors import as_float, differences, listing, shapes
 
 
 class ClientHalf:
-    """The algorithm of one message: the server's, or else the client's own, or plain training.
+    """The algorithm of one request: the server's, or else the client's own, or plain training.
 
     Attributes:
         name: The name of its class. Plain training has none.
-        metrics: What the reply must report, for the server to see that its algorithm ran.
+        weight: What it has set as the weight of the update, if anything.
     """
 
     def __init__(
-        self, own: Algorithm | None, config: Config, node: NodeContext, state: ClientState
+        self,
+        own: Algorithm | None,
+        request: Request,
+        node: Node,
+        state: ClientState,
+        client_id: int | str,
     ) -> None:
-        self._spec = spec = AlgorithmSpec.read(config)
+        self._spec = spec = request.terms.algorithm
         self._algorithm = _choose(own, spec, node)
-        self._config, self._node, self._state = config, node, state
+        self._request, self._state = request, state
+        self._run = node.run if spec is None else spec.run
+        self._id = int(client_id) if str(client_id).isdecimal() else client_id
         self.name = "" if type(self._algorithm) is Algorithm else type(self._algorithm).__name__
-        self._run = "" if spec is None else spec.run
-        self.metrics = {} if spec is None else {ALGORITHM_KEY: spec.name}
+        self.weight: float | None = None
 
     def train(self, work: Work) -> Tensors:
         """Train, and keep the algorithm's state. Returns what it sends beside the model."""
-        client = self._round(work)
-        with np.errstate(all="ignore"), _naming_the_line(self._algorithm.train):
+        if not self.name:
+            work.fit(work.examples(work.data) if work.budget else work.data, {}, reported=True)
+            return {}
+        with self._running(self._algorithm.train, work) as client:
             call(self._algorithm.train, client)
-        uploads = _checked_uploads(client.send, self._spec)
-        if self.name:
+            uploads = _checked_uploads(client.send, self._spec)
             require_finite({**work.trainer.weights, **uploads}, f"After {self.name},")
-            self._state.keep_for_algorithm(self.name, self._run, client.state)
+            if client.weight is not None:
+                require_positive("client.weight", client.weight)
+                self.weight = float(client.weight)
+        self._state.keep_for_algorithm(self.name, self._run, client.state)
         return uploads
 
     def evaluate(self, work: Work) -> EvalResult:
-        with _naming_the_line(self._algorithm.evaluate):
-            score = self._algorithm.evaluate(self._round(work))
+        with self._running(self._algorithm.evaluate, work) as client:
+            score = self._algorithm.evaluate(client)
         if not isinstance(score, EvalResult):
             raise ConfigError(
                 f"{self.name}.evaluate returned {score!r:.80}, but must return what "
                 "client.evaluate() does."
             )
+        if client.send or client.weight is not None:
+            raise ConfigError(
+                f"{self.name}.evaluate sets client.send or client.weight, which go only with an "
+                "update. Add a number to the metrics of the result that it returns."
+            )
+        if type(self._algorithm).evaluate is not Algorithm.evaluate:
+            self._state.keep_for_algorithm(self.name, self._run, client.state)
         return score
 
-    def _round(self, work: Work) -> ClientRound:
-        return ClientRound(
+    @contextlib.contextmanager
+    def _running(self, method: Callable[..., Any], work: Work) -> Iterator[ClientRound]:
+        seed = derive_seed(work.seed, "algorithm")
+        client = ClientRound(
             work,
-            config=self._config,
+            id=self._id,
+            seed=seed,
+            config=self._request.config,
             options=MappingProxyType(work.settings.fit_options()),
             round=work.settings.server_round,
             data=work.examples(work.data),
             train_data=lambda: work.examples(work.train_data()),
             start=work.start,
-            received=nest(self._node.received),
+            received=nest(self._request.received),
             state=self._state.of_algorithm(self.name, self._run) if self.name else {},
         )
+        with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
+            if self.name and is_custom(self._algorithm):
+                stack.enter_context(seeding(seed, generators_in(self._algorithm)))
+                stack.enter_context(_naming_the_line(method))
+            yield client
 
 
 @contextlib.contextmanager
 def _naming_the_line(method: Callable[..., Any]) -> Iterator[None]:
-    """Only the text of an error reaches the server, so it must say where a user's code failed."""
+    """A simulation shows only the text of an error, so it must say where a user's code failed."""
     try:
         yield
     except Exception as error:
-        if isinstance(error, FedetError) or str(method.__module__).startswith("fedet."):
+        if isinstance(error, FedetError):
             raise
         frames = traceback.extract_tb(error.__traceback__)
         file = inspect.getfile(inspect.unwrap(method))
@@ -94,39 +122,43 @@ def _naming_the_line(method: Callable[..., Any]) -> Iterator[None]:
         ) from error
 
 
-def _choose(own: Algorithm | None, spec: AlgorithmSpec | None, node: NodeContext) -> Algorithm:
+def _choose(own: Algorithm | None, spec: AlgorithmSpec | None, node: Node) -> Algorithm:
     """The algorithm to run, given the client's own and the one that the server names."""
     if spec is None:
         if own is not None and type(own).update is not Algorithm.update:
-            raise ConfigError(
+            raise _cannot_run(
                 f"This client's {type(own).__name__} has a server half, and the server runs none. "
                 "Give fedet.server_app the same algorithm=."
             )
         return own or Algorithm()
     if spec.uploads and not node.is_own_app:
-        raise ConfigError(
+        raise _cannot_run(
             f"{spec.name:.80} sends more than the model, which only fedet.client_app can protect. "
             "Use it in place of Flower's ClientApp."
         )
     if own is not None and type(own).__name__ != spec.name:
-        raise ConfigError(
+        raise _cannot_run(
             f"The server runs {spec.name:.80}, but this client has {type(own).__name__}. Give "
             "both the same algorithm=."
         )
     if own is not None and is_custom(own):
         return own
     if spec.options is None or spec.name not in BUILT_IN:
-        raise ConfigError(
+        raise _cannot_run(
             f"This client cannot run {spec.name:.80}, which is not built into its fedet. Give "
             "its ExecuTorchClient that algorithm=, or upgrade fedet on the device."
         )
     try:
         return BUILT_IN[spec.name](**spec.options)
     except TypeError as error:
-        raise ConfigError(
+        raise _cannot_run(
             f"This client cannot run {spec.name} as the server sets it ({error}). Upgrade fedet "
             "on the device."
         ) from error
+
+
+def _cannot_run(text: str) -> ConfigError:
+    return ConfigError(text, code="algorithm")
 
 
 def _checked_uploads(send: Mapping[str, Any], spec: AlgorithmSpec | None) -> Tensors:
@@ -135,6 +167,7 @@ def _checked_uploads(send: Mapping[str, Any], spec: AlgorithmSpec | None) -> Ten
     if problems := differences(expected, shapes(sent)):
         raise StateError(
             f"client.send is not what the server expects: {listing(problems)}. Put an example of "
-            "each value in server.expect, in the algorithm's start()."
+            "each value in server.expect, in the algorithm's start().",
+            code="update",
         )
     return {UPLOAD_PREFIX + name: as_float(sent[name]) for name in expected}

@@ -7,19 +7,21 @@ from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedet.checks import flag
-from fedet.client.context import NodeContext, answering
+from fedet.client.context import is_in_simulation, node_of
+from fedet.client.gate import Gate
 from fedet.client.handler import AppOptions, ClientFn, Handler
-from fedet.device import Device, Limits
+from fedet.client.mods import Mod, read_mods
+from fedet.client.node import Node
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
-from fedet.privacy.mods import Mod, read_mods
 from fedet.runtime import RecordDP
-from fedet.wire import messages, packing
+from fedet.wire import delivery, messages, packing
 from fedet.wire.arrays import serialise
-from fedet.wire.delivery import ProgramWantedError
 from fedet.wire.flower import MessageTypeLegacy
+from fedet.wire.protocol import Terms, WantsError
 
-_LEGACY_QUERIES = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
+# Flower's decorators cannot register the two legacy queries.
+_UNREGISTERED = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
 
 
 def client_app(
@@ -35,16 +37,17 @@ def client_app(
     """Build a Flower `ClientApp` that serves any strategy, legacy or Message.
 
     It also answers SecAgg+, client-side clipping and compression when a server asks for them.
-    A node whose config names a folder as `fedet-device` keeps its programs and state there, and
-    obeys the limits in that folder's `device.toml`.
+    A node keeps its programs and state in the folder that its config names as `fedet-device`, or
+    else in one of its own in the user's state directory, and obeys that folder's `device.toml`.
+    From a real node an error leaves only as a code, and its text goes to the device's log.
 
     Args:
         client_fn: Builds the node's `ExecuTorchClient` from its `Context`, once per message.
-        require_secagg: Refuse every message that would return weights outside SecAgg+.
-        require_strong_masks: Require SecAgg+, and refuse Flower's masks, whose seeds are short.
-        local_dp: Clip and noise every update, and refuse to return weights in any other way.
-        record_dp: Train with DP-SGD, and send no loss, no score and no error text that may quote
-            the data. A `target_epsilon` covers all the rounds.
+        require_secagg: Send weights and scores only through SecAgg+, with strong masks.
+        require_strong_masks: The same.
+        local_dp: Clip and noise every update, and send nothing else that depends on the data.
+        record_dp: Train with DP-SGD, and send no loss and no score. A `target_epsilon` covers all
+            the rounds.
         metric_names: New names for metrics, to match the other clients of a mixed fleet.
         mods: Flower mods. They see the plain update, before it is noised, masked or compressed.
 
@@ -58,18 +61,13 @@ def client_app(
         )
     if not isinstance(metric_names, Mapping | None):
         raise ConfigError(f"metric_names is {metric_names!r:.80}, but must be a dict of names.")
-    strong = flag("require_strong_masks", require_strong_masks)
-    protections = read_mods(
-        mods, require_secagg=require_secagg or strong, local_dp=local_dp, record_dp=record_dp
+    protections, others = read_mods(
+        mods,
+        require_secagg=flag("require_strong_masks", require_strong_masks) or require_secagg,
+        local_dp=local_dp,
+        record_dp=record_dp,
     )
-    return FedetClientApp(
-        AppOptions(
-            client_fn=client_fn,
-            require_strong_masks=strong,
-            metric_names=dict(metric_names or {}),
-            **protections._asdict(),
-        )
-    )
+    return FedetClientApp(AppOptions(client_fn, protections, others, dict(metric_names or {})))
 
 
 class FedetClientApp(ClientApp):
@@ -86,19 +84,18 @@ class FedetClientApp(ClientApp):
         # would let that spelling pass unmasked.
         kind = message.metadata.message_type.removesuffix(".default")
         message.metadata.message_type = kind
-        packed = packing.is_packed(message.content)
+        packed, node = packing.is_packed(message.content), None
         try:
-            if packed:  # Mods get Flower's own arrays, which they may keep or send on.
-                message.content = packing.unpack(message.content, copy=bool(self._options.mods))
-            # Flower's decorators cannot register the two legacy queries.
-            handle = self._serve if kind in _LEGACY_QUERIES else super().__call__
-            reply = handle(message, context)
-            if _has_bare_arrays(kind, reply):
-                self._refuse_if_private(kind, NodeContext.of(context).device)
-        except ProgramWantedError as wanted:
-            return wanted.reply(message)
-        except FedetError as error:
-            return messages.error_reply(message, str(error))
+            node = node_of(context)
+            self._open(message, node, packed)
+            is_ours = kind == messages.GIVE_MODEL or kind in _UNREGISTERED
+            with node.at_work():
+                reply = (self._serve if is_ours else super().__call__)(message, context)
+            if kind != MessageType.TRAIN and reply.has_content() and _has_arrays(reply.content):
+                node.gate.refuse_bare_arrays(kind, node.device)
+        except Exception as error:
+            node = node or Node(gate=Gate(is_simulated=is_in_simulation(context)))
+            return _failed(message, node, error)
         if reply.has_content() and packed:
             message.content = RecordDict()  # Frees the request before the reply is copied.
             reply.content = packing.pack_reply(reply.content)
@@ -111,25 +108,35 @@ class FedetClientApp(ClientApp):
         """An app like this one, with `mod` next to the client."""
         return FedetClientApp(replace(self._options, mods=(*self._options.mods, mod)))
 
+    def _open(self, message: Message, node: Node, packed: bool) -> None:
+        """Move fedet's records from the request to the node. Mods see what the strategy sent."""
+        node.is_own_app, node.has_mods = True, bool(self._options.mods)
+        node.gate.required = self._options.protections
+        if packed:  # Mods get Flower's own arrays, which they may keep or send on.
+            message.content = packing.unpack(message.content, copy=node.has_mods)
+        node.config = messages.read_config(message.content)
+        node.terms = Terms.read(node.config)
+        node.program, node.piece = delivery.detach(message.content, node.terms)
+        node.received = messages.received_in(message.content)
+        message.content.pop(messages.RECEIVED, None)
+
     def _serve(self, message: Message, context: Context) -> Message:
-        with answering(message, context, has_mods=bool(self._options.mods)) as node:
-            handler, kind = Handler(self._options, node, context), message.metadata.message_type
-            if _has_bare_arrays(kind, reply := handler.answer(message)):
-                self._refuse_if_private(kind, handler.device)
-            return reply
-
-    def _refuse_if_private(self, kind: str, device: Device | None) -> None:
-        options, limits = self._options, Limits() if device is None else device.limits
-        masks = options.require_secagg or limits.require_secagg or limits.require_strong_masks
-        if masks or options.local_dp or options.record_dp or limits.requires_dp:
-            what = "SecAgg+" if masks else "local DP" if options.local_dp else "DP"
-            raise ConfigError(
-                f"This client requires {what}, so "
-                f"it returns no arrays to a {kind!r} message. Give the server its initial "
-                "weights with fedet.initial_arrays(program)."
-            )
+        node = Node.answering()
+        assert node is not None
+        return Handler(self._options, node, context).answer(message)
 
 
-def _has_bare_arrays(kind: str, reply: Message) -> bool:
-    """Whether the reply has unprotected arrays. Only a train reply gets masks or noise."""
-    return kind != MessageType.TRAIN and reply.has_content() and bool(reply.content.array_records)
+def _has_arrays(content: RecordDict) -> bool:
+    return any(messages.records(content, ArrayRecord).values())
+
+
+def _failed(message: Message, node: Node, error: Exception) -> Message:
+    if isinstance(error, WantsError) and node.terms.version:
+        messages.write_details(content := RecordDict(), error.details)
+        return Message(content, reply_to=message)
+    text, code = node.gate.refusal(error)
+    if code != "no-program":
+        node.log_failure(message.metadata.message_type, error)
+    if node.gate.is_simulated and not isinstance(error, FedetError):
+        raise error
+    return messages.error_reply(message, text, code)

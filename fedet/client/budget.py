@@ -9,22 +9,24 @@ from typing import Any
 import numpy as np
 
 from fedet.accounting import Ledger, Release, least_noise
-from fedet.aliases import Config
-from fedet.checks import whole
-from fedet.client.store import Store
+from fedet.client.state import Store
 from fedet.device import Device, Limits
 from fedet.device.ledger import LedgerFile, from_tensors, to_tensors
 from fedet.errors import ConfigError, DeclinedError, NonFiniteError, StateError
 from fedet.privacy.dp import LocalDP
 from fedet.runtime import FitResult, RecordDP, Trainer
-from fedet.wire.config import ROUNDS_KEY, RoundConfig
 
 # To stay within a target, the noise may rise to this many times what a fresh ledger would need.
 _MOST_NOISE = 2
 
 
 class Budget:
-    """Charges a node's DP to its device's ledger or, if it has no device, to one in `store`."""
+    """Charges a node's DP to its device's ledger or, if it has no device, to one in `store`.
+
+    Args:
+        rounds: The number of the run's last round, if the server gives it.
+        number: That of this round.
+    """
 
     def __init__(
         self,
@@ -32,9 +34,11 @@ class Budget:
         local_dp: LocalDP | None,
         device: Device | None,
         store: Store,
-        config: Config,
+        rounds: int | None = None,
+        number: int | None = None,
     ) -> None:
-        self._record_dp, self._local_dp, self._config = record_dp, local_dp, config
+        self._record_dp, self._local_dp = record_dp, local_dp
+        self._rounds, self._number = rounds, number
         self._book: LedgerFile | _StoredLedger = _StoredLedger(store)
         self._limits = Limits()
         if device is not None:
@@ -90,7 +94,8 @@ class Budget:
             if cap is not None and not (spent := ledger.epsilon(delta)) <= cap:
                 raise DeclinedError(
                     f"This round would take the client's ε to {spent:.4g} over all its runs, and "
-                    f"{name} is {cap:g}."
+                    f"{name} is {cap:g}.",
+                    code="budget",
                 )
 
     def _noise_for_target(self, ledger: Ledger, rate: float, steps: int) -> float:
@@ -99,14 +104,12 @@ class Budget:
         assert private is not None and private.target_epsilon is not None
         target, rounds, left = (private.target_epsilon, private.delta), private.rounds, 1
         if rounds is None:
-            if ROUNDS_KEY not in self._config:
+            if (rounds := self._rounds) is None:
                 raise ConfigError(
                     "target_epsilon is shared out over a run's rounds, and this server does not "
                     "say how many it has. Give RecordDP its rounds=, or run fedet.server_app."
                 )
-            rounds = whole(ROUNDS_KEY, self._config[ROUNDS_KEY], 1)
-            number = RoundConfig.parse(self._config).server_round or rounds
-            left = min(max(rounds - number + 1, 1), rounds)
+            left = min(max(rounds - (self._number or rounds) + 1, 1), rounds)
         share = _least_noise((), *target, rate, steps * rounds)
 
         def suffices(noise: float) -> bool:
@@ -118,7 +121,8 @@ class Budget:
             raise DeclinedError(
                 f"The client's ε is {self._book.read().epsilon(private.delta):.4g} "
                 f"over all its runs, which leaves too little of its target_epsilon of "
-                f"{private.target_epsilon:g} for {left} more round(s)."
+                f"{private.target_epsilon:g} for {left} more round(s).",
+                code="budget",
             )
         return _least_noise(ledger.counts, *target, rate, steps * left)
 
@@ -134,7 +138,7 @@ def _least_noise(spent: Any, epsilon: float, delta: float, rate: float, count: i
 
 
 class _StoredLedger:
-    """The ledger of a node with no folder. It lasts as long as that node's state."""
+    """The ledger of a simulated node, which is in its state."""
 
     _KEY = "ledger"
     _VERSION = 1

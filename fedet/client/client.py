@@ -1,47 +1,28 @@
 """The Flower NumPyClient around a training program."""
 
-import contextlib
-import logging
-import os
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from flwr.app import Context
 from flwr.client import Client, NumPyClient
 from flwr.common import NDArrays, Scalar
 
 from fedet._version import __version__
-from fedet.algorithms import is_custom
-from fedet.algorithms.base import Algorithm, check_algorithm
+from fedet.algorithms.base import Algorithm
 from fedet.aliases import Config, Stage, Tensors
-from fedet.client import programs
-from fedet.client.algorithm import ClientHalf
-from fedet.client.context import NodeContext, current_protection, find_node
-from fedet.client.device import allowed_threads, keep_model, limits_if_ready, logged
+from fedet.client.context import find_node
 from fedet.client.legacy import LegacyClient
-from fedet.client.store import ClientState, Store
-from fedet.client.work import Work
-from fedet.data.batch import source_for
-from fedet.data.files import load_arrays
-from fedet.data.source import Source, with_columns
+from fedet.client.node import Node
+from fedet.client.round import LocalClient
+from fedet.client.state import Store
 from fedet.device import Device
-from fedet.errors import ConfigError, DataError
-from fedet.runtime.cache import LoadedProgram, ProgramLike
-from fedet.runtime.metrics import Metric, check_metrics
-from fedet.wire import columns
-from fedet.wire.arrays import as_float
-from fedet.wire.config import PROGRAM_KEY, RoundConfig, derive_seed
-from fedet.wire.details import Details
-from fedet.wire.messages import TRAIN_LOSS
-from fedet.wire.schema import schema_of
-
-_log = logging.getLogger("flwr")
-_NO_DATA = {
-    "train": "This client has no examples to train on. Give it some with train=.",
-    "evaluate": "This client has no examples to score. Give it some with test=.",
-}
+from fedet.errors import ConfigError
+from fedet.runtime.cache import ProgramLike
+from fedet.runtime.metrics import Metric
+from fedet.wire.config import require_mapping
+from fedet.wire.protocol import EVAL_LOSS, Reply, Request, Terms
+from fedet.wire.tensors import as_float
 
 
 class ExecuTorchClient(NumPyClient):
@@ -65,14 +46,15 @@ class ExecuTorchClient(NumPyClient):
             The default is the node's `partition-id`, or else its node id.
         device: The `Device` whose limits this client obeys, and whose folder keeps its state.
             Under any `ClientApp`, the one that the node config names as `fedet-device` wins.
+            A real node that names none has a folder in the user's state directory.
         store: Keeps personal tensors and all other state between rounds. By default the
-            device does, or else the node's `context.state`, or else this object.
-            `Device.latest_model` sees only the device's.
+            device does, or else a simulated node's `context.state`, or else this object.
         method: The program's joint method, if it has several.
         threads: The number of threads for the process's runtime.
 
     Attributes:
         parameter_names: The name of each array of `get_parameters`.
+        local: The client without Flower, for `client_app`.
 
     Example:
         >>> client = fedet.ExecuTorchClient(program, train=(x, y))
@@ -103,42 +85,51 @@ class ExecuTorchClient(NumPyClient):
             raise ConfigError(f"store is {store!r:.80}, but must have a dict's get and [key] =.")
         if context is not None and not isinstance(context, Context):
             raise ConfigError(f"context is {context!r:.80}, but must be the one client_fn gets.")
-        self._context, self._own_device, self._own_store = context, device, store
-        self._id, self._threads, self._algorithm = client_id, threads, check_algorithm(algorithm)
-        self._node = find_node(context) or NodeContext()
-        self._has_own_program = program is not None
-        found = programs.find(program, self._node, self._device)
-        threads = allowed_threads(self._device, threads)
-        self._program = LoadedProgram.of(found, method=method, threads=threads)
-        self._schema = schema_of(self._program, personal)
-        self._metrics = check_metrics(metrics, has_accuracy=self._program.manifest.accuracy)
-        self._data = {"train": self._source(train), "evaluate": self._source(test)}
-        self._latest: Tensors = {}
-        self._details = self._new_details()
-        self.parameter_names = list(self._schema.shared)
+        self._context, self._last_node = context, find_node(context) or Node()
+        self.local = LocalClient(
+            self._last_node,
+            program,
+            train,
+            test,
+            personal=personal,
+            metrics=metrics,
+            algorithm=algorithm,
+            client_id=client_id,
+            device=device,
+            store=store,
+            method=method,
+            threads=threads,
+        )
+        self.local.has_own_code |= type(self) is not ExecuTorchClient
+        self.parameter_names = list(self.local.schema.shared)
 
     def to_client(self) -> Client:
         """This client for Flower's `start_client`. It outlives the rounds that it declines."""
-        return LegacyClient(self)
+        return LegacyClient(self, self._node)
 
     def get_properties(self, config: Config | None = None) -> dict[str, Scalar]:
         """The version of fedet, the program's digest and batch size, and the example counts."""
+        program, data = self.local.program, self.local.data
+        counts = {
+            "train-examples": len(data["train"] or ()),
+            "test-examples": len(data["evaluate"] or ()),
+        }
         return {
             "fedet-version": __version__,
-            "program-digest": self._program.digest,
-            "batch-size": self._program.manifest.batch_size,
-            "train-examples": len(self._data["train"] or ()),
-            "test-examples": len(self._data["evaluate"] or ()),
+            "program-digest": program.digest,
+            "batch-size": program.manifest.batch_size,
+            **({} if self._node().gate.required.local_dp else counts),
         }
 
     def get_parameters(self, config: Config | None = None) -> NDArrays:
         """The shared float tensors, as float32 and at least 1-D."""
-        state = self._program.initial | self._latest
-        return [as_float(state[name]).copy() for name in self._schema.shared]
+        state = self.local.program.initial | self.local.latest
+        return [as_float(state[name]).copy() for name in self.parameter_names]
 
     def state_dict(self) -> Tensors:
         """A copy of this client's whole state: its latest weights and its personal tensors."""
-        state = self._program.initial | self._latest | self._personal()
+        local = self.local
+        state = local.program.initial | local.latest | local.personal(local.state(self._node()))
         return {name: array.copy() for name, array in state.items()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
@@ -146,127 +137,37 @@ class ExecuTorchClient(NumPyClient):
 
         Whatever the algorithm sends comes after them.
         """
-        arrays, count, metrics = self._fit(parameters, config)
-        return [array.copy() for array in arrays], count, metrics
+        reply = self._answer("train", parameters, config)
+        return [a.copy() for a in reply.arrays.values()], reply.count, reply.legacy_metrics()
 
     def evaluate(
         self, parameters: NDArrays, config: Config
     ) -> tuple[float, int, dict[str, Scalar]]:
         """Score `parameters`, with this client's personal tensors, on its test examples."""
-        with self._working(self._schema.named(parameters), config, "evaluate") as (half, work, log):
-            score = half.evaluate(work)
-            log |= {"examples": score.num_examples, "loss": score.loss}
-        self._details.undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
-        metrics: dict[str, Scalar] = {name: float(value) for name, value in score.metrics.items()}
-        weight = score.num_tokens or score.num_examples
-        return float(score.loss), int(weight), metrics | half.metrics
+        reply = self._answer("evaluate", parameters, config)
+        metrics = reply.legacy_metrics()
+        return metrics.pop(EVAL_LOSS), reply.count, metrics
 
-    def _fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:
-        """`fit`, with arrays that must not be written to."""
-        request = self._schema.named(parameters)
-        with self._working(request, config, "train") as (half, work, log):
-            uploads, state = half.train(work), work.trainer.state_dict()
-            if personal := self._schema.personal:
-                self._state.keep_personal({n: array for n, array in state.items() if n in personal})
-            count, metrics = work.summary()
-            log |= {"examples": count, "loss": metrics.get(TRAIN_LOSS), "steps": metrics["steps"]}
-            if work.stop_reason:
-                log |= {"outcome": "stopped", "reason": work.stop_reason}
-        self._latest, self._details.stop_reason = state, work.stop_reason
-        if work.limits and work.stop_reason:
-            _log.info("Training stopped after %d steps: %s.", metrics["steps"], work.stop_reason)
-        update = self._schema.mirror(request, state) | uploads
-        return list(update.values()), count, metrics | half.metrics
+    def _answer(self, stage: Stage, parameters: NDArrays, config: Config) -> Reply:
+        node = self._node()
+        try:
+            request = Request(
+                stage=stage,
+                arrays=dict(zip(map(str, itertools.count()), parameters, strict=False)),
+                config=require_mapping(config),
+                terms=Terms.read(config),
+                received=node.received,
+                by_position=True,
+            )
+            reply = self.local.answer(self.local.named(request), node)
+        except Exception as error:
+            if not node.is_own_app:
+                node.log_failure(stage, error)
+            raise
+        # Under `client_app` the gate comes later, after the mods.
+        return reply if node.is_own_app else node.gate.select(reply)
 
-    @contextlib.contextmanager
-    def _working(
-        self, request: Tensors, config: Config, stage: Stage
-    ) -> Iterator[tuple[ClientHalf, Work, dict[str, Any]]]:
-        """The algorithm, the trainer with the request's model in it, and the device's log entry."""
-        self._node = find_node(self._context) or self._node  # One client may serve many messages.
-        program, schema, device = self._program, self._schema, self._device
-        config = self._node.with_run_config(config, program.manifest, stage)
-        settings = RoundConfig.parse(config)
-        programs.require_same(program.digest, config)
-        half = ClientHalf(self._algorithm, config, self._node, self._state)
-        self._details = self._new_details()
-        self._note_unread(settings, config)
-        with logged(device, stage) as log:
-            limits = limits_if_ready(device, program.source)
-            protection = current_protection()
-            protection.check(stage, device, None if self._has_own_program else program.digest)
-            sent, threads = schema.to_state(request), allowed_threads(device, self._threads)
-            # A request's personal entries are only where a client starts from.
-            with program.use(sent | self._personal(), threads=threads) as trainer:
-                log |= {"program": program.digest, "server_round": settings.server_round}
-                if device is not None:
-                    keep_model(device, program, sent, schema.personal, half.name)
-                work = Work(
-                    trainer=trainer,
-                    data=self._examples(stage, config),
-                    train_data=lambda: self._examples("train", config),
-                    start={name: sent[name] for name in schema.weights},
-                    personal=sorted(schema.personal & schema.trainable),
-                    settings=settings,
-                    limits=limits,
-                    metrics=self._metrics,
-                    seed=self._seed(settings, request),
-                    budget=protection.budget if protection.record_dp else None,
-                )
-                yield half, work, log
-
-    @property
-    def _device(self) -> Device | None:
-        return self._node.device_or(self._own_device)
-
-    @property
-    def _store(self) -> Store:
-        store, device = self._own_store, self._device
-        if store is None:
-            store = self._node.store if device is None else device.state
-        return store
-
-    @property
-    def _state(self) -> ClientState:
-        under_dp = current_protection().record_dp
-        return ClientState(self._store, self._program.digest, under_dp=under_dp)
-
-    def _source(self, data: Any) -> Source | None:
-        manifest = self._program.manifest
-        if isinstance(data, str | os.PathLike):
-            data = load_arrays(data, y=manifest.target_name)
-        return None if data is None else source_for(data, manifest.inputs)
-
-    def _examples(self, stage: Stage, config: Config) -> Source:
-        """The data, with a table's columns in the server's order, or else the training data's."""
-        if not self._data[stage]:
-            raise DataError(_NO_DATA[stage])
-        train = self._data["train"]
-        data = with_columns(
-            self._data[stage], columns.read(config) or (train.columns if train else None)
-        )
-        self._details.columns = list(data.columns or ())
-        return data
-
-    def _personal(self) -> Tensors:
-        stored = self._state.personal() if self._schema.personal else {}
-        return {name: array for name, array in stored.items() if name in self._schema.personal}
-
-    def _new_details(self) -> Details:
-        return Details(program=self._program.digest, personal=sorted(self._schema.personal))
-
-    def _note_unread(self, settings: RoundConfig, config: Config) -> None:
-        """Warn of the config's idle keys, or leave that to fedet's server if it sent them."""
-        own = is_custom(self._algorithm)
-        elsewhere = own or self._node.has_mods or type(self) is not ExecuTorchClient
-        if PROGRAM_KEY not in config:
-            settings.warn_of_unread(elsewhere)
-        elif not elsewhere:
-            self._details.unread = list(settings.others)
-
-    def _seed(self, settings: RoundConfig, request: Tensors) -> int:
-        moment = settings.server_round
-        if moment is None:
-            # A stock legacy server does not say which round it is, but its weights differ.
-            moment = zlib.crc32(np.ascontiguousarray(request[self._schema.shared[0]]).data)
-        return derive_seed(settings.seed, moment, self._node.id if self._id is None else self._id)
+    def _node(self) -> Node:
+        """One client may serve many messages."""
+        self._last_node = find_node(self._context) or self._last_node
+        return self._last_node

@@ -1,15 +1,10 @@
 """The time of a simulated client, which passes as it trains on examples."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from fedet.data.source import Source, Wrapper
-
-_running: ContextVar["SimulatedClock | None"] = ContextVar("clock", default=None)
 
 
 class SimulatedClock:
@@ -18,19 +13,6 @@ class SimulatedClock:
     def __init__(self, speed: float) -> None:
         self._speed = speed
         self.examples = 0
-
-    @staticmethod
-    def current() -> "SimulatedClock | None":
-        return _running.get()
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Make this the clock of each client that trains in the block."""
-        token = _running.set(self)
-        try:
-            yield
-        finally:
-            _running.reset(token)
 
     def seconds(self) -> float:
         return self.examples / self._speed

@@ -1,133 +1,74 @@
-"""The node that a client runs on: its identity, its store and its device."""
+"""From Flower's `Context` to the `Node` that a client works with."""
 
-import contextlib
+import hashlib
 import inspect
-import warnings
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Mapping
+from pathlib import Path
 
-from flwr.app import Context, Message
+from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedet.aliases import Config, Stage, Tensors
-from fedet.client.protection import Protection
-from fedet.client.store import ContextStore, Store
+from fedet.aliases import Tensors
+from fedet.client.clock import SimulatedClock
+from fedet.client.gate import Gate
+from fedet.client.node import Node
 from fedet.device import Device
-from fedet.errors import ConfigError, FedetWarning
-from fedet.program import Manifest
-from fedet.wire import algorithm, delivery, messages, run_config
+from fedet.errors import ConfigError
+from fedet.storage import state_folder
+from fedet.wire import messages
+from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import canonical
 
 # The node config belongs to whoever starts the SuperNode. No server can set it.
 DEVICE_KEY = "fedet-device"
 
 
-@dataclass(kw_only=True)
-class NodeContext:
-    """What a client takes from its node, and from the message that the node is answering.
+class SimulatedContext(Context):
+    """The context of a simulated node. It needs no folder, and its data is the user's own."""
 
-    Attributes:
-        context: Flower's own, unless the client runs outside any `ClientApp`.
-        id: The node's `partition-id`, or else its node id.
-        store: The node's `context.state`.
-        device: The device that the node config names, if any.
-        config: Under `client_app`, the request's config.
-        program: Under `client_app`, the files of a program that came with the request.
-        piece: Under `client_app`, the piece of a base, if the message brings one.
-        received: What the server half of an algorithm sent.
-        is_own_app: Whether `client_app` is answering, which protects all that a client returns.
-        has_mods: Whether mods of the user's see the message.
-        protection: What `client_app` will do to this message's update.
-    """
-
-    context: Context | None = None
-    id: str = "0"
-    store: Store = field(default_factory=dict[str, Tensors])
-    device: Device | None = None
-    config: Config = field(default_factory=dict)
-    program: Tensors | None = None
-    piece: delivery.Piece | None = None
-    received: Tensors = field(default_factory=dict)
-    is_own_app: bool = False
-    has_mods: bool = False
-    protection: Protection = field(default_factory=Protection)
-
-    @classmethod
-    def of(cls, context: Context) -> "NodeContext":
-        return cls(
-            context=context,
-            id=str(context.node_config.get("partition-id", context.node_id)),
-            store=ContextStore(context),
-            device=named_device(context.node_config),
-        )
-
-    def with_run_config(self, config: Config, manifest: Manifest, stage: Stage) -> Config:
-        """A request's config, with the training keys of Flower's run config beneath its own."""
-        if self.context is None or not self.context.run_config:
-            return config
-        config, ignored = run_config.beneath(config, self.context.run_config, manifest)
-        for text in ignored if stage == "train" else ():
-            warnings.warn(text, FedetWarning, stacklevel=2)
-        return config
-
-    def device_or(self, own: Device | None) -> Device | None:
-        """The node's folder wins over the app's, since its limits are the owner's."""
-        named = self.device
-        return own if named is None or (own is not None and own.folder == named.folder) else named
+    clock: SimulatedClock | None = None
 
 
-_answering: ContextVar[NodeContext | None] = ContextVar("answering", default=None)
+class ContextStore:
+    """A store in Flower's `context.state`, which belongs to one node and lasts for one run."""
+
+    def __init__(self, state: RecordDict) -> None:
+        self._state = state
+
+    def get(self, key: str, /) -> Tensors | None:
+        record = self._state.get(f"fedet.{key}")
+        return from_record(record) if isinstance(record, ArrayRecord) else None
+
+    def __setitem__(self, key: str, tensors: Tensors, /) -> None:
+        self._state[f"fedet.{key}"] = to_record(tensors)
 
 
-@contextlib.contextmanager
-def answering(message: Message, context: Context, *, has_mods: bool) -> Iterator[NodeContext]:
-    """Make this the node of each client that is built or called in the block.
-
-    fedet's own records are moved from the request to the node, so mods see what the strategy sent.
-    """
-    node = NodeContext.of(context)
-    node.program, node.received = delivery.detach(message.content), algorithm.read(message.content)
-    node.piece = delivery.detach_piece(message.content)
-    message.content.pop(algorithm.RECORD, None)
-    node.config = messages.read_config(message.content)
-    node.is_own_app, node.has_mods = True, has_mods
-    token = _answering.set(node)
-    try:
-        yield node
-    finally:
-        _answering.reset(token)
+def node_of(context: Context) -> Node:
+    named, is_simulated = named_device(context.node_config), is_in_simulation(context)
+    return Node(
+        id=str(context.node_config.get("partition-id", context.node_id)),
+        run=str(context.run_id),
+        run_config=context.run_config,
+        store=ContextStore(context.state),
+        device=named or (None if is_simulated else Device(_default_folder(context))),
+        may_choose=named is None,
+        clock=getattr(context, "clock", None),
+        gate=Gate(is_simulated=is_simulated),
+    )
 
 
-def current_protection() -> Protection:
-    """How `client_app` protects the current message, whichever node the client was built for."""
-    node = _answering.get()
-    return Protection() if node is None else node.protection
+def find_node(context: Context | None) -> Node | None:
+    """The node of the app that is answering a message, or else that of `context`."""
+    return Node.answering() or _of_stock_app() or (node_of(context) if context else None)
 
 
-def find_node(context: Context | None) -> NodeContext | None:
-    """The node of `context`. With none given, that of the app which is answering a message."""
-    node = _answering.get() or _of_stock_app()
-    if context is None or (node is not None and node.context is context):
-        return node
-    return NodeContext.of(context)
-
-
-def _of_stock_app() -> NodeContext | None:
-    """The node for which Flower's own `ClientApp` is answering a message, if it is.
-
-    That app gives its clients no context. If `client_fn` does not pass one on either, only the call
-    stack has it.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not ClientApp.__call__.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    node = NodeContext.of(frame.f_locals["context"])
-    node.received = algorithm.read(frame.f_locals["message"].content)
-    node.has_mods = True  # It may have some, and there is no way to tell.
-    return node
+def is_in_simulation(context: Context) -> bool:
+    """Whether the node is one of fedet's simulated ones, or an actor of Flower's own engine."""
+    if isinstance(context, SimulatedContext):
+        return True
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().get_actor_id())
 
 
 def named_device(node_config: Mapping[str, object]) -> Device | None:
@@ -144,3 +85,33 @@ def named_device(node_config: Mapping[str, object]) -> Device | None:
     if not isinstance(folder, str):
         raise ConfigError(f"The node config's {DEVICE_KEY} is {folder!r}, not a folder's path.")
     return Device(folder)
+
+
+def default_folder(*identity: object) -> Path:
+    """The folder of the node that `identity` tells from the others of this user."""
+    return state_folder() / "nodes" / hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+
+
+def _default_folder(context: Context) -> Path:
+    """A SuperNode with no key has a new id after each restart, but keeps its config and place."""
+    if context.node_config:
+        return default_folder(sorted(context.node_config.items()), str(Path.cwd()))
+    return default_folder(context.node_id)
+
+
+def _of_stock_app() -> Node | None:
+    """The node for which Flower's own `ClientApp` is answering a message, if it is.
+
+    That app gives its clients no context. If `client_fn` does not pass one on either, only the call
+    stack has it. Without it the owner's limits would not hold, and all nodes would shuffle alike.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not ClientApp.__call__.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    node, content = node_of(frame.f_locals["context"]), frame.f_locals["message"].content
+    node.received = messages.received_in(content)
+    node.gate.masks = "flower" if messages.SECAGG in content else None
+    node.has_mods = True  # It may have some, and there is no way to tell.
+    return node

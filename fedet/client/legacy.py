@@ -1,6 +1,7 @@
 """A `NumPyClient` as the `Client` of Flower's legacy API."""
 
-import logging
+from collections.abc import Callable
+from typing import Any
 
 from flwr.client import Client, NumPyClient
 from flwr.common import (
@@ -17,9 +18,9 @@ from flwr.common import (
     Status,
 )
 
+from fedet.client.node import Node
 from fedet.errors import FedetError
-
-_log = logging.getLogger("flwr")
+from fedet.wire.messages import DETAILS
 
 
 class LegacyClient(Client):
@@ -28,8 +29,8 @@ class LegacyClient(Client):
     An exception would end the process of Flower's `start_client`.
     """
 
-    def __init__(self, client: NumPyClient) -> None:
-        self.numpy_client = client
+    def __init__(self, client: NumPyClient, node: Callable[[], Node]) -> None:
+        self.numpy_client, self._node = client, node
         self._stock = NumPyClient.to_client(client)
 
     def get_properties(self, ins: GetPropertiesIns) -> GetPropertiesRes:
@@ -41,13 +42,20 @@ class LegacyClient(Client):
     def fit(self, ins: FitIns) -> FitRes:
         try:
             return self._stock.fit(ins)
-        except FedetError as error:
-            _log.warning("%s", error)
-            return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, str(error)), Parameters([], ""), 0, {})
+        except Exception as error:
+            text, metrics = self._refusal(error)
+            return FitRes(Status(Code.FIT_NOT_IMPLEMENTED, text), Parameters([], ""), 0, metrics)
 
     def evaluate(self, ins: EvaluateIns) -> EvaluateRes:
         try:
             return self._stock.evaluate(ins)
-        except FedetError as error:
-            _log.warning("%s", error)
-            return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, str(error)), 0.0, 0, {})
+        except Exception as error:
+            text, metrics = self._refusal(error)
+            return EvaluateRes(Status(Code.EVALUATE_NOT_IMPLEMENTED, text), 0.0, 0, metrics)
+
+    def _refusal(self, error: Exception) -> tuple[str, dict[str, Any]]:
+        gate = self._node().gate
+        if gate.is_simulated and not isinstance(error, FedetError):
+            raise error
+        text, code = gate.refusal(error)
+        return text, {DETAILS: code}

@@ -1,43 +1,30 @@
 """Finds a client's program: its own, the one that the server names, or the one on its device."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from contextvars import ContextVar
 from pathlib import Path
 
-import numpy as np
-from flwr.app import Context
-
-from fedet.aliases import Config
-from fedet.client.context import NodeContext
-from fedet.client.store import ContextStore
+from fedet.client.node import Node
 from fedet.device import Device, Limits
 from fedet.device.limits import admit, load_within
-from fedet.device.programs import read_once
+from fedet.device.programs import read_once, verified
 from fedet.device.readiness import require_ready
 from fedet.errors import DeclinedError, ProgramError
 from fedet.program import Program
-from fedet.program.base import Base
-from fedet.program.file import weights_beside, with_base
+from fedet.program.file import weights_beside
 from fedet.runtime import cache
 from fedet.runtime.cache import ProgramLike, as_program
-from fedet.wire import delivery
-from fedet.wire.config import PROGRAM_KEY
-
-_STORE_KEY = "program"
-_DIGEST = "digest"
-_lent: ContextVar[Base | None] = ContextVar("lent", default=None)
+from fedet.wire.codes import CODES
+from fedet.wire.protocol import Piece, WantsError
 
 
-def find(given: ProgramLike | None, node: NodeContext, device: Device | None) -> Program:
+def find(given: ProgramLike | None, node: Node, device: Device | None) -> Program:
     """The program to run, which the device's limits allow."""
     if isinstance(given, str | os.PathLike):
         program = _of_file(given, device)
     elif given is not None:
         program = as_program(given)
-    elif (named := delivery.ProgramInfo.read(node.config)) is not None:
-        program = _of_request(named, node, device)
+    elif node.terms.program is not None:
+        program = _of_request(node.terms.program, node, device)
     elif device is not None:
         program = device.programs.only_installed()
     else:
@@ -50,29 +37,6 @@ def find(given: ProgramLike | None, node: NodeContext, device: Device | None) ->
     return program
 
 
-def require_same(digest: str, config: Config) -> None:
-    if (wanted := config.get(PROGRAM_KEY, digest)) != digest:
-        raise ProgramError(
-            f"The server trains the program with digest {str(wanted)[:12]}, but this client "
-            f"has {digest[:12]}. Give both the same .pte file."
-        )
-
-
-def forget(context: Context) -> None:
-    """Drop the program that a node with no device keeps in its `context.state`."""
-    context.state.pop(ContextStore.PREFIX + _STORE_KEY, None)
-
-
-@contextlib.contextmanager
-def lending(base: Base | None) -> Iterator[None]:
-    """Let nodes with no device use `base` in the block. Simulated nodes get the server's."""
-    token = _lent.set(base)
-    try:
-        yield
-    finally:
-        _lent.reset(token)
-
-
 def _of_file(path: str | os.PathLike[str], device: Device | None) -> Program:
     files = [Path(file) for file in (path, weights_beside(path)) if file is not None]
     return read_once(
@@ -80,70 +44,45 @@ def _of_file(path: str | os.PathLike[str], device: Device | None) -> Program:
     )
 
 
-def _of_request(named: delivery.ProgramInfo, node: NodeContext, device: Device | None) -> Program:
-    """The program that came with the request or earlier ones. If some of it did not, ask for it."""
-    limits = Limits() if device is None else device.limits
+def _of_request(digest: str, node: Node, device: Device | None) -> Program:
+    """The program that came with the request or earlier ones. If some of it did not, ask for it.
+
+    A simulated node has no folder, and shares the programs that its process has loaded.
+    """
+    limits, terms = Limits() if device is None else device.limits, node.terms
+    if device is None and (loaded := cache.find(digest)):
+        return loaded
+    if device is None and terms.program_base:
+        raise DeclinedError(
+            "The program has a base of frozen weights, which a node keeps on disk, and this "
+            "simulated one has no folder. Give its client the program, or a device=."
+        )
     size = sum(part.nbytes for part in (node.program or {}).values())
-    if device is None and named.base is not None:
-        _lent_base(named.base)  # A refusal comes before anything is sent.
-    admit(limits, named.digest, max(named.size, size), named.memory)
+    admit(limits, digest, max(terms.program_size, size), terms.program_memory)
     if node.program is not None:
-        program = delivery.unpack(named.digest, node.program)
-        admit(limits, program.digest, program.size, program.working_memory)
-        if device is None:
-            node.store[_STORE_KEY] = node.program | {_DIGEST: _as_array(program.digest)}
-        else:
-            device.programs.cache(program)
+        files = {name: part.tobytes() for name, part in node.program.items()}
         node.program = None  # Its memory is free before the training needs any.
+        program = verified(digest, files.get("pte", b""), files.get("ptd"))
+        admit(limits, digest, program.size, program.working_memory)
+        if device is not None:
+            device.programs.cache(program)
         if program.base is None:
             return program
-    if node.piece is None and (kept := _kept(named.digest, node, device)):
-        return kept
     if device is not None:
-        _ask_for_base(named.digest, node.piece, device)
-        device.programs.require_room(named.size, named.base)
+        if node.piece is None and (kept := device.programs.find(digest)):
+            return kept
+        _ask_for_base(digest, node.piece, device)
+        device.programs.require_room(terms.program_size, terms.program_base)
         require_ready(limits)
-    raise delivery.ProgramWantedError(
-        f"This client lacks the program {named.digest[:12]}. Run fedet.server_app, which sends "
-        "it, or put it on the device with `fedet install`."
-    )
+    raise ProgramError(CODES["no-program"].words, code="no-program")
 
 
-def _ask_for_base(digest: str, piece: delivery.Piece | None, device: Device) -> None:
+def _ask_for_base(digest: str, piece: Piece | None, device: Device) -> None:
     """If only the program's base is missing, store any piece that came and ask for the next."""
     program = device.programs.cached.own_part(digest)
     if program is None or program.base is None:
         return
     device.programs.admit(program)
-    received = device.programs.receive_base(program, *(piece or delivery.Piece(0, b"")))
+    received = device.programs.receive_base(program, *(piece or Piece(0, b"")))
     require_ready(device.limits)
-    raise delivery.BaseWantedError(received, program.base.size)
-
-
-def _kept(digest: str, node: NodeContext, device: Device | None) -> Program | None:
-    if device is not None:
-        return device.programs.find(digest)
-    stored = node.store.get(_STORE_KEY) or {}
-    if np.array_equal(stored.get(_DIGEST, ()), _as_array(digest)) and (found := cache.find(digest)):
-        return found
-    try:
-        program = delivery.unpack(digest, stored)
-    except ProgramError:
-        return None
-    if program.base is None:
-        return program
-    return with_base(program.pte, program.ptd, _lent_base(program.base.digest))
-
-
-def _lent_base(digest: str) -> Base:
-    if (base := _lent.get()) is None or base.digest != digest:
-        raise DeclinedError(
-            "The program has a base of frozen weights, which a node keeps on disk, and this one "
-            "has no device folder. Start `fedet node` with --device FOLDER, or a SuperNode with "
-            "--node-config 'fedet-device=\"FOLDER\"'."
-        )
-    return base
-
-
-def _as_array(digest: str) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(digest), np.uint8)
+    raise WantsError("base", received=received)

@@ -1,5 +1,6 @@
 """One round's use of the trainer, as the round config says and the device's limits allow."""
 
+import itertools
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from fedet.algorithms.client_round import Examples
 from fedet.client.budget import Budget
 from fedet.client.clock import SimulatedClock
 from fedet.data.batch import source_for
+from fedet.data.seeding import derive_seed
 from fedet.data.source import Source, Wrapper
 from fedet.device import Limits
 from fedet.device.readiness import StopCondition
@@ -18,8 +20,8 @@ from fedet.errors import ConfigError, DeclinedError
 from fedet.runtime import EvalResult, FitResult, Trainer
 from fedet.runtime.metrics import Metric, tolerant
 from fedet.runtime.options import overridden
-from fedet.wire.config import RoundConfig, derive_seed
-from fedet.wire.messages import TRAIN_LOSS
+from fedet.wire.config import RoundConfig
+from fedet.wire.protocol import TRAIN_LOSS
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -49,33 +51,32 @@ class Work:
     metrics: Mapping[str, Metric]
     seed: int
     budget: Budget | None = None
+    clock: SimulatedClock | None = None
     fits: list[FitResult] = field(default_factory=list)
     stop_reason: str = ""
     undefined: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._clock, self._calls, self._stop = SimulatedClock.current(), 0, None
+        self._calls, self._stop = 0, None
+        self._map_seeds = (derive_seed(self.seed, "map", number) for number in itertools.count())
         if self.limits or self.settings.deadline_seconds:
-            now = time.monotonic if self._clock is None else self._clock.seconds
+            now = time.monotonic if self.clock is None else self.clock.seconds
             self._stop = StopCondition(self.limits, self.settings.deadline_seconds, now)
 
     def examples(self, data: Source) -> Examples:
         """The data, as an algorithm gets it."""
-        return Examples(data) if self.budget is None else _Sealed(data)
+        kind = Examples if self.budget is None else _Sealed
+        return kind(data, self._map_seeds)
 
-    def summary(self) -> tuple[int, dict[str, Any]]:
-        """The examples that the update stands for, and the metrics of its training."""
-        steps = sum(fit.steps for fit in self.fits)
-        metrics: dict[str, Any] = {
-            "steps": steps,
-            "skipped": sum(fit.skipped for fit in self.fits),
-            "stopped_early": bool(self.stop_reason),
-        }
+    def summary(self) -> tuple[int, dict[str, float]]:
+        """The examples that the update stands for, and its loss."""
         # An algorithm may move the weights by itself, and no noise protects the loss of DP-SGD.
         if not self.fits or any(fit.spent for fit in self.fits):
-            return len(self.data), metrics
+            return len(self.data), {}
+        steps, counts = sum(f.steps for f in self.fits), [f.num_examples for f in self.fits]
         loss = sum(fit.loss * (fit.steps / steps) for fit in self.fits)
-        return max(fit.num_examples for fit in self.fits), {TRAIN_LOSS: float(loss), **metrics}
+        # Several calls may go over the same examples again, or each over a part of them.
+        return max(*counts, min(sum(counts), len(self.data))), {TRAIN_LOSS: float(loss)}
 
     def fit(self, data: Any, options: Mapping[str, Any], *, reported: bool) -> FitResult:
         defaults = self.settings.fit_options() | {
@@ -121,7 +122,7 @@ class Work:
         return self.seed if self._calls == 1 else derive_seed(self.seed, self._calls)
 
     def _timed(self, data: Any) -> Any:
-        return data if self._clock is None else self._clock.counting(self._source(data))
+        return data if self.clock is None else self.clock.counting(self._source(data))
 
     def _whole_or_declined(self, data: Any) -> Any:
         if self.limits is None:
@@ -163,6 +164,7 @@ class _Interruptible(Wrapper):
         if indices[0] and self._stop():
             raise DeclinedError(
                 f"The device stopped after scoring {indices[0]} of {len(self)} examples: "
-                f"{self._stop.reason}."
+                f"{self._stop.reason}.",
+                code="not-ready",
             )
         return self.source.take(indices)

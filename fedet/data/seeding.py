@@ -10,7 +10,7 @@ import hashlib
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,13 +29,21 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest[:4], "little")
 
 
-def seeded(read: Callable[[], T], seed: int, own: Iterable[Any] = ()) -> T:
-    """`read()` with the global generators and those in `own` seeded. They are put back after."""
-    torch, own = sys.modules.get("torch"), list(own)
+@contextlib.contextmanager
+def seeding(seed: int, own: Iterable[Any] = ()) -> Iterator[None]:
+    """Seed the global generators and those in `own` for the block. They are put back after."""
+    torch = sys.modules.get("torch")
     shared = [random, np.random, *([] if torch is None else [torch.default_generator])]
     with contextlib.ExitStack() as stack:
         for index, generator in [*enumerate(shared), *enumerate(own, start=3)]:
             stack.callback(_reseed(generator, derive_seed(seed, index)))
+        yield
+
+
+def seeded(read: Callable[[], T], seed: int, own: Sequence[Any] = ()) -> T:
+    """`read()`, under `seeding`."""
+    torch = sys.modules.get("torch")
+    with seeding(seed, own):
         result = read()
     # A data set that imports torch as it reads has just drawn from an unseeded generator.
     return result if sys.modules.get("torch") is torch else seeded(read, seed, own)

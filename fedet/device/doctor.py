@@ -127,7 +127,7 @@ class Doctor:
             except FedetError as error:
                 if key.endswith(".global"):
                     self._notes.append(
-                        f"The global model of {key[:12]} is damaged; its next round replaces it."
+                        f"The global model of {key[:12]} is damaged; its next run replaces it."
                     )
                 else:
                     problems.append(str(error))
@@ -135,7 +135,7 @@ class Doctor:
             device.state.latest()
         except FedetError:
             self._notes.append(
-                "The record of the latest program is damaged; the next round replaces it."
+                "The record of the latest program is damaged; the next run replaces it."
             )
         if problems:
             raise StateError(" ".join(problems))

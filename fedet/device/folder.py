@@ -3,7 +3,10 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from fedet.aliases import Tensors
+from fedet.data.names import Names
 from fedet.device.ledger import LedgerFile
 from fedet.device.limits import Limits, load_within, with_file
 from fedet.device.programs import ProgramStore
@@ -12,6 +15,14 @@ from fedet.device.state import DiskStore
 from fedet.errors import ConfigError, ProgramError, StateError
 from fedet.program import Program
 from fedet.runtime import Trainer
+from fedet.runtime.cache import LoadedProgram
+
+
+class Release(NamedTuple):
+    """A numbered model of a fleet, and the digest of its program."""
+
+    number: int
+    program: str
 
 
 class Device:
@@ -54,6 +65,14 @@ class Device:
         """The ε that all runs have spent under DP, at the `delta` of the limits."""
         return self.ledger.read().epsilon(self.limits.delta)
 
+    @property
+    def release(self) -> Release | None:
+        """The release that `latest_model` gives. None if there is none with a number."""
+        digest = self.state.latest()
+        found = None if digest is None else self.state.read(f"{digest}.global")
+        number = found and found[1].get("release")
+        return None if digest is None or number is None else Release(number, digest)
+
     def install(self, program: Program | str | os.PathLike[str]) -> Program:
         """Keep a program for good, so that no server has to send it."""
         program = program if isinstance(program, Program) else load_within(self.limits, program)
@@ -62,12 +81,13 @@ class Device:
         return program
 
     def latest_model(self, digest: str | None = None, *, threads: int | None = None) -> Trainer:
-        """The latest global model with this device's personal tensors, ready to `predict`.
+        """The model that an application serves: the last run's result, or the current release.
 
-        The trainer is the caller's own, and later rounds do not change it.
+        It has this device's personal tensors as they were when it came. The trainer is the
+        caller's own, and no round changes it.
 
         Args:
-            digest: Which program's. The default is that of the latest round.
+            digest: Which program's. The default is that of the model that came last.
             threads: As for `Trainer`.
         """
         digest = self.state.latest() if digest is None else digest
@@ -75,22 +95,36 @@ class Device:
         if digest is None or found is None:
             raise StateError(
                 f"{self.folder} has no global model{f' of {digest[:12]}' if digest else ''} yet. "
-                "It gets one in its first round."
+                "It gets one when a run ends."
             )
         if (program := self.programs.find(digest)) is None:
             raise ProgramError(
                 f"The program {digest[:12]} is missing from {self.folder}, or damaged. The next "
-                "round brings it again; so does `fedet install`."
+                "run brings it again; so does `fedet install`."
             )
-        sent, info = found
-        trainer = Trainer(program, method=info["method"], threads=threads)
-        stored = (self.state.get(f"{digest}.personal") if info["personal"] else None) or {}
-        personal = {name: stored[name] for name in info["personal"] if name in stored}
-        if algorithm := info.get("algorithm"):  # Such as Ditto, which keeps a model of its own.
-            kept, prefix = self.state.get(f"{digest}.algorithm") or {}, f"{algorithm}/personal/"
-            personal |= {k.removeprefix(prefix): a for k, a in kept.items() if k.startswith(prefix)}
-        trainer.load_state_dict(trainer.state_dict() | sent | personal)
+        model, info = found
+        names = Names.from_json(info.get("names", "{}")) or None
+        trainer = Trainer(program, method=info["method"], threads=threads, names=names)
+        trainer.load_state_dict(trainer.state_dict() | model | self._own_part(digest, info))
         return trainer
+
+    def keep_model(
+        self, program: LoadedProgram, model: Tensors, names: Names, release: int | None
+    ) -> None:
+        """Make `model` the latest. After a power cut the device has the old one or this, whole."""
+        if self.programs.find(program.digest) is None:
+            self.programs.cache(program.source)
+        info = {"method": program.manifest.method, "names": names.to_json(), "release": release}
+        self.programs.save_global(program.digest, model, info)
+
+    def _own_part(self, digest: str, info: dict[str, Any]) -> Tensors:
+        """A global model of version 1 lacks the device's own tensors, and names them."""
+        stored = (self.state.get(f"{digest}.personal") if info.get("personal") else None) or {}
+        own = {name: stored[name] for name in info.get("personal", ()) if name in stored}
+        if algorithm := info.get("algorithm"):
+            kept, prefix = self.state.get(f"{digest}.algorithm") or {}, f"{algorithm}/personal/"
+            own |= {k.removeprefix(prefix): a for k, a in kept.items() if k.startswith(prefix)}
+        return own
 
     def __repr__(self) -> str:
         return f"fedet.Device({str(self.folder)!r})"

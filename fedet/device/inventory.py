@@ -84,6 +84,7 @@ def held_programs(device: Device) -> list[HeldProgram]:
     latest = None
     with contextlib.suppress(FedetError):  # Only `retired` needs to know, and it checks.
         latest = device.state.latest()
+    in_use = next((r.program for r in reversed(device.rounds.read()) if r.program), None)
     held = []
     for digest, parts in files.items():
         sizes, last_used = dict.fromkeys(parts, 0), 0.0
@@ -93,7 +94,7 @@ def held_programs(device: Device) -> list[HeldProgram]:
                 sizes[name] += status.st_size
                 last_used = max(last_used, status.st_mtime)
         reasons = {
-            "latest": digest == latest,
+            "latest": digest in (latest, in_use),  # That of the served model, or of the last round.
             "installed": "installed" in parts,
             "pinned": digest in pinned,
         }

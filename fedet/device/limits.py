@@ -165,7 +165,8 @@ def admit(limits: Limits, digest: str, size: int, memory: int) -> None:
     if limits.programs is not None and digest not in limits.programs:
         raise DeclinedError(
             f"This device is pinned to other programs. To allow this one, add {digest} to its "
-            "limit 'programs'."
+            "limit 'programs'.",
+            code="not-approved",
         )
     _admit_sizes(limits, size, memory)
 
@@ -190,7 +191,8 @@ def _admit_sizes(limits: Limits, size: int, memory: int) -> None:
         if needed > int(allowed):
             raise DeclinedError(
                 f"The program {what} {needed:,} bytes, and {source} is {allowed:,}. Allow more, "
-                "or export a smaller model or batch."
+                "or export a smaller model or batch.",
+                code="limits",
             )
 
 

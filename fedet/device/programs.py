@@ -3,9 +3,10 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from fedet.aliases import Tensors
 from fedet.checks import checked_digest, is_digest
@@ -159,7 +160,8 @@ class ProgramStore:
         if size > (room := int(self._limits().max_cache_size)):
             raise DeclinedError(
                 f"The program has {size:,} bytes, and the device's max-cache-size is {room:,}. "
-                "Allow more, or put the program there with `fedet install`."
+                "Allow more, or put the program there with `fedet install`.",
+                code="limits",
             )
 
     def cache(self, program: Program) -> None:
@@ -192,11 +194,9 @@ class ProgramStore:
         self._trim(program.digest, coming=base.size - bases.size(base.digest))
         return bases.append(base, start, data)
 
-    def save_global(
-        self, digest: str, tensors: Tensors, method: str, personal: Collection[str], algorithm: str
-    ) -> None:
-        """Keep a round's global model, and make its program the one that applications load."""
-        self._state.save_global(digest, tensors, method, personal, algorithm)
+    def save_global(self, digest: str, tensors: Tensors, info: Mapping[str, Any]) -> None:
+        """Keep a global model, and make its program the one that applications load."""
+        self._state.save_global(digest, tensors, info)
         self.touch(digest)
         self._trim(digest)
 

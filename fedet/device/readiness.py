@@ -21,26 +21,30 @@ _WORK_PER_LOOK = 50
 _LONGEST_GAP = 30.0
 
 
-def why_not_ready(limits: Limits) -> str | None:
-    """Why the device may not work now, if so. A sensor that is absent never stops it."""
+def why_not_ready(limits: Limits) -> tuple[str, str] | None:
+    """The code and the reason, if the device may not work now. An absent sensor never stops it."""
     if limits.require_mains or limits.min_battery is not None:
         charge = sensors.battery()
         if charge is not None and not charge.power_plugged:
             if limits.require_mains and charge.power_plugged is not None:
-                return "it is on battery power, and require-mains is set"
+                return "battery", "it is on battery power, and require-mains is set"
             if charge.percent is not None and charge.percent < (limits.min_battery or 0):
-                return f"its battery is at {charge.percent:.0f}%, below {limits.min_battery:g}%"
+                return (
+                    "battery",
+                    f"its battery is at {charge.percent:.0f}%, below {limits.min_battery:g}%",
+                )
     if limits.max_temperature is not None:
         degrees = sensors.temperature()
         if degrees is not None and degrees > limits.max_temperature:
-            return f"it is at {degrees:.1f} °C, above {limits.max_temperature:g} °C"
-    return None if limits.ready is None else _ask(limits.ready)
+            return "temperature", f"it is at {degrees:.1f} °C, above {limits.max_temperature:g} °C"
+    reason = None if limits.ready is None else _ask(limits.ready)
+    return ("not-ready", reason) if reason else None
 
 
 def require_ready(limits: Limits) -> None:
     """Raise a `DeclinedError` with the reason, unless the device may work now."""
-    if reason := why_not_ready(limits):
-        raise DeclinedError(f"The device declines: {reason}.")
+    if found := why_not_ready(limits):
+        raise DeclinedError(f"The device declines: {found[1]}.", code=found[0])
 
 
 def cap_threads(limits: Limits) -> None:
@@ -73,7 +77,7 @@ class StopCondition:
         elif limits and limits.max_seconds and now - self._started >= limits.max_seconds:
             self.reason = f"the device's max-seconds is {limits.max_seconds:g}"
         elif limits and now >= self._next_look:
-            self.reason = why_not_ready(limits)
+            _, self.reason = why_not_ready(limits) or (None, None)
             done = self._clock()
             self._next_look = done + min(_WORK_PER_LOOK * (done - now), _LONGEST_GAP)
         return self.reason is not None

@@ -1,7 +1,7 @@
 """The tensors that a device keeps for each program. docs/formats.md gives the layout."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ KINDS = {
     "global": "global model",
 }
 _LATEST = "latest program"
-_VERSION = 1
+_VERSIONS = {KINDS["global"]: 2, KINDS["residual"]: 2}  # The others are at 1.
 
 
 class DiskStore:
@@ -37,7 +37,7 @@ class DiskStore:
 
     def __setitem__(self, key: str, tensors: Tensors, /) -> None:
         path, kind = self._place(key)
-        write_tensors(path, tensors, kind=kind, version=_VERSION)
+        write_tensors(path, tensors, kind=kind, version=_VERSIONS.get(kind, 1))
 
     def read(self, key: str) -> tuple[Tensors, dict[str, Any]] | None:
         """A key's tensors and their `info`. A damaged file raises, and is left as it is."""
@@ -55,23 +55,15 @@ class DiskStore:
         found = _read(self._latest, _LATEST)
         return None if found is None else checked_digest(found[1].get("program"))
 
-    def save_global(
-        self,
-        digest: str,
-        tensors: Tensors,
-        method: str,
-        personal: Collection[str] = (),
-        algorithm: str = "",
-    ) -> None:
+    def save_global(self, digest: str, tensors: Tensors, info: Mapping[str, Any]) -> None:
         """Keep a global model. Flash wears out, so a file that would not change is not written.
 
         The server has the original, so a damaged copy is simply replaced.
         """
         path, kind = self._place(f"{digest}.global")
-        info = {"method": method, "personal": sorted(personal), "algorithm": algorithm}
-        update = partial(write_tensors, version=_VERSION, only_if_changed=True)
-        update(path, tensors, kind=kind, info=info)
-        update(self._latest, {}, kind=_LATEST, info={"program": digest})
+        update = partial(write_tensors, only_if_changed=True)
+        update(path, tensors, kind=kind, version=_VERSIONS[kind], info=info)
+        update(self._latest, {}, kind=_LATEST, version=1, info={"program": digest})
 
     def remove(self, digest: str, names: Collection[str]) -> None:
         """Remove these `KINDS` of a program's state, and its folder if that is then empty."""
@@ -93,7 +85,7 @@ class DiskStore:
 
 def _read(path: Path, kind: str) -> tuple[Tensors, dict[str, Any]] | None:
     try:
-        return read_tensors(path, kind=kind, version=_VERSION)
+        return read_tensors(path, kind=kind, version=_VERSIONS.get(kind, 1))
     except FedetError as error:
         # Only absence means a fresh start. A file that cannot be read must not be replaced.
         if isinstance(error.__cause__, FileNotFoundError):

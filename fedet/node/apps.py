@@ -10,7 +10,8 @@ from typing import Any
 
 from flwr.clientapp import ClientApp
 
-from fedet.client import ExecuTorchClient, client_app
+from fedet.client.app import client_app
+from fedet.client.client import ExecuTorchClient
 from fedet.client.context import DEVICE_KEY, named_device
 from fedet.errors import ConfigError
 from fedet.wire import flower

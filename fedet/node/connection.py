@@ -43,14 +43,14 @@ class CallError(FedetError):
 
     Attributes:
         status: HTTP's, or 0 if the call's time ran out.
-        code: Flower's `ApiErrorCode`, if the answer has one.
+        api_code: Flower's `ApiErrorCode`, if the answer has one.
     """
 
     def __init__(self, text: str, response: httpx.Response | None = None) -> None:
         super().__init__(text)
         self.status = 0 if response is None else response.status_code
         error = flower.api_errors.FlowerError.from_json(response and response.text)
-        self.code: int | None = error and error.code
+        self.api_code: int | None = error and error.code
 
 
 class UnreachableError(FedetError):

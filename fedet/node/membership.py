@@ -72,7 +72,7 @@ class Membership:
             try:
                 call("RegisterNode", flower.fleet_pb2.RegisterNodeFleetRequest(public_key=key))
             except CallError as error:
-                if error.code != flower.api_errors.ApiErrorCode.PUBLIC_KEY_ALREADY_IN_USE:
+                if error.api_code != flower.api_errors.ApiErrorCode.PUBLIC_KEY_ALREADY_IN_USE:
                     raise
         request = flower.fleet_pb2.ActivateNodeRequest(
             public_key=key, heartbeat_interval=self._heartbeat.interval
@@ -88,19 +88,19 @@ class Membership:
 
     def _end_old_session(self, error: CallError) -> bool:
         """Take this node offline, if it is refused because it was killed while online."""
-        if error.code != flower.api_errors.ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+        if error.api_code != flower.api_errors.ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
             return False
         node = self._saved_id.read() if self._saved_id else 0
         return bool(node) and self._deactivate(node)
 
     def _explain(self, error: CallError) -> str:
         address, codes = self._connection.settings.address, flower.api_errors.ApiErrorCode
-        if error.code == codes.FLEET_NODE_ACTIVATION_FAILED:
+        if error.api_code == codes.FLEET_NODE_ACTIVATION_FAILED:
             return (
                 f"The SuperLink at {address} refuses this node's key: it is not registered "
                 "(flwr supernode register), or another node with that key counts as online."
             )
-        if error.code == codes.FLEET_SUPERNODE_REGISTRATION_DISABLED:
+        if error.api_code == codes.FLEET_SUPERNODE_REGISTRATION_DISABLED:
             return f"The SuperLink at {address} wants a key. Pass --auth-supernode-private-key."
         if error.status == HTTPStatus.UNAUTHORIZED:
             return (

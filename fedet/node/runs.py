@@ -6,7 +6,6 @@ from typing import Any
 
 from flwr.app import Context, RecordDict
 
-from fedet.client import programs
 from fedet.node.connection import CallError, Connection
 from fedet.wire import flower
 
@@ -30,14 +29,13 @@ class Runs:
         return self._contexts[run_id]
 
     def release_ended(self, node: int) -> None:
-        """Drop the programs of ended runs. Their other state stays for the series' next run."""
+        """Note the runs that have ended. Their state stays for the series' next run."""
         for run_id in self._contexts.keys() - self._ended:
             try:
                 self._run(run_id, node)
             except CallError as error:
                 if error.status == HTTPStatus.FORBIDDEN:
                     self._ended.add(run_id)
-                    programs.forget(self._contexts[run_id])
 
     def _new_context(self, run_id: int, node: int) -> Context:
         run = self._run(run_id, node)

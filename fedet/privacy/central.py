@@ -1,260 +1,181 @@
-"""Client-level DP: the strategies that `central_dp` builds, and their accountant."""
+"""Client-level DP as one policy: who is asked, the norm, the weights, the noise and the ε."""
 
-import copy
 import math
-import os
-from collections.abc import Iterable
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from flwr import serverapp
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import GaussianPrivacyEvent, Grid, PrivacyConfig, PrivacySpent
-from flwr.serverapp import strategy as stock
 
-from fedet import accounting
 from fedet.accounting import Ledger, Release
-from fedet.checks import flag, real, require_positive, whole
-from fedet.errors import ConfigError
-from fedet.wire.flower import differential_privacy
+from fedet.aliases import Tensors
+from fedet.errors import ConfigError, FedetError
+from fedet.privacy.dp import STATISTICS_SHARE, Clipping
+from fedet.runtime.entropy import gaussian, uniform
 
-_AVERAGING = (
-    *(stock.FedAvg, stock.FedProx, stock.FedAvgM),
-    *(stock.FedAdam, stock.FedYogi, stock.FedAdagrad),
-)
-# In a sample of fixed size, a client that leaves is replaced, which moves the sum by two norms.
 REPLACED = 2
+"""In a sample of fixed size a client that leaves is replaced, which moves the sum by two norms."""
+
+# A round's noise may change a running statistic by this share of its size.
+_NOISE_ON_STATISTICS = 0.02
+_SMALLEST_NORM = 1e-30
 
 
-def central_dp(
-    *,
-    clients: int,
-    clipping_norm: float,
-    noise_multiplier: float | None = None,
-    target_epsilon: float | None = None,
-    rounds: int | None = None,
-    sample_rate: float | None = None,
-    clients_per_round: int | None = None,
-    delta: float = 1e-5,
-    max_epsilon: float | None = None,
-    strategy: stock.FedAvg | None = None,
-    target_clipped_quantile: float | None = None,
-    clip_on_clients: bool = False,
-) -> stock.Strategy:
-    """A strategy that hides each client in a clipped and noised mean, and reports the ε spent.
+class BudgetSpentError(FedetError):
+    """The next model would cost more ε than the run may spend."""
 
-    Args:
-        clients: The size of the population.
-        clipping_norm: The largest L2 norm that one update may have.
+
+@dataclass(frozen=True)
+class Adaptation:
+    """Moves the norm until a `quantile` of the updates is clipped (Andrew et al., 2021)."""
+
+    quantile: float
+    count_stddev: float
+    rate: float = 0.2
+
+
+@dataclass(kw_only=True, eq=False)
+class CentralDP:
+    """DP-FedAvg (McMahan et al., 2018). A round calls `begin`, `clipping` and then `release`.
+
+    The shared tensors and an algorithm's uploads are one vector, which is clipped and noised whole.
+    All clients weigh the same, and one that gives no update counts as zero. So every round gives a
+    model, even if that is all noise.
+
+    Attributes:
         noise_multiplier: The noise on the sum of updates, in units of `clipping_norm`.
-        target_epsilon: Instead of that, the ε that `rounds` rounds may spend. No run spends more.
-        rounds: The number of rounds that share `target_epsilon`.
-        sample_rate: Each client's chance to be in a round. The draw is secret, which lowers ε.
-        clients_per_round: Instead of that, a sample of fixed size, which raises ε. With neither,
-            each round has all the clients.
-        delta: The δ at which ε is reported.
-        max_epsilon: The run ends before the round that would spend more than this.
-        strategy: FedAvg, FedProx or a server optimiser, from `flwr.serverapp.strategy`. It gets
-            the noised mean, and so costs no ε.
-        target_clipped_quantile: Adapt the norm, so that this share of the updates is clipped.
-        clip_on_clients: Have the clients clip too. Under SecAgg+ they always do.
-
-    Example:
-        >>> strategy = fedet.central_dp(
-        ...     clients=1000, sample_rate=0.1, clipping_norm=1.0, target_epsilon=4.0, rounds=100
-        ... )
-        >>> round(strategy.noise_multiplier, 1)
-        1.4
+        sample_size: The clients in a round, or their expected number.
+        population: The clients in all. Only a policy that knows it reports ε.
+        sample_rate: Each client's chance to be in a round, if they are drawn independently.
+        clips_on_clients: Whether the clients clip too. The server always does.
+        on_release: Is told what each round cost, so that a wrapper of Flower's can follow.
     """
-    clients = whole("clients", clients, 1)
-    require_positive("clipping_norm", clipping_norm)
-    require_positive("delta", delta, below=1)
-    clip_on_clients = flag("clip_on_clients", clip_on_clients)
-    sampled = _sample_size(clients, sample_rate, clients_per_round)
-    rate = None if sample_rate is None else float(sample_rate)
-    limits = {"max_epsilon": max_epsilon, "target_epsilon": target_epsilon}
-    for name, limit in limits.items():
-        if limit is not None:
-            require_positive(name, limit)
-    config = PrivacyConfig(
-        target_delta=float(delta),
-        population_size=clients,
-        neighboring_relation=serverapp.NeighboringRelation.ADD_OR_REMOVE_ONE,
-        sampling_method=serverapp.SamplingMethod["NO_AMPLIFICATION" if rate is None else "POISSON"],
-        max_epsilon=min((float(e) for e in limits.values() if e is not None), default=None),
-    )
-    accountant = ClientAccountant(config, rate)
-    if noise_multiplier is not None and target_epsilon is None and rounds is None:
-        require_positive("noise_multiplier", noise_multiplier)
-        noise = float(noise_multiplier)
-    elif noise_multiplier is None and target_epsilon is not None and rounds is not None:
-        count = whole("rounds", rounds, 1)
-        noise = accounting.noise_for(target_epsilon, delta, sample_rate=rate or 1.0, count=count)
-        noise *= REPLACED if rate is None and sampled < clients else 1
-    else:
-        raise ConfigError("Give central_dp either noise_multiplier, or target_epsilon with rounds.")
-    inner = _sampling(strategy, sampled if rate is None else 1)
-    settings: Any = (inner, noise, float(clipping_norm), sampled)
-    extended: Any = (*settings, accountant, clip_on_clients)
-    if target_clipped_quantile is not None:
-        quantile = real("target_clipped_quantile", target_clipped_quantile, 1)
-        return AdaptiveCentralDP(quantile, *extended)
-    if rate is not None or strategy is not None:
-        return CentralDP(*extended)
-    if clip_on_clients:
-        return stock.DifferentialPrivacyClientSideFixedClipping(*settings, accountant=accountant)
-    return stock.DifferentialPrivacyServerSideFixedClipping(*settings, accountant=accountant)
 
-
-def _sample_size(clients: int, sample_rate: Any, clients_per_round: Any) -> float:
-    """The number of clients in a round, or its expectation."""
-    if sample_rate is None:
-        size = clients if clients_per_round is None else clients_per_round
-        return whole("clients_per_round", size, 1, clients)
-    if clients_per_round is not None:
-        raise ConfigError("Give central_dp either sample_rate or clients_per_round, not both.")
-    require_positive("sample_rate", sample_rate)
-    return clients * real("sample_rate", sample_rate, 1)
-
-
-def _sampling(strategy: Any, size: float) -> stock.FedAvg:
-    """A copy of `strategy` that samples `size` clients."""
-    strategy = stock.FedAvg(min_evaluate_nodes=1) if strategy is None else strategy
-    if type(strategy) not in _AVERAGING:
-        raise ConfigError(
-            f"central_dp's strategy is {strategy!r:.80}, but ε holds only for a mean. Use one of "
-            f"flwr.serverapp.strategy's {', '.join(cls.__name__ for cls in _AVERAGING)}."
-        )
-    if strategy.fraction_train != 1:
-        raise ConfigError("central_dp samples the clients. Set sample_rate, not fraction_train.")
-    inner: stock.FedAvg = copy.copy(strategy)
-    # FedAvg samples the larger of its fraction and its minimum, and takes 0 to mean "never".
-    inner.fraction_train = math.ulp(0)
-    inner.min_train_nodes = inner.min_available_nodes = int(size)
-    return inner
-
-
-class CentralDP(stock.Strategy):
-    """Like Flower's DP wrappers, with more settings. `server_app` does the clipping and noise."""
-
-    def __init__(
-        self,
-        strategy: stock.FedAvg,
-        noise_multiplier: float,
-        clipping_norm: float,
-        num_sampled_clients: float,
-        accountant: "ClientAccountant",
-        clip_on_clients: bool,
-    ) -> None:
-        self.strategy, self.accountant = strategy, accountant
-        self.noise_multiplier, self.clipping_norm = noise_multiplier, clipping_norm
-        self.num_sampled_clients, self.sample_rate = num_sampled_clients, accountant.sample_rate
-        self.clip_on_clients = clip_on_clients
-
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        if self.clip_on_clients:
-            config[differential_privacy.KEY_CLIPPING_NORM] = self.clipping_norm
-        requests = list(self.strategy.configure_train(server_round, arrays, config, grid))
-        if self.sample_rate is None:
-            return requests
-        nodes = _drawn(list(grid.get_node_ids()), self.sample_rate)
-        return [Message(requests[0].content, node, "train") for node in nodes]
-
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
-        raise ConfigError(
-            "With sample_rate, strategy or target_clipped_quantile, central_dp must be the "
-            "strategy of fedet.server_app or fedet.simulate."
-        )
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
-
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, replies)
-
-    def privacy_spent(self) -> PrivacySpent:
-        return self.accountant.get_privacy_spent()
-
-    def summary(self) -> None:
-        self.strategy.summary()
-
-
-class AdaptiveCentralDP(CentralDP):
-    """Shares the noise between the sum and the count of clipped updates (Andrew et al., 2021)."""
-
-    clip_norm_lr = 0.2
-
-    def __init__(self, target_clipped_quantile: float, *settings: Any) -> None:
-        super().__init__(*settings)
-        self.target_clipped_quantile = target_clipped_quantile
-        # The paper's choice, but never so little that the sum's noise grows by more than 16%.
-        self.clipped_count_stddev = max(self.num_sampled_clients / 20, self.noise_multiplier)
-        left = self.noise_multiplier**-2 - (2 * self.clipped_count_stddev) ** -2
-        self.noise_multiplier = left**-0.5
-
-
-def _drawn(nodes: list[int], rate: float) -> list[int]:
-    """Each of `nodes` with a chance of `rate`, by the operating system's randomness."""
-    uniform = (np.frombuffer(os.urandom(8 * len(nodes)), np.uint64) >> 11) / 2**53
-    return [nodes[index] for index in np.flatnonzero(uniform < rate)]
-
-
-class ExposedDraw(GaussianPrivacyEvent):
-    """A round whose model can show whether a client was drawn."""
-
-
-class ClientAccountant:
-    """Flower's `PrivacyAccountant`, on a `Ledger` of rounds."""
-
-    def __init__(self, config: PrivacyConfig, sample_rate: float | None) -> None:
-        self.config, self.sample_rate = config, sample_rate
-        self._ledger = Ledger()
+    noise_multiplier: float
+    clipping_norm: float
+    sample_size: float
+    population: int | None = None
+    sample_rate: float | None = None
+    delta: float = 1e-5
+    max_epsilon: float | None = None
+    adaptation: Adaptation | None = None
+    clips_on_clients: bool = False
+    on_release: Callable[[Release, int], None] = lambda *_: None
+    ledger: Ledger = field(default_factory=Ledger)
+    _cost: Release = field(default=Release(0), init=False)
+    _denominator: float = field(default=1, init=False)
 
     @property
-    def num_releases(self) -> int:
-        return len(self._ledger)
+    def is_private(self) -> bool:
+        """With no noise the policy only clips, and the strategy weighs clients as it likes."""
+        return self.noise_multiplier > 0
 
-    def compose(self, event: GaussianPrivacyEvent, count: int = 1) -> None:
-        self._ledger = self._ledger.plus(self._release(event), count)
+    @property
+    def has_secret_sample(self) -> bool:
+        """Whether ε holds only while nobody knows who was asked."""
+        return self.sample_rate is not None and self.sample_rate < 1
 
-    def get_epsilon(self, delta: float) -> float:
-        return self._ledger.epsilon(delta)
+    @property
+    def epsilon(self) -> float | None:
+        return None if self.population is None else self.ledger.epsilon(self.delta)
 
-    def get_delta(self, epsilon: float) -> float:
-        return self._ledger.delta(epsilon)
+    @property
+    def is_spent(self) -> bool:
+        """Whether the budget has no room for a round like the last that was begun."""
+        if self.max_epsilon is None or not self._cost.noise_multiplier:
+            return False
+        return self.ledger.plus(self._cost).epsilon(self.delta) > self.max_epsilon
 
-    def get_privacy_spent(self, delta: float | None = None) -> PrivacySpent:
-        delta = self.config.target_delta if delta is None else delta
-        return PrivacySpent(self.get_epsilon(delta), delta, self.num_releases, "pld")
+    @property
+    def fewest_online(self) -> int:
+        """The clients that a round waits for. With under half, a draw would hardly move a model."""
+        return math.ceil((self.population or 0) / 2 if self.sample_rate else self.sample_size)
 
-    def would_exceed(
-        self, event: GaussianPrivacyEvent, max_epsilon: float | None = None, count: int = 1
-    ) -> bool:
-        spent = self._ledger.plus(self._release(event), count).epsilon(self.config.target_delta)
-        return spent > (max_epsilon or self.config.max_epsilon or math.inf)
+    def draw(self, online: Sequence[int]) -> list[int]:
+        """The clients of the next round. No seed decides a secret sample."""
+        if self.sample_rate is None:
+            return random.sample(online, int(self.sample_size))
+        return [online[i] for i in np.flatnonzero(uniform(len(online)) < self.sample_rate).tolist()]
+
+    def begin(self, asked: int, online: int) -> None:
+        """Work out what a round with this many clients costs, and check it against the budget."""
+        noise, self._denominator = self.noise_multiplier, asked
+        if self.population is None:
+            return
+        if self.sample_rate and online > 2 * self.population:
+            raise ConfigError(
+                f"central_dp has clients={self.population}, but {online} are online, so a round "
+                "would move the model by several times the mean update. Give their usual number."
+            )
+        if self.adaptation:  # Their Theorem 1.
+            noise = 1 / math.hypot(1 / noise, 0.5 / self.adaptation.count_stddev)
+        if self.sample_rate is None and self.sample_size < max(self.population, online):
+            noise /= REPLACED
+        self._cost, self._denominator = Release(noise, self.sample_rate or 1.0), self.sample_size
+        self._afford("The round would spend more than max_epsilon. Raise it, or the noise.")
+
+    def expose_draw(self) -> str | None:
+        """Note that the model can show who was drawn. Returns a note, if that changes the cost."""
+        if not self.has_secret_sample:
+            return None
+        note = (
+            "SecAgg+ was within one client of its threshold, so the model can show who was drawn, "
+            "and the round gets no credit for sampling."
+        )
+        self._cost = Release(self._cost.noise_multiplier)
+        self._afford(f"{note} That would spend more than max_epsilon. Raise sample_rate.")
+        return note
+
+    def clipping(self, model: Tensors, statistics: Mapping[str, float]) -> Clipping:
+        """The round's bound. It depends only on what is public."""
+        if not (size := sum(model[name].size for name in statistics)):
+            return Clipping(self.clipping_norm)
+        # With this gain a round can double every statistic, unless their noise would be too much.
+        gain = math.sqrt(size) / (STATISTICS_SHARE * self.clipping_norm)
+        if stddev := self.noise_multiplier * self.clipping_norm / self.sample_size:
+            gain = min(gain, _NOISE_ON_STATISTICS / stddev)
+        return Clipping(self.clipping_norm, statistics, gain)
+
+    def release(
+        self, before: Tensors, mean: Tensors, clipping: Clipping, clipped: Sequence[float]
+    ) -> Tensors:
+        """Pay for the `mean` of some clipped updates, and return it with its noise.
+
+        Args:
+            clipped: For each update, whether it had to be clipped.
+        """
+        count = self._denominator if self.is_private else len(clipped)
+        stddev, noised = self.noise_multiplier * clipping.norm / count, {}
+        for name, start in before.items():
+            change = np.subtract(mean[name], start, dtype=np.float64) * (len(clipped) / count)
+            noise = gaussian(change.shape) * (stddev * clipping.unit(name, start))
+            noised[name] = start + change + noise
+        if adaptation := self.adaptation:
+            # About a half, each client moves the count by a half, and a missing one by nothing.
+            total = sum(bit - 0.5 for bit in clipped) + gaussian(1).item() * adaptation.count_stddev
+            excess = min(max(0.5 + total / count, -1), 2) - adaptation.quantile
+            self.clipping_norm *= math.exp(adaptation.rate * excess)
+            self.clipping_norm = max(self.clipping_norm, _SMALLEST_NORM)
+        if self.population is not None:
+            self.ledger = self.ledger.plus(self._cost)
+        self.on_release(self._cost, 1)
+        return noised
 
     def state_dict(self) -> dict[str, Any]:
-        return self._ledger.state_dict()
+        return {
+            "ledger": None if self.population is None else self.ledger.state_dict(),
+            "clipping_norm": self.clipping_norm if self.adaptation else None,
+        }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Also takes the state of Flower's `RdpAccountant`, whose rounds it counts afresh."""
-        if "compositions" not in state:
-            self._ledger = Ledger.from_state_dict(state)
-            return
-        self._ledger = Ledger()
-        for entry in state["compositions"]:
-            self.compose(GaussianPrivacyEvent(**entry["event"]), entry["count"])
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self.adaptation and state["clipping_norm"]:
+            self.clipping_norm = state["clipping_norm"]
+        if state["ledger"] is not None:
+            known, self.ledger = dict(self.ledger.counts), Ledger.from_state_dict(state["ledger"])
+            for release, count in self.ledger.counts:
+                self.on_release(release, count - known.get(release, 0))
 
-    def _release(self, event: GaussianPrivacyEvent) -> Release:
-        if isinstance(event, ExposedDraw):
-            return Release(event.noise_multiplier)
-        if self.sample_rate is not None:
-            return Release(event.noise_multiplier, self.sample_rate)
-        is_sample = event.sample_size < event.population_size
-        return Release(event.noise_multiplier / (REPLACED if is_sample else 1))
+    def _afford(self, text: str) -> None:
+        if self.is_spent:
+            raise BudgetSpentError(text)

@@ -1,6 +1,7 @@
 """What wraps a stock Flower strategy: screening, privacy, checkpoints and a history."""
 
 from fedet.server.app import server_app
+from fedet.server.dp import central_dp
 from fedet.server.history import Failure, RoundRecord
 from fedet.server.model import initial_arrays
 from fedet.server.results import BestModel, RunResult
@@ -12,6 +13,7 @@ __all__ = [
     "RoundRecord",
     "RunResult",
     "SavedRun",
+    "central_dp",
     "initial_arrays",
     "load_run",
     "server_app",

@@ -4,236 +4,154 @@ Each update is clipped if there is central DP, and given to the strategy's rule.
 makes of them is noised, and only then does a server optimiser take its step.
 """
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import Message
-from flwr.serverapp.exception import AggregationError
 
 from fedet.aliases import Tensors
-from fedet.privacy.dp import secret_noise
-from fedet.server import privacy
-from fedet.server.flower import stock, strategies
-from fedet.server.flower.parts import MEANS
-from fedet.server.flower.replies import for_strategy
-from fedet.server.folding import GROUP, Fold
+from fedet.server.flower.drivers import Driver
 from fedet.server.history import Failure
-from fedet.server.mean import GroupedMean, Spool
+from fedet.server.mean import Mean, Spool
 from fedet.server.plan import Plan
-from fedet.server.plausible import Plausible
-from fedet.server.reply import Reply, Update
-from fedet.server.rules import NoUpdateError, rule_for
-from fedet.server.run import Run
-from fedet.wire.algorithm import UPLOAD_PREFIX
-from fedet.wire.arrays import as_float
+from fedet.server.rules import NoUpdateError
+from fedet.server.screening import Screen
+from fedet.wire.protocol import NORM_BIT, UPLOAD_PREFIX, Reply, Request
+from fedet.wire.tensors import as_float
 
 
-@dataclass(frozen=True)
-class Aggregate:
-    """What a round's updates came to.
-
-    Attributes:
-        arrays: The strategy's new model.
-        uploads: The mean of what the algorithm had the clients send.
-        metrics: The strategy's own.
-    """
+class Aggregate(NamedTuple):
+    """The strategy's new model, the mean of the algorithm's uploads, and the strategy's metrics."""
 
     arrays: Tensors
     uploads: Tensors
     metrics: dict[str, Any]
 
 
-class Aggregator(Protocol):
-    """Takes one round's updates in order of node id.
+class Aggregation:
+    """Takes one round's updates in order of node id, and holds none that it does not need.
+
+    Args:
+        before: The model, and zeros for each upload.
 
     Attributes:
-        fold: Is set if only their mean is needed, so that they may come summed.
+        replies: Those that were added, without their arrays.
     """
 
-    fold: Fold | None
+    def __init__(
+        self,
+        plan: Plan,
+        driver: Driver,
+        number: int,
+        requests: Mapping[int, Request],
+        before: Tensors,
+    ) -> None:
+        self._plan, self._driver, self._number, self._requests = plan, driver, number, requests
+        self._before, info, schema = before, plan.strategy, plan.schema
+        evaluate = functools.partial(driver.evaluate, number)
+        self._rule = info.rule(info.inner, schema.weights, evaluate) if info.rule else None
+        self._clipping = plan.dp and plan.dp.clipping(before, schema.statistics)
+        self._clipped: list[float] = []
+        # Buffers get the plain mean too, where the user's own optimiser would step them.
+        self._mean = Mean()
+        self._averaged = {name for name in before if name.startswith(UPLOAD_PREFIX)}
+        if info.rule is None and info.optimizer is not None:
+            self._averaged |= schema.moving.intersection(before, schema.buffers)
+        self._whole: dict[int, Tensors] = {}  # For a strategy with an aggregation of its own.
+        self._shown = Spool() if self._rule and driver.shows_arrays else None
+        self.replies: list[Reply] = []
 
-    def add(self, update: Update) -> None: ...
+    def add(self, reply: Reply) -> None:
+        schema, request = self._plan.schema, self._requests[reply.client]
+        after, reply.arrays = reply.arrays, {}
+        if self._clipping:  # Even if the client should have: ε must not rest on the clients.
+            clipped, bit = self._clipping.exactly(schema.independent(request.before), after)
+            self._clipped.append(reply.metrics.get(NORM_BIT, bit) if self._on_clients else bit)
+            after = schema.completed(request.before, clipped)
+        self.replies.append(reply)
+        with np.errstate(all="ignore"):
+            if self._averaged:
+                self._mean.add({name: after[name] for name in self._averaged}, reply.weight)
+            if self._rule:
+                self._rule.add(
+                    request.arrays, {n: a for n, a in after.items() if n in schema.moving}, reply
+                )
+        if self._shown is not None:
+            self._shown.put(
+                reply.client, {n: as_float(after[n]) for n in request.arrays if n in after}
+            )
+        elif not self._rule:
+            self._whole[reply.client] = {n: after[n].astype(self._dtype) for n in request.arrays}
 
-    def add_mean(self, replies: Sequence[Reply], before: Tensors, mean: Tensors) -> None:
-        """Take all the updates at once, as the weighted mean that SecAgg+ reveals."""
-
-    def finish(self, failures: Sequence[Failure]) -> Aggregate:
+    def finish(self, failures: Sequence[Failure], screen: Screen) -> Aggregate:
         """Have the strategy make the new model, or raise `NoUpdateError`."""
-
-
-def aggregator_for(run: Run, number: int, requests: Sequence[Message]) -> Aggregator:
-    return (_ByRule if run.plan.parts.rule else _ByStrategy)(run, number, requests)
-
-
-class _Round:
-    """What every aggregator does: central DP, and the mean of an algorithm's uploads."""
-
-    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
-        self._plan = plan = run.plan
-        self._run, self._number, self._requests = run, number, requests
-        self._layer = plan.parts.inner
-        self._dp = privacy.PrivateRound(plan) if plan.parts.wrapper else None
-        self._replies: list[Reply] = []
-        self._before = run.model.arrays
-        self._groups: dict[int, int] = {}
-        self.fold: Fold | None = None
-        if run.fleet.population is not None and _needs_only_the_mean(plan):
-            nodes = (request.metadata.dst_node_id for request in requests)
-            self._groups = {node: position // GROUP for position, node in enumerate(nodes)}
-            if run.on_update is None and not stock.shows_arrays(self._layer):
-                self.fold = Fold(run.screen.for_workers(), plan.timeout)
-        self._uploads = GroupedMean(self._groups)
-
-    def add(self, update: Update) -> None:
-        after, uploads = _split(self._dp.clip(update) if self._dp else update.after)
-        weight = privacy.weight_of(self._plan, update.reply)
-        self._before = _split(update.before)[0]
-        self._replies.append(update.reply)
-        self._uploads.add(update.with_arrays(update.before, uploads), weight)
+        plan, schema, before = self._plan, self._plan.schema, self._before
         with np.errstate(all="ignore"):
-            self._take(update.with_arrays(self._before, after), weight)
-
-    def add_mean(self, replies: Sequence[Reply], before: Tensors, mean: Tensors) -> None:
-        if problem := privacy.beyond_bound(self._plan, replies, before, mean):
-            raise NoUpdateError(problem)
-        if change := Plausible(self._plan).excess(before, mean):
-            raise NoUpdateError(f"the mean update {change}.")
-        after, uploads = _split(mean)
-        self._before, self._replies = _split(before)[0], list(replies)
-        self._uploads.add(Update(replies[0], before, uploads), 1)
-        self._take_mean(after)
-
-    def finish(self, failures: Sequence[Failure]) -> Aggregate:
-        dp, spec = self._dp, self._run.requests.algorithm
-        if dp and (problem := dp.why_no_release(self._replies, len(self._requests))):
-            raise NoUpdateError(problem)
-        before = self._before | (spec.zeros() if spec else {})
-        arrays, metrics = self._combined(failures) if self._replies else (before, {})
-        combined = arrays | self._uploads.result()
-        if dp:
-            self._run.warnings.about_clipped_mean(before, combined)
-            combined = dp.release(before, combined, self._replies)
-        arrays, uploads = _split({name: as_float(array) for name, array in combined.items()})
-        with np.errstate(all="ignore"):
-            return Aggregate(self._step(arrays), uploads, metrics)
-
-    def _combined(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
-        try:
+            arrays, metrics = self._combine(failures) if self.replies else ({}, {})
+        mean = before | arrays | self._mean.result()
+        if plan.dp and self._clipping:
+            start = schema.independent(before)
+            noised = plan.dp.release(start, mean, self._clipping, self._clipped)
+            mean = schema.completed(before, noised)
+        elif self._rule and (change := screen.excess(before, arrays)):
+            raise NoUpdateError(f"the result of {plan.strategy.name} {change}.")
+        uploads = {name: array for name, array in mean.items() if name.startswith(UPLOAD_PREFIX)}
+        model = {name: as_float(array) for name, array in mean.items() if name not in uploads}
+        if self._rule and plan.strategy.optimizer is not None:
+            # Running statistics keep their mean: FedAdam's step would take a variance below 0.
             with np.errstate(all="ignore"):
-                return self._combine(failures)
-        except (AggregationError, ValueError) as error:
-            if not strategies.all_stock(strategy := self._plan.strategy):
-                raise
-            raise NoUpdateError(
-                f"{type(strategy).__name__} could not aggregate: {error}"
-            ) from error
+                stepped = self._driver.step(self._number, model := schema.mirror(model, model))
+            model |= {name: stepped[name] for name in schema.weights}
+        return Aggregate(model, uploads, metrics)
 
-    def _take(self, update: Update, weight: float) -> None:
-        raise NotImplementedError
+    @property
+    def _on_clients(self) -> bool:
+        return bool(self._plan.options.secagg or (self._plan.dp and self._plan.dp.clips_on_clients))
 
-    def _take_mean(self, mean: Tensors) -> None:
-        raise NotImplementedError
+    @property
+    def _dtype(self) -> type:
+        """Flower's Message Krum takes distances from dot products, which float32 cannot resolve."""
+        info = self._plan.strategy
+        has_krum = not info.is_legacy and hasattr(info.layers[-1], "num_malicious_nodes")
+        return np.float64 if has_krum else np.float32
 
     def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
-        raise NotImplementedError
-
-    def _step(self, arrays: Tensors) -> Tensors:
-        return arrays
-
-    def _no_result(self) -> NoUpdateError:
-        counts = f"{len(self._replies)} of {len(self._requests)}"
-        return NoUpdateError(f"{type(self._layer).__name__} gave no result from {counts} clients.")
-
-
-class _ByRule(_Round):
-    """Aggregates for a stock strategy, and holds no update that its rule does not need."""
-
-    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
-        super().__init__(run, number, requests)
-        schema = run.plan.schema
-        self._moving = schema.moving
-        self._rule = rule_for(
-            run.plan.parts,
-            schema.weights,
-            functools.partial(run.driver.evaluate, number),
-            self._groups,
+        driver, requests, replies, inner = (
+            self._driver,
+            self._requests,
+            self.replies,
+            self._plan.strategy.inner,
         )
-        self._shown = Spool() if stock.shows_arrays(self._layer) else None
-        self._mean: Tensors | None = None
-
-    def _take(self, update: Update, weight: float) -> None:
+        no_result = (
+            f"{type(inner).__name__} gave no result from {len(replies)} of {len(requests)} clients."
+        )
+        if self._rule is None:
+            whole = [replace(reply, arrays=self._whole.pop(reply.client)) for reply in replies]
+            with _secret_noise():
+                arrays, metrics = driver.aggregate("train", self._number, requests, whole, failures)
+            if arrays is None:
+                raise NoUpdateError(no_result)
+            return arrays, metrics
+        needed = getattr(inner, "completion_rate_fit", not getattr(inner, "accept_failures", True))
+        if len(replies) / len(requests) < needed:
+            raise NoUpdateError(no_result)
+        arrays, chosen = self._rule.result()
         if self._shown is not None:
-            self._shown.put(update.client, {n: as_float(a) for n, a in update.after.items()})
-        after = {name: array for name, array in update.after.items() if name in self._moving}
-        self._rule.add(update.with_arrays(update.before, after), weight)
-
-    def _take_mean(self, mean: Tensors) -> None:
-        self._mean = mean
-
-    def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
-        plan, replies = self._plan, self._replies
-        if not stock.accepts(self._layer, len(replies), len(self._requests)):
-            raise self._no_result()
-        arrays, chosen = self._rule.result() if self._mean is None else (self._mean, None)
-        if not self._dp and (change := Plausible(plan).excess(self._before, arrays)):
-            raise NoUpdateError(f"the result of {type(self._layer).__name__} {change}.")
-        shown = None
-        if self._shown is not None:
-            shown = {reply.client: self._mean or {} for reply in replies} | self._shown.views()
-        metrics = stock.train_metrics(plan, replies, shown, chosen)
-        return plan.schema.mirror(self._before, arrays), metrics
-
-    def _step(self, arrays: Tensors) -> Tensors:
-        """A server optimiser moves the parameters. Running statistics keep their mean.
-
-        FedAdam moves each value by about its learning rate, which takes a small variance below 0.
-        """
-        if strategies.optimizer(self._layer) is None:
-            return arrays
-        stepped = stock.step(self._layer, self._number, arrays)
-        return arrays | {name: stepped[name] for name in self._plan.schema.weights}
+            shown = self._shown.views()
+            replies = [replace(reply, arrays=shown.get(reply.client, {})) for reply in replies]
+        replies = replies if chosen is None else [replies[index] for index in chosen]
+        return arrays, driver.train_metrics(requests, replies)
 
 
-class _ByStrategy(_Round):
-    """Keeps each update for a strategy that has an aggregation of its own."""
-
-    def __init__(self, run: Run, number: int, requests: Sequence[Message]) -> None:
-        super().__init__(run, number, requests)
-        self._arrays: dict[int, Tensors] = {}
-        # Flower's Message Krum takes distances from dot products, which float32 cannot resolve.
-        is_message = isinstance(self._layer, strategies.MessageStrategy)
-        has_krum = is_message and strategies.find(self._layer, "MultiKrum", "Bulyan")
-        self._dtype = np.float64 if has_krum else np.float32
-
-    def _take(self, update: Update, weight: float) -> None:
-        after = privacy.for_hidden_wrapper(self._plan, update)
-        self._arrays[update.client] = {
-            n: a.astype(self._dtype, copy=False) for n, a in after.items()
-        }
-
-    def _take_mean(self, mean: Tensors) -> None:
-        self._arrays = {reply.client: mean for reply in self._replies}
-
-    def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
-        replies = for_strategy(self._plan, self._requests, self._replies, failures, self._arrays)
-        self._arrays = {}
-        with secret_noise():  # Any strategy may draw noise.
-            arrays, metrics = self._run.driver.aggregate("train", self._number, replies)
-        if arrays is None:
-            raise self._no_result()
-        return arrays, metrics
-
-
-def _needs_only_the_mean(plan: Plan) -> bool:
-    """Under central DP the server clips each update itself, and SecAgg+ has its own sum."""
-    has_dp = plan.parts.wrapper or plan.weighs_equally
-    return plan.parts.rule in MEANS and not has_dp and plan.secagg is None
-
-
-def _split(tensors: Mapping[str, np.ndarray]) -> tuple[Tensors, Tensors]:
-    """The model's arrays, and the algorithm's uploads."""
-    uploads = {name: array for name, array in tensors.items() if name.startswith(UPLOAD_PREFIX)}
-    return {name: array for name, array in tensors.items() if name not in uploads}, uploads
+@contextlib.contextmanager
+def _secret_noise() -> Iterator[None]:
+    """A strategy may draw noise from NumPy's global generator, which scripts often seed."""
+    state = np.random.get_state()
+    np.random.seed(np.random.SeedSequence().generate_state(8))
+    try:
+        yield
+    finally:
+        np.random.set_state(state)

@@ -1,24 +1,22 @@
 """Runs the server half of an `Algorithm`, and keeps its state."""
 
-import dataclasses
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from flwr.app import RecordDict
 
 from fedet.algorithms import BUILT_IN, Algorithm, ServerRound, Weights
 from fedet.algorithms.base import call
 from fedet.algorithms.weights import flatten, nest, read_only
 from fedet.aliases import Stage, Tensors
+from fedet.data.seeding import derive_seed, generators_in, seeding
 from fedet.errors import ConfigError, NonFiniteError, StateError
-from fedet.server import privacy
 from fedet.server.plan import Plan
-from fedet.wire import algorithm as wire
-from fedet.wire import messages
-from fedet.wire.arrays import differences, listing, shapes, to_record
+from fedet.wire.config import sendable
+from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec
+from fedet.wire.tensors import differences, listing, shapes
 
 
 class ServerHalf:
@@ -29,28 +27,22 @@ class ServerHalf:
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._plan, self._algorithm = plan, plan.options.algorithm
         self._state: Tensors = {}
         self._sent: Tensors = {}
         self._examples: dict[int, float] = {}  # Each client's weight when it last took part.
-        self.spec: wire.AlgorithmSpec | None = None
-        if (algorithm := plan.algorithm) is not None:
+        self.spec: AlgorithmSpec | None = None
+        if (algorithm := self._algorithm) is not None:
             name = type(algorithm).__name__
-            options = dict(vars(algorithm)) if BUILT_IN.get(name) is type(algorithm) else None
-            self.spec = wire.AlgorithmSpec(
-                name=name, options=options, run=secrets.token_hex(8), uploads={}
-            )
-
-    def describe(self) -> str | None:
-        """What a resumed run's algorithm must have in common with this one."""
-        return None if self.spec is None else self.spec.name
+            options = sendable(vars(algorithm)) if BUILT_IN.get(name) is type(algorithm) else None
+            self.spec = AlgorithmSpec(name=name, options=options, run=secrets.token_hex(8))
 
     def start(self, arrays: Tensors, population: int) -> Tensors:
         """Let the algorithm prepare round 1. Returns the model to begin with."""
-        if self._plan.algorithm is None:
+        if self._algorithm is None:
             return arrays
         server = self._round(0, arrays, arrays, population)
-        call(self._plan.algorithm.start, server)
+        self._call(self._algorithm.start, server)
         return self._take(server, arrays)
 
     def update(
@@ -63,39 +55,42 @@ class ServerHalf:
         population: int,
     ) -> Tensors:
         """The new model, given the strategy's, the mean of the uploads and the clients' weights."""
-        if self._plan.algorithm is None or self.spec is None:
+        if self._algorithm is None or self.spec is None:
             return after
         examples = self._examples | dict(weights)
         server = self._round(number, before, after, max(population, len(weights)))
         server.mean = nest(
             {
-                name: uploads[wire.UPLOAD_PREFIX + name].reshape(shape)
+                name: uploads[UPLOAD_PREFIX + name].reshape(shape)
                 for name, shape in self.spec.uploads.items()
             }
         )
-        if expected := privacy.denominator(self._plan):  # The true counts have no noise.
-            server.clients, server.examples = math.ceil(expected), expected
+        if (dp := self._plan.dp) and dp.is_private:  # The true counts have no noise.
+            server.clients, server.examples, examples = (
+                math.ceil(dp.sample_size),
+                dp.sample_size,
+                {},
+            )
             server.population_examples = server.population
         else:
             server.clients, server.examples = len(weights), sum(weights.values())
             unseen = max(server.population / len(examples), 1)
             server.population_examples = sum(examples.values()) * unseen
-        with np.errstate(all="ignore"):
-            call(self._plan.algorithm.update, server)
+        self._call(self._algorithm.update, server)
         arrays = self._take(server, after)
         self._examples = examples
         return arrays
 
-    def attach_to(self, request: RecordDict, stage: Stage) -> None:
-        if self.spec is None or self._plan.algorithm is None:
-            return
-        messages.write_config(request, messages.read_config(request) | self.spec.as_config())
-        evaluates = type(self._plan.algorithm).evaluate is not Algorithm.evaluate
-        if self._sent and (stage == "train" or evaluates):
-            request[wire.RECORD] = to_record(self._sent)
+    def sent(self, stage: Stage) -> Tensors:
+        """What the clients receive. They need it to evaluate only if they do that their own way."""
+        evaluates = getattr(type(self._algorithm), "evaluate", None) is not Algorithm.evaluate
+        return self._sent if stage == "train" or evaluates else {}
+
+    def server_state(self) -> dict[str, Any]:
+        return nest(_copied(self._state))
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self.spec is None or self._plan.algorithm is None:
+        if self.spec is None or self._algorithm is None:
             return None
         return {
             "run": self.spec.run,
@@ -109,16 +104,19 @@ class ServerHalf:
     def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
         if self.spec is None or saved is None:
             return
-        self.spec = dataclasses.replace(self.spec, run=saved["run"], uploads=saved["uploads"])
+        self.spec = self.spec.model_copy(update={key: saved[key] for key in ("run", "uploads")})
         self._state, self._sent = saved["state"], saved["sent"]
         self._examples = dict(
             zip(saved["clients"].tolist(), saved["examples"].tolist(), strict=True)
         )
 
+    def _call(self, method: Callable[[ServerRound], None], server: ServerRound) -> None:
+        seed = derive_seed(self._plan.options.seed, server.round, "server")
+        with np.errstate(all="ignore"), seeding(seed, generators_in(self._algorithm)):
+            call(method, server)
+
     def _round(self, number: int, before: Tensors, after: Tensors, population: int) -> ServerRound:
         uploads = self.spec.uploads if self.spec else {}
-        if privacy.denominator(self._plan):
-            population = self._plan.parts.wrapper.accountant.config.population_size
         return ServerRound(
             round=number,
             config=self._plan.round_config(max(number, 1)),
@@ -127,7 +125,7 @@ class ServerHalf:
             state=nest(_copied(self._state)),
             send=nest(_copied(self._sent)),
             expect=nest({name: np.broadcast_to(0.0, shape) for name, shape in uploads.items()}),
-            population=population,
+            population=getattr(self._plan.dp, "population", None) or population,
         )
 
     def _weights(self, arrays: Tensors) -> Weights:
@@ -150,7 +148,7 @@ class ServerHalf:
         if uploads and (reason := self._plan.why_no_uploads()):
             raise ConfigError(f"{self.spec.name} has the clients send tensors, but {reason}")
         self._state, self._sent = _copied(state), _copied(sent)
-        self.spec = dataclasses.replace(self.spec, uploads=uploads)
+        self.spec = self.spec.model_copy(update={"uploads": uploads})
         return arrays | {name: array.reshape(arrays[name].shape) for name, array in weights.items()}
 
 

@@ -1,85 +1,102 @@
 """A round's scores: on the clients' test data, and on the server's."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fedet.aliases import Tensors
 from fedet.data.batch import source_for
-from fedet.data.source import with_columns
+from fedet.data.names import Names
+from fedet.data.source import arrange
 from fedet.errors import NonFiniteError
 from fedet.runtime.metrics import tolerant
 from fedet.runtime.results import EvalResult
-from fedet.server.flower.replies import for_strategy
+from fedet.server.exchange import Tally
+from fedet.server.flower.drivers import Driver
 from fedet.server.history import RoundRecord, numbers, weighted_means
 from fedet.server.notes import notes_on
-from fedet.server.reply import Reply
-from fedet.server.run import Run
-from fedet.wire.messages import EVAL_LOSS
+from fedet.server.plan import Plan
+from fedet.wire.protocol import COUNT, EVAL_LOSS, Reply, Request
+
+# With personal tensors, the server's test is scored on the models of at most these many clients.
+_MOST_MODELS = 32
 
 
-def check_test_data(run: Run) -> None:
+def check_test_data(plan: Plan, arrays: Tensors) -> None:
     """Score the model once, so that a fault in the test data or a metric costs no round."""
-    if run.plan.test is not None:
+    if plan.options.test is not None:
         with contextlib.suppress(NonFiniteError):
-            _score(run, run.plan.metrics)
+            _score(plan, plan.schema.to_state(arrays), plan.table_names, plan.metrics)
 
 
-def evaluate(run: Run, record: RoundRecord) -> RoundRecord:
-    """`record` with the scores of the run's model. The server's win over the clients'."""
-    if run.plan.evaluate_clients:
-        record = _on_clients(run, record)
-    if theirs := run.driver.evaluate(record.round, run.model.arrays):
-        record = replace(record, loss=float(theirs[0]), metrics=numbers(theirs[1]))
-    return record if run.plan.test is None else _on_server(run, record)
-
-
-def _on_clients(run: Run, record: RoundRecord) -> RoundRecord:
-    requests, exchange = run.requests.sample("evaluate", record.round), run.exchange("evaluate")
-    exchange.send(requests)
-    arrivals = exchange.receive(run.screen.reply)
-    replies = sorted((r for r in arrivals if isinstance(r, Reply)), key=lambda r: r.client)
+def with_scores_of_clients(
+    record: RoundRecord,
+    plan: Plan,
+    driver: Driver,
+    requests: Mapping[int, Request],
+    replies: Sequence[Reply],
+    tally: Tally,
+    is_masked: bool,
+) -> RoundRecord:
+    """Masked replies all hold the mean, so there is then no client's own score."""
     metrics: dict[str, Any] = {}
     if replies:
-        run.warnings.about_scores(replies)
-        answers = for_strategy(run.plan, requests, replies, exchange.failures)
-        _, metrics = run.driver.aggregate("evaluate", record.round, answers)
+        _, metrics = driver.aggregate("evaluate", record.round, requests, replies, tally.failures)
     scores = {
         r.client: {"loss" if key == EVAL_LOSS else key: v for key, v in numbers(r.metrics).items()}
         for r in replies
     }
-    means = weighted_means(scores.values())
+    means = weighted_means((scores[reply.client], reply.count) for reply in replies)
     loss = means.pop("loss", None)
+    if loss is not None:  # It may be a mean over class weights, and not over examples.
+        loss = weighted_means((scores[reply.client], reply.weight) for reply in replies)["loss"]
+    own = {r.client: scores[r.client] | {COUNT: float(r.count)} for r in replies if not is_masked}
     return replace(
         record,
-        failures=(*record.failures, *exchange.failures),
+        failures=(*record.failures, *sorted(tally.failures, key=lambda failure: failure.client)),
         loss=loss,
-        metrics=dict(means),
+        metrics=means,
         client_loss=loss,
         client_metrics=means,
-        client_scores=scores,
+        client_scores=own,
         strategy_metrics={**record.strategy_metrics, "evaluate": metrics},
-        bytes_down=record.bytes_down + exchange.bytes_down,
-        bytes_up=record.bytes_up + exchange.bytes_up,
-        notes=(*record.notes, *notes_on(replies)),
+        bytes_down=record.bytes_down + tally.bytes_down,
+        bytes_up=record.bytes_up + tally.bytes_up,
+        notes=(*record.notes, *notes_on(replies, plan.strategy), *tally.notes),
     )
 
 
-def _on_server(run: Run, record: RoundRecord) -> RoundRecord:
-    problems: dict[str, str] = {}
+def with_scores_of_server(
+    record: RoundRecord,
+    plan: Plan,
+    driver: Driver,
+    arrays: Tensors,
+    names: Names,
+    clients: Sequence[int],
+) -> RoundRecord:
+    """With personal tensors, the scores are the mean over the models of the round's clients."""
+    if theirs := driver.evaluate(record.round, arrays):
+        record = replace(record, loss=float(theirs[0]), metrics=numbers(theirs[1]))
+    if plan.options.test is None:
+        return record
+    shared, own, problems = plan.schema.to_state(arrays), [dict[str, Any]()], dict[str, str]()
+    if plan.schema.personal and plan.simulated.personal:
+        own = list(map(plan.simulated.personal, clients[:: len(clients) // _MOST_MODELS + 1]))
     try:
-        score = _score(run, tolerant(run.plan.metrics or {}, problems))
+        scores = [
+            _score(plan, shared | each, names, tolerant(plan.metrics, problems)) for each in own
+        ]
     except NonFiniteError as error:
         return replace(record, notes=(*record.notes, f"The model has no score: {error}"))
+    if not scores:
+        return record
+    means = weighted_means(({**score.metrics, EVAL_LOSS: score.loss}, 1) for score in scores)
     notes = [f"The metric {name!r} is undefined on test: {why}" for name, why in problems.items()]
-    return replace(
-        record, loss=score.loss, metrics=numbers(score.metrics), notes=(*record.notes, *notes)
-    )
+    return replace(record, loss=means.pop(EVAL_LOSS), metrics=means, notes=(*record.notes, *notes))
 
 
-def _score(run: Run, metrics: Any) -> EvalResult:
-    plan = run.plan
-    test = source_for(plan.test, plan.program.manifest.inputs)
-    if test.columns is not None and run.requests.columns is not None:
-        test = with_columns(test, run.requests.columns)
-    with plan.program.use(plan.schema.to_state(run.model.arrays)) as trainer:
+def _score(plan: Plan, state: Tensors, names: Names, metrics: Any) -> EvalResult:
+    test = arrange(source_for(plan.options.test, plan.program.manifest.inputs), names)
+    with plan.program.use(state) as trainer:
         return trainer.evaluate(test, metrics=metrics)

@@ -2,33 +2,32 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
 
-if TYPE_CHECKING:
-    from fedet.server.folding import Fold, Folded
-
 
 class Answer(NamedTuple):
-    """A request, and its reply unless none came in time or a worker has `folded` it."""
+    """A request, and its reply unless none came in time."""
 
     request: Message
     reply: Message | None
-    folded: "Folded | None" = None
 
 
 class Channel(Protocol):
     """Requests that are under way. More may be sent while others are still unanswered."""
 
-    def send(self, requests: Sequence[Message], timeout: float, fold: "Fold | None" = None) -> None:
-        """Give each request `timeout` seconds from now. A channel is free to ignore `fold`."""
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
+        """Give each request `timeout` seconds from now."""
 
     def receive(self) -> Answer | None:
         """Wait for the next request to be answered or to time out. None if there is none."""
+
+    def hurry(self, seconds: float) -> None:
+        """End every request under way within `seconds`. A reply that is being uploaded counts."""
 
 
 class Timeline(Channel, Protocol):
@@ -58,13 +57,15 @@ class Fleet(Protocol):
 
     Attributes:
         grid: What the strategy samples from.
-        population: The number of nodes, if they are simulated and so neither come nor go.
         identity: Settings of the nodes that a resumed run must share.
     """
 
     grid: Grid
-    population: int | None
     identity: dict[str, object]
+
+    @property
+    def population(self) -> int | None:
+        """The number of nodes, if they are simulated and so neither come nor go."""
 
     def open(self) -> Channel:
         """A channel that gives replies in whatever order is quickest."""

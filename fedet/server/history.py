@@ -4,14 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import numpy as np
 
 from fedet.aliases import Stage, Tensors
 from fedet.errors import FedetError
-from fedet.wire.messages import COUNT
+from fedet.wire.codes import CODES
 
 _shown: ContextVar[tuple["RoundRecord", Callable[[], Tensors]]] = ContextVar("shown")
 
@@ -20,12 +20,40 @@ _shown: ContextVar[tuple["RoundRecord", Callable[[], Tensors]]] = ContextVar("sh
 class Failure:
     """A client that was asked and gave nothing usable.
 
-    `client` is its node id, which in a simulation is the index of its partition.
+    Attributes:
+        client: Its node id, which in a simulation is the index of its partition.
+        reason: From a real device, only fedet's fixed words for `code`. Its log has the rest.
+        code: The kind of failure, such as `"battery"` or `"data"`.
     """
 
     client: int
     stage: Stage
     reason: str
+    code: str = "failed"
+
+    @property
+    def lasting(self) -> bool:
+        """Whether waiting cannot cure it."""
+        return self.code not in CODES or CODES[self.code].lasting
+
+
+class _ReadOnly(dict[Any, Any]):
+    """A change to a record would be in some of a run's outputs, and not in the saved ones."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("A round's record is read-only. For a score of your own, use metrics=.")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse  # type: ignore[assignment]
+    clear = pop = popitem = setdefault = update = _refuse  # type: ignore[assignment]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _read_only(value: Any) -> Any:
+    if type(value) is not dict:
+        return value
+    return _ReadOnly({key: _read_only(item) for key, item in value.items()})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +102,9 @@ class RoundRecord:
     seconds: float = field(default=0.0, compare=False)
     simulated_seconds: float | None = None
 
+    def __post_init__(self) -> None:
+        vars(self).update({k: _read_only(v) for k, v in vars(self).items() if type(v) is dict})
+
     @property
     def state_dict(self) -> Tensors:
         """Inside `on_round`, a copy of the round's model, by the model's own names."""
@@ -84,6 +115,22 @@ class RoundRecord:
                 "the models. Read it there, or use keep_best."
             )
         return read()
+
+    def all_failed(self, stage: Stage) -> bool:
+        """Whether no client got through `stage`, and each for a reason that will not pass."""
+        failures = [failure for failure in self.failures if failure.stage == stage]
+        succeeded = self.participants if stage == "train" else self.client_loss is not None
+        return bool(failures) and not succeeded and all(failure.lasting for failure in failures)
+
+    def without_figures(self) -> "RoundRecord":
+        """The record of a round's training, without what its clients worked out with no noise."""
+        metrics: dict[str, Any] = {stage: {} for stage in self.strategy_metrics}
+        return replace(self, num_examples=0, train_loss=None, strategy_metrics=metrics)
+
+    def without_sample(self) -> "RoundRecord":
+        """That record, also without all that tells who was asked, or how many."""
+        kept = ("round", "updated", "epsilon", "strategy_metrics")
+        return RoundRecord(**{name: getattr(self.without_figures(), name) for name in kept})
 
     def to_dict(self) -> dict[str, Any]:
         """The fields by name, with each failure as a dict. The values are not copied."""
@@ -108,9 +155,11 @@ class RoundRecord:
         scores = {"train loss": self.train_loss, "loss": self.loss, **self.metrics}
         scores["ε"] = self.epsilon
         scores["largest client ε"] = max(self.client_epsilons.values(), default=None)
-        parts = [f"round {self.round}", f"{len(self.participants)} clients"]
+        parts = [f"round {self.round}"]
+        if self.participants or self.failures or not self.updated:
+            parts.append(f"{len(self.participants)} clients")
         parts += [f"{name} {value:.4f}" for name, value in scores.items() if value is not None]
-        parts.append(f"{self.seconds:.1f} s")
+        parts += [f"{self.seconds:.1f} s"] if self.seconds else []
         if self.simulated_seconds is not None:
             parts.append(f"({self.simulated_seconds:.1f} s simulated)")
         lines = ["  ".join(parts), *self.notes, *summarize(self.failures)]
@@ -146,11 +195,11 @@ def numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(v) for key, v in metrics.items() if isinstance(v, int | float | np.number)}
 
 
-def weighted_means(reports: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """Each numeric metric's mean over the clients that report it."""
+def weighted_means(reports: Iterable[tuple[Mapping[str, Any], float]]) -> dict[str, float]:
+    """Each numeric metric's mean over the clients that report it, given each one's count."""
     sums: dict[str, tuple[float, float]] = {}
-    for report in reports:
-        for key, value in numbers(report).items():
+    for metrics, count in reports:
+        for key, value in numbers(metrics).items():
             total, weight = sums.get(key, (0.0, 0.0))
-            sums[key] = (total + value * report[COUNT], weight + report[COUNT])
-    return {key: total / weight for key, (total, weight) in sums.items() if key != COUNT}
+            sums[key] = (total + value * count, weight + count)
+    return {key: total / weight for key, (total, weight) in sums.items()}

@@ -6,8 +6,7 @@ import math
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -15,96 +14,64 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.server.history import Failure
-from fedet.server.reply import Update
-from fedet.wire.arrays import Shape
+from fedet.wire.protocol import Reply
+from fedet.wire.tensors import Shape
 
-# How many updates may wait for their turn in memory.
-_WAITING = 3
+# How many updates may wait for their turn in memory, or how many bytes of small ones.
+_WAITING, _WAITING_BYTES = 3, 1 << 20
 _BLOCK = 1 << 16
 
 
 class Mean:
-    """Sums in float64, in which no finite update can overflow and none drowns another."""
+    """Sums in float64, in which no finite update can overflow and none drowns another.
+
+    Each tensor's mean is over the updates that have it.
+    """
 
     def __init__(self) -> None:
-        self.sums: Tensors = {}
+        self._sums: Tensors = {}
+        self._weights: dict[str, float] = {}
         self.weight = 0.0
 
     def add(self, tensors: Tensors, weight: float) -> None:
         for name, array in tensors.items():
-            if name not in self.sums:
-                self.sums[name] = np.zeros(array.shape)
-            total = self.sums[name]
-            if array.size <= _BLOCK:
-                total += np.multiply(array, weight, dtype=np.float64)
-                continue
-            total, values = total.reshape(-1), array.reshape(-1)
+            if name not in self._sums:
+                self._sums[name], self._weights[name] = np.zeros(array.shape), 0
+            total, values = self._sums[name].reshape(-1), array.reshape(-1)
             for start in range(0, values.size, _BLOCK):  # A block's product stays in the cache.
                 block = slice(start, start + _BLOCK)
                 total[block] += np.multiply(values[block], weight, dtype=np.float64)
+            self._weights[name] += weight
         self.weight += weight
-
-    def add_sums(self, sums: Tensors, weight: float) -> None:
-        """Add tensors that are weighted already. This mean may keep them and write to them."""
-        for name, array in sums.items():
-            if name in self.sums:
-                self.sums[name] += array
-            else:
-                self.sums[name] = array if array.flags.writeable else array.copy()
-        self.weight += weight
-
-    def result(self, dtype: type = np.float32) -> Tensors:
-        sums = self.sums.items()
-        return {name: (sum_ / self.weight).astype(dtype, copy=False) for name, sum_ in sums}
-
-
-class GroupedMean:
-    """The mean of updates that come in order: each group is summed, and then the groups are.
-
-    Args:
-        groups: The group of each client. Those that it leaves out form one.
-    """
-
-    def __init__(self, groups: Mapping[int, int]) -> None:
-        self._groups, self._current = groups, 0
-        self._total, self._group = Mean(), Mean()
-
-    def add(self, update: Update, weight: float) -> None:
-        if (group := self._groups.get(update.client, 0)) != self._current:
-            self._current = group
-            self._close_group()
-        (self._group.add_sums if update.is_summed else self._group.add)(update.after, weight)
 
     def result(self) -> Tensors:
-        self._close_group()
-        return self._total.result(np.float64)
-
-    def _close_group(self) -> None:
-        self._total.add_sums(self._group.sums, self._group.weight)
-        self._group = Mean()
+        return {name: total / self._weights[name] for name, total in self._sums.items()}
 
 
-def in_order(arrivals: Iterable[Update | Failure], clients: Sequence[int]) -> Iterator[Update]:
-    """The updates among `arrivals` in the order of `clients`, each as soon as it is its turn.
+def in_order(arrivals: Iterable[Reply | Failure], clients: Sequence[int]) -> Iterator[Reply]:
+    """The replies among `arrivals` in the order of `clients`, each as soon as it is its turn.
 
     A sum's rounding depends on its order, and that must not depend on who replied first. Behind a
     slow client, all but a few updates wait in a temporary file.
     """
-    early: dict[int, Update | Failure] = {}
+    early: dict[int, Reply | Failure] = {}
     in_memory: set[int] = set()
     spool, turn = Spool(), 0
     for arrival in arrivals:
-        if isinstance(arrival, Update) and arrival.after and arrival.client != clients[turn]:
-            if len(in_memory) < _WAITING:
+        if isinstance(arrival, Reply) and arrival.arrays and arrival.client != clients[turn]:
+            size = sum(array.nbytes for array in arrival.arrays.values())
+            if len(in_memory) < _WAITING or len(in_memory) * size < _WAITING_BYTES:
                 in_memory.add(arrival.client)
             else:
-                spool.put(arrival.client, arrival.after)
-                arrival = replace(arrival, after={})
+                spool.put(arrival.client, arrival.arrays)
+                arrival.arrays = {}
         early[arrival.client] = arrival
         while turn < len(clients) and clients[turn] in early:
-            if isinstance(due := early.pop(clients[turn]), Update):
+            if isinstance(due := early.pop(clients[turn]), Reply):
                 in_memory.discard(due.client)
-                yield replace(due, after=spool.take(due.client)) if due.client in spool else due
+                if due.client in spool:
+                    due.arrays = spool.take(due.client)
+                yield due
             turn += 1
 
 

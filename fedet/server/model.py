@@ -8,9 +8,9 @@ from flwr.app import ArrayRecord
 from fedet.aliases import Tensors
 from fedet.errors import StateError
 from fedet.runtime.cache import LoadedProgram, ProgramLike
-from fedet.wire import Schema
-from fedet.wire.arrays import as_float, checked_update, from_record, to_record
-from fedet.wire.schema import schema_of
+from fedet.wire.arrays import from_record, to_record
+from fedet.wire.schema import Schema, schema_of
+from fedet.wire.tensors import as_float, checked_update
 
 
 def initial_arrays(

@@ -1,25 +1,41 @@
-"""The lines of a round's record that say what went otherwise than planned on the clients."""
+"""The lines of a round's record that say what went otherwise than planned."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from fedet.server.flower.replies import unlike_metrics
-from fedet.server.reply import Reply
+from fedet.server.flower.drivers import unlike_metrics
+from fedet.server.flower.strategies import StrategyInfo
+from fedet.wire.protocol import Reply
+
+# A round is one client's if that one has this share of the weight, and these many were asked.
+_DECIDING_SHARE, _MANY = 0.9, 4
 
 
-def notes_on(replies: Sequence[Reply]) -> list[str]:
-    stops = Counter(r.details.stop_reason for r in replies if r.details and r.details.stop_reason)
+def notes_on(replies: Sequence[Reply], info: StrategyInfo) -> list[str]:
+    details = [reply.details for reply in replies if reply.details]
+    stops = Counter(each.stop_reason for each in details if each.stop_reason)
     notes = [f"{n} client(s) stopped early: {reason}." for reason, n in stops.most_common(3)]
+    for problem, count in Counter(d.problem[:300] for d in details if d.problem).most_common(3):
+        notes.append(f"{count} client(s) failed under local DP, and sent only noise: {problem}")
     undefined = Counter(name for reply in replies for name in reply.undefined)
     for name, count in undefined.most_common(3):
-        first = next(reply for reply in replies if name in reply.undefined)
+        why = next(reply.undefined[name] for reply in replies if name in reply.undefined)
         notes.append(
             f"The metric {name!r:.80} is undefined on {count} client(s), which its mean leaves "
-            f"out. {first.why_undefined(name)}".rstrip()
+            f"out. {why}".rstrip()
         )
-    if withheld := unlike_metrics(replies) - undefined.keys():
+    if withheld := unlike_metrics(replies, info) - undefined.keys():
         notes.append(
             f"The strategy was not given the metrics {sorted(withheld)}, because the clients do "
             "not all report them alike."
         )
     return notes
+
+
+def note_on_weights(replies: Sequence[Reply], asked: int) -> list[str]:
+    if not replies or asked < _MANY:
+        return []
+    largest = max(replies, key=lambda reply: reply.weight)
+    if (share := largest.weight / sum(reply.weight for reply in replies)) < _DECIDING_SHARE:
+        return []
+    return [f"Of the {asked} clients asked, client {largest.client} had {share:.0%} of the weight."]

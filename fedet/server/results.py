@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedet.aliases import Tensors
+from fedet.data.names import Names
 from fedet.errors import FedetError
 from fedet.server.history import RoundRecord
+from fedet.wire.codes import may_have_worked
 
 if TYPE_CHECKING:
     import pandas
@@ -23,7 +26,7 @@ class Frames:
 
     @property
     def client_epsilons(self) -> dict[int, float]:
-        """The ε of each client that has record-level or local DP, as of its last update."""
+        """An upper bound on the ε of each client that has record-level or local DP."""
         return client_epsilons(self.history)
 
     def to_frame(self) -> "pandas.DataFrame":
@@ -69,6 +72,9 @@ class RunResult(Frames):
         personal: In a simulation, the personal tensors of each client that has trained.
         best: The model of the best round, if the run has `keep_best` and a round had that score.
         names: The user that each client stands for, if the partitions came from `by_user`.
+        table_names: The columns, targets and classes that the model goes with, for `Trainer`.
+        server_state: What the algorithm has left in `server.state`.
+        run_dir: Where the run is saved.
     """
 
     state_dict: dict[str, np.ndarray] = field(repr=False)
@@ -76,6 +82,9 @@ class RunResult(Frames):
     personal: Mapping[int, dict[str, np.ndarray]] = field(default_factory=dict, repr=False)
     best: BestModel | None = None
     names: dict[int, str] = field(default_factory=dict, repr=False)
+    table_names: Names = field(default=Names(), repr=False)
+    server_state: dict[str, Any] = field(default_factory=dict, repr=False)
+    run_dir: Path | None = None
 
     @property
     def epsilon(self) -> float | None:
@@ -84,18 +93,29 @@ class RunResult(Frames):
 
 
 def client_epsilons(history: Iterable[RoundRecord]) -> dict[int, float]:
-    """A client that gave no ε for some update, or has lost its ledger, has an infinite one."""
+    """It is infinite where the server cannot know it.
+
+    That is so for a client that gave no ε for some update, that has lost its ledger, or that may
+    have trained since it last gave one.
+    """
     first: dict[int, float] = {}
     spent: dict[int, float] = {}
     uncounted: set[int] = set()
+    unheard: set[int] = set()
     for record in history:
         uncounted |= set(record.participants) - record.client_epsilons.keys()
+        unheard |= {
+            f.client for f in record.failures if f.stage == "train" and may_have_worked(f.code)
+        }
+        unheard -= record.client_epsilons.keys()
         for client, epsilon in record.client_epsilons.items():
-            if 0 < epsilon <= first.get(client, 0):  # A ledger only grows, unless it began again.
+            # A ledger grows with each update, unless it began again.
+            if 0 < epsilon <= first.get(client, 0) and client in record.participants:
                 uncounted.add(client)
             first.setdefault(client, epsilon)
             spent[client] = max(epsilon, spent.get(client, 0))
-    return {client: math.inf if client in uncounted else spent[client] for client in sorted(spent)}
+    unknown = dict.fromkeys((uncounted & spent.keys()) | (unheard if spent else set()), math.inf)
+    return dict(sorted((spent | unknown).items()))
 
 
 def client_rows(history: Sequence[RoundRecord], names: Mapping[int, str]) -> list[dict[str, Any]]:

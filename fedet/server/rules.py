@@ -5,19 +5,17 @@ have no part in a distance or a norm.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.privacy.dp import distance
-from fedet.server.flower import strategies
-from fedet.server.flower.parts import MEANS, Parts
-from fedet.server.mean import GroupedMean, Mean
-from fedet.server.reply import Update
-from fedet.wire.messages import TRAIN_LOSS
+from fedet.server.mean import Mean
+from fedet.wire.protocol import TRAIN_LOSS, Reply
 
 Evaluate = Callable[[Tensors], tuple[float, Any] | None]
 
@@ -30,154 +28,141 @@ class NoUpdateError(FedetError):
     """The round leaves the model as it was, and the run goes on."""
 
 
-class Rule(Protocol):
-    def add(self, update: Update, weight: float) -> None: ...
+@dataclass
+class Rule:
+    """Combines one round's updates. To add a rule, derive a class and enter it in `RULES`.
+
+    Attributes:
+        strategy: The Flower strategy, of either family, whose settings the rule reads.
+        trained: The names of the parameters. All other arrays are measured.
+        evaluate: The strategy's own evaluation of a model, if it has one.
+        is_mean: Whether the result is the weighted mean, which is all that SecAgg+ reveals.
+        is_robust: Whether the rule is there to keep out bad updates.
+        goes_by_value: Whether it judges each value by itself.
+    """
+
+    strategy: Any
+    trained: Sequence[str]
+    evaluate: Evaluate
+
+    is_mean: ClassVar[bool] = False
+    is_robust: ClassVar[bool] = False
+    goes_by_value: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self._updates: list[Tensors] = []
+        self._weights: list[float] = []
+
+    @classmethod
+    def fewest_clients(cls, strategy: Any) -> int:
+        return 1
+
+    def add(self, before: Tensors, after: Tensors, reply: Reply) -> None:
+        """Take an update of `before`. Unless a rule does better, they are all kept."""
+        self._updates.append(after)
+        self._weights.append(reply.weight)
 
     def result(self) -> tuple[Tensors, Sequence[int] | None]:
         """The combined arrays and, if the rule selects, the positions of the updates it took."""
+        raise NotImplementedError
 
 
-def rule_for(
-    parts: Parts, trained: Sequence[str], evaluate: Evaluate, groups: Mapping[int, int]
-) -> Rule:
-    """The rule of a stock strategy.
-
-    Args:
-        parts: The strategy.
-        trained: The names of the parameters. All other arrays are measured.
-        evaluate: The strategy's own evaluation of a model, if it has one.
-        groups: As for `GroupedMean`.
-    """
-    layer = parts.inner
-    is_legacy = isinstance(layer, strategies.LegacyStrategy)
-    if parts.rule in MEANS:
-        return _Average(groups)
-    if parts.rule == "QFedAvg" and is_legacy:
-        return _Fair(trained, layer.q_param, layer.learning_rate, TRAIN_LOSS, evaluate)
-    if parts.rule == "QFedAvg":
-        rate = layer.client_learning_rate
-        return _Fair(trained, layer.q, rate, layer.train_loss_key, evaluate)
-    if parts.rule in ("FedMedian", "FedTrimmedAvg"):
-        return _Trimmed(0.5 if parts.rule == "FedMedian" else layer.beta)
-    if parts.rule == "Bulyan":
-        return _Bulyan(trained, strategies.malicious(layer))
-    keep = layer.num_clients_to_keep if is_legacy else layer.num_nodes_to_select
-    return _Krum(trained, strategies.malicious(layer), max(keep, 1))
-
-
-class _Average:
+class _Average(Rule):
     """FedAvg (McMahan et al., 2017)."""
 
-    def __init__(self, groups: Mapping[int, int]) -> None:
-        self._mean = GroupedMean(groups)
+    is_mean = True
 
-    def add(self, update: Update, weight: float) -> None:
-        self._mean.add(update, weight)
+    def __post_init__(self) -> None:
+        self._mean = Mean()
+
+    def add(self, before: Tensors, after: Tensors, reply: Reply) -> None:
+        self._mean.add(after, reply.weight)
 
     def result(self) -> tuple[Tensors, None]:
         return self._mean.result(), None
 
 
-class _Fair:
+class _Fair(Rule):
     """q-FedAvg (Li et al., 2020, Algorithm 2): a client weighs as its loss to the power of `q`."""
 
-    def __init__(
-        self,
-        trained: Sequence[str],
-        q: float,
-        lr: float,
-        loss_key: str,
-        evaluate: Evaluate,
-    ) -> None:
-        self._trained, self._q, self._lr = trained, q, lr
-        self._loss_key, self._evaluate = loss_key, evaluate
+    def __post_init__(self) -> None:
+        self._q = _setting(self.strategy, "q", "q_param")
+        self._lr = _setting(self.strategy, "client_learning_rate", "learning_rate")
+        self._loss_key = getattr(self.strategy, "train_loss_key", TRAIN_LOSS)
         self._global_score: tuple[float, Any] | None = None
         self._mean, self._curvature = Mean(), 0.0
         self._before: Tensors = {}
         self._problem: str | None = None
 
-    def add(self, update: Update, weight: float) -> None:
-        loss: Any = update.reply.metrics.get(self._loss_key)
+    def add(self, before: Tensors, after: Tensors, reply: Reply) -> None:
+        loss: Any = reply.metrics.get(self._loss_key)
         if loss is None:  # Flower's legacy QFedAvg gives every client the server's loss.
-            self._global_score = self._global_score or self._evaluate(update.before)
+            self._global_score = self._global_score or self.evaluate(before)
             loss = self._global_score and float(self._global_score[0])
         if not isinstance(loss, int | float) or not loss >= 0:
-            self._problem = f"client {update.client}'s {self._loss_key} is {loss!r:.40}"
+            self._problem = f"client {reply.client}'s {self._loss_key} is {loss!r:.40}"
             return
-        self._before = {name: update.before[name] for name in self._trained}
+        self._before = {name: before[name] for name in self.trained}
         loss = np.float64(loss) + 1e-10
-        self._mean.add(update.after, loss**self._q)
-        squared = distance(self._before, update.after) ** 2
+        self._mean.add(after, loss**self._q)
+        squared = distance(self._before, after) ** 2
         self._curvature += self._q * loss ** (self._q - 1) * squared / self._lr
 
     def result(self) -> tuple[Tensors, None]:
         if self._problem:
             raise NoUpdateError(f"QFedAvg needs losses of at least 0, but {self._problem}.")
-        mean = self._mean.result(np.float64)
+        mean = self._mean.result()
         share = self._mean.weight / (self._mean.weight + self._curvature)
         return mean | {n: a + share * (mean[n] - a) for n, a in self._before.items()}, None
 
 
-class _KeepsUpdates:
-    """A rule that needs all the updates at once."""
+class _Trimmed(Rule):
+    """Each value's trimmed mean, or with no `beta` its median (Yin et al., 2018)."""
 
-    def __init__(self) -> None:
-        self._updates: list[Tensors] = []
-        self._weights: list[float] = []
-
-    def add(self, update: Update, weight: float) -> None:
-        self._updates.append(update.after)
-        self._weights.append(weight)
-
-
-class _Trimmed(_KeepsUpdates):
-    """Each value's trimmed mean, which at a `fraction` of 0.5 is its median (Yin et al., 2018)."""
-
-    def __init__(self, fraction: float) -> None:
-        super().__init__()
-        self._fraction = fraction
+    is_robust = goes_by_value = True
 
     def result(self) -> tuple[Tensors, None]:
         count = len(self._updates)
-        cut = min(int(self._fraction * count), (count - 1) // 2)
+        cut = min(int(getattr(self.strategy, "beta", 0.5) * count), (count - 1) // 2)
         return _by_value(self._updates, lambda v: np.sort(v, 0)[cut : count - cut].mean(0)), None
 
 
-class _Krum(_KeepsUpdates):
-    """The mean of the `keep` updates nearest to their neighbours (Blanchard et al., 2017)."""
+class _Krum(Rule):
+    """The mean of the updates nearest to their neighbours (Blanchard et al., 2017)."""
 
-    def __init__(self, trained: Sequence[str], malicious: int, keep: int) -> None:
-        super().__init__()
-        self._trained, self._malicious, self._keep = trained, malicious, keep
+    is_robust = True
 
     def result(self) -> tuple[Tensors, list[int]]:
-        scores = _krum_scores(_distances(self._updates, self._trained), self._malicious)
+        keep = max(_setting(self.strategy, "num_nodes_to_select", "num_clients_to_keep"), 1)
+        scores = _krum_scores(_distances(self._updates, self.trained), _malicious(self.strategy))
         # Good parameters must not carry ruinous statistics into the model.
         usual = np.median(scores)
-        for name in self._updates[0].keys() - set(self._trained):
+        for name in self._updates[0].keys() - set(self.trained):
             excess = _remoteness(self._updates, name) / _SUSPECT**2
             scores = np.where(excess > 1, np.fmax(scores, usual * excess), scores)
-        chosen, mean = np.argsort(scores, kind="stable")[: self._keep].tolist(), Mean()
+        chosen, mean = np.argsort(scores, kind="stable")[:keep].tolist(), Mean()
         for index in chosen:
             mean.add(self._updates[index], self._weights[index])
-        return mean.result(np.float64), chosen
+        return mean.result(), chosen
 
 
-class _Bulyan(_KeepsUpdates):
+class _Bulyan(Rule):
     """Krum again and again, then the values nearest to their median (El Mhamdi et al., 2018)."""
 
-    def __init__(self, trained: Sequence[str], malicious: int) -> None:
-        super().__init__()
-        self._trained, self._malicious = trained, malicious
+    is_robust = goes_by_value = True
+
+    @classmethod
+    def fewest_clients(cls, strategy: Any) -> int:
+        return 4 * _malicious(strategy) + 3
 
     def result(self) -> tuple[Tensors, list[int]]:
-        count, malicious = len(self._updates), self._malicious
+        count, malicious = len(self._updates), _malicious(self.strategy)
         if count < 4 * malicious + 3:
             raise NoUpdateError(
                 f"Bulyan could not aggregate: it needs {4 * malicious + 3} updates to withstand "
                 f"{malicious} malicious client(s), and has {count}."
             )
-        distances, left, chosen = _distances(self._updates, self._trained), list(range(count)), []
+        distances, left, chosen = _distances(self._updates, self.trained), list(range(count)), []
         while len(left) > 2 * malicious:
             scores = _krum_scores(distances[np.ix_(left, left)], malicious)
             chosen.append(left.pop(int(scores.argmin())))
@@ -187,6 +172,27 @@ class _Bulyan(_KeepsUpdates):
             return np.asarray(np.take_along_axis(values, order[: count - 4 * malicious], 0).mean(0))
 
         return _by_value([self._updates[index] for index in chosen], near_the_median), chosen
+
+
+_MEANS = ("FedAvg", "FaultTolerantFedAvg", "FedAvgM", "FedAdam", "FedAdagrad", "FedYogi")
+RULES: dict[str, type[Rule]] = dict.fromkeys(_MEANS, _Average) | {
+    "QFedAvg": _Fair,
+    "FedMedian": _Trimmed,
+    "FedTrimmedAvg": _Trimmed,
+    "Krum": _Krum,
+    "MultiKrum": _Krum,
+    "Bulyan": _Bulyan,
+}
+"""The rule of each stock strategy, by the name of its class. A server optimiser steps after it."""
+
+
+def _setting(strategy: Any, name: str, legacy_name: str) -> Any:
+    return getattr(strategy, name if hasattr(strategy, name) else legacy_name)
+
+
+def _malicious(strategy: Any) -> int:
+    """The number of bad updates that Krum or Bulyan is set to withstand."""
+    return int(_setting(strategy, "num_malicious_nodes", "num_malicious_clients"))
 
 
 def _blocks(updates: Sequence[Tensors], name: str) -> Iterator[np.ndarray]:

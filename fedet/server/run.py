@@ -1,111 +1,296 @@
-"""The parts of one run, which its training and its evaluation share."""
+"""A run from its first round, or from its checkpoint, to its result."""
 
-from collections.abc import Callable, Mapping
+import logging
+import math
+import time
+import warnings
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from fedet.aliases import Stage, Tensors
-from fedet.errors import ConfigError
-from fedet.server.algorithm import ServerHalf
-from fedet.server.exchange import Exchange
-from fedet.server.fleet import Fleet, online_nodes, wait_for_nodes
-from fedet.server.flower import strategies, strategy_state
-from fedet.server.flower.drivers import driver_for
-from fedet.server.model import GlobalModel
-from fedet.server.plan import Plan
-from fedet.server.reply import Update
-from fedet.server.requests import Requests
-from fedet.server.screening import Screen
-from fedet.server.warnings import Warnings
+import numpy as np
 
-OnUpdate = Callable[[Update], object]
+from fedet.aliases import Stage
+from fedet.errors import ConfigError, FedetError, FedetWarning
+from fedet.privacy.central import BudgetSpentError
+from fedet.server import evaluation, refusals
+from fedet.server.best import BestKeeper
+from fedet.server.buffered import BufferedRounds
+from fedet.server.delivery import give_model
+from fedet.server.fleet import Fleet, online_nodes, wait_for_nodes
+from fedet.server.history import Failure, RoundRecord, showing_model, summarize
+from fedet.server.plan import Plan
+from fedet.server.results import BestModel, RunResult
+from fedet.server.rounds import OnUpdate, Rounds
+from fedet.server.run_dir import RunDir
+from fedet.storage import state_folder
+
+_log = logging.getLogger("flwr")  # Flower streams this logger to whoever started the run.
+# A run ends if it begins with these many rounds in which every client fails for a lasting reason.
+_HOPELESS = 3
+_STAGES: tuple[Stage, ...] = ("train", "evaluate")
+# After a round that devices declined or missed, the pause doubles between these many seconds.
+_FIRST_PAUSE, _LONGEST_PAUSE = 10, 300
 
 
 class Run:
-    """A plan on a fleet, with all that changes as the rounds go by.
+    """Takes a plan through its rounds on a fleet, and saves each.
 
     Attributes:
-        on_update: Is shown each usable update that is not masked, before it is aggregated.
+        history: The rounds so far.
     """
 
     def __init__(self, plan: Plan, fleet: Fleet, on_update: OnUpdate | None = None) -> None:
-        self.plan, self.fleet = plan, fleet
-        self.on_update = on_update
+        self._plan, self._fleet, options = plan, fleet, plan.options
+        self._is_real = fleet.population is None
         # Simulated nodes are all there from the start, so waiting for more would be in vain.
-        self._node_timeout = plan.timeout if fleet.population is None else 0
+        node_timeout = (math.inf if options.quorum else options.timeout) if self._is_real else 0
         if fleet.population is not None:
-            strategies.check_population(
-                plan.strategy, fleet.population, evaluates=plan.evaluate_clients
+            refusals.check_population(plan, fleet.population)
+        self.rounds = (BufferedRounds if plan.fedbuff else Rounds)(
+            plan, fleet, node_timeout, on_update
+        )
+        self.history: list[RoundRecord] = []
+        self._best = BestKeeper(plan.goal)
+        self._fruitless: list[RoundRecord] | None = []  # The rounds, until one has been of use.
+        self._pauses, self._warned = 0, set[str]()
+        self._path = None if options.run_dir is None else Path(options.run_dir)
+        if self._path is None and self._is_real:
+            name = f"{time.strftime('%Y%m%d-%H%M%S')}-{self.rounds.requests.run}"
+            self._path = state_folder() / "runs" / name
+            _log.info("This run is saved in %s", self._path)
+        self._folder = self._path and RunDir(self._path, plan, fleet.states)
+        try:
+            self._begin(node_timeout)
+        except BaseException:
+            self.release()
+            raise
+
+    def finish(self) -> RunResult:
+        """Run the remaining rounds. It is an error if the run then has nothing to show."""
+        try:
+            while len(self.history) < self._plan.rounds and (record := self.step()):
+                _log.info("%s", record)
+                if self.report(record) or self._is_hopeless():
+                    break
+                self._pause_after(record)
+            self._note_unanswered()
+        finally:
+            self.release()
+        result = self._result()
+        if self._plan.options.deliver and any(record.updated for record in self.history):
+            self._deliver(result)
+        return result
+
+    def step(self) -> RoundRecord | None:
+        """Run the next round. Returns None, and runs nothing, once the privacy budget is spent."""
+        started, plan = time.perf_counter(), self._plan
+        try:
+            record = self.rounds.train(len(self.history) + 1)
+        except BudgetSpentError as error:
+            if not self.history:
+                raise ConfigError(f"Not even one round fits the budget. {error}") from error
+            _log.warning("The privacy budget is spent after round %d.", len(self.history))
+            return None
+        self.rounds.requests.tables.check(record)
+        if self._fruitless is not None:
+            self._fruitless = (
+                None if record.participants and record.updated else [*self._fruitless[-9:], record]
             )
-            if plan.secagg:
-                plan.secagg.check(fleet.population)
-        self.driver = driver_for(plan.strategy, fleet.grid, self._node_timeout, plan.timeout)
-        theirs = self.driver.initial()
-        if theirs is not None and plan.initial is not None:
-            raise ConfigError("Both initial= and the strategy give initial weights. Keep one.")
-        initial = plan.initial if theirs is None else theirs
-        self.model = GlobalModel(plan.program, plan.schema, initial)
-        strategies.check_arrays(plan.parts.inner, self.model.arrays)
-        self.warnings = Warnings(plan)
-        self._half = ServerHalf(plan)
-        self.requests = Requests(plan, self.driver, self.model, self._half, self.warnings)
-        self.screen = Screen(plan, self.requests)
+        if self._is_real and plan.options.quorum and not record.updated and record.strategy_metrics:
+            if record.all_failed("train"):
+                raise FedetError(
+                    _explained(f"No client can train in round {record.round}:", [record])
+                )
+            return record  # It does not count, and will be asked again.
+        self.history.append(self._concealed(record))
+        if record.epsilon is not None:
+            self._save(evaluated=False)  # Clients may see the model next, so its ε must be saved.
+        return self._evaluate(record, started)
 
-    def wait_for_nodes(self) -> None:
-        least = self.plan.secagg.min_clients if self.plan.secagg else 1
-        wait_for_nodes(self.fleet.grid, max(self.plan.min_clients, least), self._node_timeout)
+    def report(self, record: RoundRecord) -> bool:
+        """Show `record` to `on_round`. Returns whether that ends the run."""
+        if (on_round := self._plan.options.on_round) is None:
+            return False
+        with showing_model(record, self.rounds.model.state_dict):
+            answer = on_round(record)
+        return answer is True or answer is np.True_  # A tracker's `log` may return anything.
 
-    def start(self) -> None:
-        """Prepare round 1."""
-        strategy_state.check_fresh(self.plan.strategy)
-        arrays = self._half.start(self.model.arrays, self._population())
-        self.model.arrays = self.model.checked(arrays)
-        self.driver.start(self.model.arrays)
+    def release(self) -> None:
+        """Let another run use the `run_dir`. If one does, this one can save no further round."""
+        if self._folder:
+            self._folder.release()
 
-    def exchange(self, stage: Stage) -> Exchange:
-        return Exchange(self.fleet.open(), stage, self.requests.program, self.plan.timeout)
+    def _begin(self, node_timeout: float) -> None:
+        plan, rounds, secagg = self._plan, self.rounds, self._plan.options.secagg
+        evaluation.check_test_data(plan, rounds.model.arrays)
+        least = max(plan.options.min_clients, secagg.min_clients if secagg else 1)
+        wait_for_nodes(self._fleet.grid, least, node_timeout)
+        saved = self._folder and self._folder.restore(self._identity())
+        if not saved:
+            rounds.start()
+            if self._folder:
+                self._folder.history.begin([])
+            return
+        assert self._folder
+        checkpoint, self.history, best = saved
+        evaluated, self._fruitless = checkpoint.state["evaluated"], None
+        rounds.load_state_dict(checkpoint.arrays, checkpoint.state)
+        scored = self.history if evaluated else self.history[:-1]
+        moving = checkpoint.moving if evaluated else None
+        self._best.resume(checkpoint.state["keep_best"], best, scored, moving)
+        self._folder.history.begin(scored)
+        if checkpoint.is_outdated or self._best.best is not best:
+            self._save(evaluated=evaluated)
+        self._folder.save_best(self._best.best)
+        if not evaluated:
+            self._evaluate(self.history[-1], time.perf_counter())
 
-    def advance(
-        self, number: int, aggregate: Tensors, uploads: Tensors, weights: Mapping[int, float]
-    ) -> None:
-        """Make a strategy's result the model, after the algorithm's update. All or nothing."""
-        before, after = self.model.arrays, self.model.checked(aggregate)
-        if self.plan.algorithm is not None:
-            adjusted = self._half.update(
-                number, before, after, uploads, weights, self._population()
+    def _evaluate(self, trained: RoundRecord, started: float) -> RoundRecord:
+        """Score the round that has just been trained, and save it."""
+        plan, record = self._plan, self.history[-1]
+        if record.round % plan.options.evaluate_every == 0 or record.round == self._last_round():
+            record = self.rounds.evaluate(record, trained.participants)
+        seconds = 0 if self._hides_sample else time.perf_counter() - started
+        self.history[-1] = record = replace(record, seconds=seconds)
+        if (
+            self._fruitless
+            and not record.strategy_metrics.keys() - {"evaluate"}
+            and record.loss is not None
+        ):
+            self._fruitless = None  # The run only evaluates.
+        self._best.consider(record, plan.schema.to_state(self.rounds.model.arrays))
+        self._save(evaluated=True)
+        if self._folder:
+            self._folder.history.add(record, self.rounds.requests.last_config)
+        self._best.require_score(record)
+        self._warn_of(
+            replace(
+                record,
+                failures=(*trained.failures, *record.failures),
+                participants=trained.participants,
             )
-            after = self.model.checked(adjusted)
-            self.driver.follow(after)
-        self.model.arrays = after
+        )
+        return record
 
-    def identity(self) -> dict[str, Any]:
+    def _last_round(self) -> int:
+        dp = self._plan.dp
+        return len(self.history) if dp and dp.is_spent else self._plan.rounds
+
+    @property
+    def _hides_sample(self) -> bool:
+        plan = self._plan
+        return bool(plan.dp and plan.dp.has_secret_sample and not plan.options.exact_history)
+
+    def _concealed(self, record: RoundRecord) -> RoundRecord:
+        """The record of a round's training, without what would void the run's ε."""
+        if self._hides_sample:
+            return record.without_sample()
+        hides = self._plan.is_private and not self._plan.options.exact_history
+        return record.without_figures() if hides else record
+
+    def _identity(self) -> dict[str, Any]:
         """What must be the same for another process to carry this run on."""
-        plan = self.plan
+        plan, spec = self._plan, self.rounds.half.spec
         return {
             "program digest": plan.program.digest,
-            "strategy": "FedBuff" if plan.fedbuff else strategy_state.describe(plan.strategy),
-            "algorithm": self._half.describe(),
-            "seed": plan.seed,
+            "strategy": "FedBuff" if plan.fedbuff else plan.strategy.describe(),
+            "privacy accounting": "on" if plan.dp and plan.dp.population else None,
+            "algorithm": spec and spec.name,
+            "seed": plan.options.seed,
             "set of personal tensors": sorted(plan.schema.personal),
-            "secagg": "on" if plan.secagg else None,
-            "number of simulated clients": self.fleet.population,
-            **self.fleet.identity,
+            "secagg": "on" if plan.options.secagg else None,
+            "number of simulated clients": self._fleet.population,
+            **self._fleet.identity,
         }
 
-    def state_dict(self) -> dict[str, Any]:
-        """All that the next round depends on, but for the model and the nodes."""
-        return {
-            "strategy": strategy_state.snapshot(self.plan.strategy),
-            "unsaved": strategy_state.unsavable(self.plan.strategy),
-            "algorithm": self._half.state_dict(),
-            "columns": self.requests.columns,
-        }
+    def _save(self, *, evaluated: bool) -> None:
+        # Until then there is nothing to lose, and a corrected run starts afresh.
+        if self._folder and (self._fruitless is None or self.history[-1].updated):
+            goal = self._best.goal and str(self._best.goal)
+            state = self.rounds.state_dict() | {"evaluated": evaluated, "keep_best": goal}
+            arrays, best = self.rounds.model.arrays, self._best.best
+            self._folder.save(arrays, self._identity(), state, self.history, best)
 
-    def load_state_dict(self, arrays: Tensors, state: Mapping[str, Any]) -> None:
-        self.model.arrays = GlobalModel(self.plan.program, self.plan.schema, arrays).arrays
-        self.driver.start(self.model.arrays)
-        strategy_state.restore(self.plan.strategy, state["strategy"])
-        self._half.load_state_dict(state.get("algorithm"))
-        self.requests.columns = state.get("columns") or self.requests.columns
+    def _is_hopeless(self) -> bool:
+        records = self._fruitless or []
+        return len(records) == _HOPELESS and all(record.all_failed("train") for record in records)
 
-    def _population(self) -> int:
-        return len(online_nodes(self.fleet.grid))
+    def _pause_after(self, record: RoundRecord) -> None:
+        """Give real devices that were busy or away the time to come back."""
+        is_passing = record.failures and not record.updated and not record.all_failed("train")
+        self._pauses = self._pauses + 1 if is_passing and self._is_real else 0
+        if self._pauses and len(self.history) < self._plan.rounds:
+            longest = min(_LONGEST_PAUSE, self._plan.options.timeout)
+            time.sleep(min(_FIRST_PAUSE * 2 ** min(self._pauses - 1, 10), longest))
+
+    def _warn_of(self, record: RoundRecord) -> None:
+        """The record says it too, but a run with no progress shown would say it only at the end."""
+        for stage in (stage for stage in _STAGES if stage not in self._warned):
+            if record.all_failed(stage) and (
+                stage == "evaluate" or record.round < self._plan.rounds
+            ):
+                reasons = summarize(f for f in record.failures if f.stage == stage)
+                text = "\n  ".join([f"No client could {stage} in round {record.round}:", *reasons])
+                self._warned.add(stage)
+                warnings.warn(text, FedetWarning, stacklevel=2)
+
+    def _note_unanswered(self) -> None:
+        """Those that are still training may yet spend privacy, which the result must allow for."""
+        if (
+            self.history
+            and (nodes := self.rounds.unanswered())
+            and self.history[-1].client_epsilons
+        ):
+            last = self.history[-1]
+            self.history[-1] = replace(
+                last, client_epsilons=last.client_epsilons | dict.fromkeys(nodes, math.inf)
+            )
+
+    def _result(self) -> RunResult:
+        records, plan = self._fruitless, self._plan
+        is_all_noise = records and any(record.all_failed("train") for record in records)
+        if records is not None and (is_all_noise or not any(r.updated for r in self.history)):
+            raise FedetError(
+                _explained(f"Nothing was trained in {len(self.history)} round(s):", records)
+            )
+        best: BestModel | None = self._best.best
+        if best is not None:
+            whole = plan.program.initial | best.state_dict
+            best = replace(best, state_dict={name: array.copy() for name, array in whole.items()})
+        return RunResult(
+            state_dict=self.rounds.model.state_dict(),
+            history=tuple(self.history),
+            best=best,
+            names=dict(plan.simulated.names),
+            table_names=self.rounds.requests.tables.agreed,
+            server_state=self.rounds.half.server_state(),
+            run_dir=self._path,
+        )
+
+    def _deliver(self, result: RunResult) -> None:
+        plan, known, spec = self._plan, self.rounds.screen.has_device, self.rounds.half.spec
+        online = online_nodes(self._fleet.grid) if self._is_real else sorted(known)
+        if not (nodes := [node for node in online if known.get(node, True)]):
+            return
+        answers = give_model(
+            self._fleet,
+            nodes,
+            plan.program.source,
+            (result.best or result).state_dict,
+            timeout=plan.options.timeout,
+            table_names=result.table_names,
+            algorithm=spec.name if spec else None,
+        )
+        failures = [answer for answer in answers.values() if isinstance(answer, Failure)]
+        _log.info("%d of %d nodes now serve the model.", len(nodes) - len(failures), len(nodes))
+        for failure in failures[:3]:
+            _log.warning("Node %d does not have it: %s", failure.client, failure.reason)
+
+
+def _explained(title: str, records: list[RoundRecord]) -> str:
+    failures = [failure for record in records for failure in record.failures]
+    notes = list(dict.fromkeys(note for record in records for note in record.notes))
+    return "\n  ".join(
+        [title, *([*summarize(failures), *notes[:3]] or ["The strategy asked no client."])]
+    )

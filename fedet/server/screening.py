@@ -1,173 +1,213 @@
 """What a reply must be before a strategy may see it."""
 
-import copy
 import math
-from dataclasses import dataclass
 from typing import Any
 
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
+from fedet._version import __version__
 from fedet.aliases import Tensors
-from fedet.errors import ConfigError, DataError, FedetError, ProgramError, StateError
-from fedet.server.flower import strategies
+from fedet.errors import ConfigError, FedetError, ProgramError, StateError
+from fedet.server.flower.strategies import counts_examples
 from fedet.server.plan import Plan
-from fedet.server.plausible import Plausible, is_ordinary
-from fedet.server.reply import Reply, Update
-from fedet.server.requests import Requests
 from fedet.wire import compression, messages, rows
-from fedet.wire.algorithm import ALGORITHM_KEY, AlgorithmSpec
-from fedet.wire.arrays import checked_update, listing
-from fedet.wire.details import Details
-from fedet.wire.messages import COUNT, EVAL_LOSS, TRAIN_LOSS
+from fedet.wire.protocol import (
+    ALGORITHM_KEY,
+    COUNT,
+    EVAL_LOSS,
+    NORM_BIT,
+    TRAIN_LOSS,
+    UPLOAD_PREFIX,
+    Details,
+    Reply,
+    Request,
+)
+from fedet.wire.tensors import checked_update, listing
 
 # Far more than any client holds, and far less than overflows a weighted float32 sum.
 _MAX_EXAMPLES = 10**9
-
-
-@dataclass
-class _Asked:
-    """What a screen reads of `Requests`, as it stood at one moment."""
-
-    names: list[str]
-    algorithm: AlgorithmSpec | None
-    columns: tuple[str, ...] | None
+# How far one round can move a value, since a finite model may still overflow on every client.
+# Running statistics have the scale of the raw data, and a variance has its square.
+_TRAINED, _MEASURED = 1e9, 1e12
+_LONGEST_TEXT = 300
 
 
 class Screen:
-    """Reads the replies of one run. Each method raises a `FedetError` for an unusable one."""
+    """Reads the replies of one run. Each method raises a `FedetError` for an unusable one.
 
-    def __init__(self, plan: Plan, requests: Requests) -> None:
-        self._requests: Requests | _Asked = requests
-        self._digest, self._personal = plan.program.digest, plan.schema.personal
-        self._compressed = bool(plan.compression)
-        self._weight_key = strategies.weight_key(plan.strategy)
-        self._has_dp = strategies.dp_wrapper(plan.strategy) is not None
-        self._is_stock = strategies.all_stock(plan.strategy)
-        # These two bound an update themselves, and may lose the round without it.
-        is_bulyan = plan.parts.rule == "Bulyan" and strategies.malicious(plan.parts.inner)
-        self._plausible = None if self._has_dp or is_bulyan else Plausible(plan)
-        self._last: tuple[list[Array], Tensors] | None = None
+    Attributes:
+        has_device: For each client that has replied, whether it can keep a model.
+    """
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
+    def __init__(self, plan: Plan) -> None:
+        self._plan, info = plan, plan.strategy
+        self._limits = dict.fromkeys(plan.program.manifest.variances, _MEASURED**2)
+        self._limits |= dict.fromkeys(plan.schema.trainable, _TRAINED)
+        # DP and Bulyan bound an update themselves, and may lose the round without it.
+        self._is_bounded = bool(plan.dp or (info.rule and info.rule.fewest_clients(info.inner) > 3))
+        # Only a plain mean can be over other clients for each tensor.
+        is_mean = info.rule and info.rule.is_mean
+        self._takes_parts = bool(is_mean and not plan.dp and not plan.options.secagg)
+        self._own_key = None if counts_examples(info.weight_key) else info.weight_key
+        self.has_device: dict[int, bool] = {}
 
-    def for_workers(self) -> "Screen":
-        """A copy that can be pickled. It passes no table before the run has an order of columns."""
-        twin, requests = copy.copy(self), self._requests
-        twin._requests = _Asked(requests.names, requests.algorithm, requests.columns or ())
-        return twin
-
-    def starting_point(self, request: Message) -> Tensors:
-        """The model that `request` holds, and zeros for what its algorithm has the client send."""
-        # A strategy may fill the same records anew each round, so only the arrays tell.
-        arrays = [*messages.array_record(request.content).values()]
-        if self._last is None or [*map(id, self._last[0])] != [*map(id, arrays)]:
-            sent = messages.read_arrays(request.content, self._requests.names)
-            spec = self._requests.algorithm
-            self._last = arrays, sent if spec is None else sent | spec.zeros()
-        return self._last[1]
-
-    def reply(self, request: Message, content: RecordDict) -> Reply:
-        details = Details.read(content)
-        if details is not None:
-            self._check_setup(details)
+    def reply(self, node: int, request: Request, content: RecordDict) -> Reply:
+        """A reply without its arrays."""
+        if details := messages.read_details(content):
+            self._check_setup(details, request)
         if messages.is_legacy(content) != messages.is_legacy(request.content):
             raise FedetError("The reply is in the other of Flower's two APIs than the request.")
-        metrics = messages.read_metrics(content)
-        self._check_algorithm(metrics.pop(ALGORITHM_KEY, details and details.algorithm))
-        weight = metrics.get(self._weight_key)
-        count = _checked_count(metrics, self._weight_key)
-        undefined = [key for key, value in metrics.items() if not _is_finite(value)]
-        if losses := [f"{k} is {metrics[k]}" for k in undefined if k in (TRAIN_LOSS, EVAL_LOSS)]:
-            raise FedetError(f"The reply's {listing(losses)}.")
-        if not isinstance(metrics.get(EVAL_LOSS, 0), int | float):
-            raise FedetError("The reply's loss is not a number.")
-        finite = {key: value for key, value in metrics.items() if key not in undefined}
-        reply = Reply(
-            request=request,
-            metrics=finite | {COUNT: count},
-            weight=weight,
-            details=details,
-            records=messages.other_records(content),
-            undefined=undefined,
-        )
-        self._check_records(reply.records)
-        if details is not None and details.columns:
-            self._check_columns(tuple(details.columns))
-        return reply
-
-    def update(self, request: Message, content: RecordDict) -> Update:
-        reply, before = self.reply(request, content), self.starting_point(request)
-        record = messages.array_record(content)
-        if not compression.is_compressed(record):
-            after = messages.read_arrays(rows.expanded(content, before), list(before))
-        elif self._compressed:
-            after = compression.decode(before, record)
-        else:
-            raise StateError("The update is compressed, which this run did not ask for.")
-        if is_ordinary(before, after):
-            return Update(reply, before, after)
-        after = checked_update(before, after)
-        if self._plausible and (change := self._plausible.excess(before, after)):
-            raise StateError(f"The update {change}. Its training has diverged, or it is damaged.")
-        return Update(reply, before, after)
-
-    def _check_setup(self, details: Details) -> None:
-        if details.program != self._digest:
-            raise ProgramError(
-                f"The reply is from the program with digest {details.program[:12]}, not "
-                f"{self._digest[:12]}."
-            )
-        if lost := self._personal - set(details.personal):
+        reply = messages.read_reply(content, details)
+        reply.client, self.has_device[node] = node, bool(details and details.device)
+        ran = reply.metrics.pop(ALGORITHM_KEY, details and details.algorithm)
+        if (spec := request.terms.algorithm) and ran != spec.name:
             raise ConfigError(
-                f"The server takes {listing(sorted(lost))} to be personal, but the client does not "
-                "keep them. Give both the same personal= patterns."
+                f"The client did not run {spec.name}. It needs fedet.client_app.", code="algorithm"
             )
-
-    def _check_records(self, records: dict[str, Any]) -> None:
-        for key, record in records.items():
-            if isinstance(record, ArrayRecord) and self._has_dp:
+        self._weigh(reply, request)
+        self._leave_out_undefined(reply)
+        for key, record in reply.records.items():
+            if isinstance(record, ArrayRecord) and self._plan.dp:
                 raise StateError(f"The reply has more arrays in {key!r}, which would get no noise.")
-            if not isinstance(record, ConfigRecord) and self._is_stock:
+            if not isinstance(record, ConfigRecord) and self._plan.strategy.is_stock:
                 raise StateError(
                     f"The reply has a second {type(record).__name__}, {key!r}, which Flower's own "
                     "strategies cannot take. Read it in a strategy of your own."
                 )
+        return reply
 
-    def _check_algorithm(self, ran: object) -> None:
-        """A client that knows no algorithms ignores the request's, and trains as if it had none."""
-        spec = self._requests.algorithm
-        if spec is not None and ran != spec.name:
+    def update(self, node: int, request: Request, content: RecordDict) -> Reply:
+        """A training reply. Its arrays are finite, and in the order of `request.before`."""
+        reply, before, dp = self.reply(node, request, content), request.before, self._plan.dp
+        record = messages.array_record(content)
+        if not compression.is_compressed(record):
+            after = messages.read_arrays(rows.expanded(content, before), list(before))
+        elif request.terms.compression:
+            after = compression.decode(before, record)
+        else:
+            raise StateError("The update is compressed, which this run did not ask for.")
+        if not _is_ordinary(before, after):
+            after = checked_update(before, after)
+            if not self._is_bounded and (change := self.excess(before, after)):
+                raise StateError(
+                    f"The update {change}. Its training has diverged, or it is damaged.",
+                    code="non-finite",
+                )
+        if dp and dp.adaptation and dp.clips_on_clients and NORM_BIT not in reply.metrics:
             raise ConfigError(
-                f"The client did not run {spec.name}. It needs fedet.client_app, in a release "
-                "that has algorithms."
+                "The reply does not say whether it was clipped. Add adaptiveclipping_mod."
             )
+        kept = set(reply.details.personal or ()) if reply.details else set()
+        # What a client keeps to itself comes back as it was sent, and must not be in the mean.
+        reply.arrays = (
+            {n: a for n, a in after.items() if n not in kept - self._plan.schema.personal}
+            if kept
+            else after
+        )
+        return reply
 
-    def _check_columns(self, columns: tuple[str, ...]) -> None:
-        """If nothing else has set the order of the columns, the first table does."""
-        if self._requests.columns is None:
-            self._requests.columns = columns
-        elif columns != self._requests.columns:
-            raise DataError(
-                f"The client read the columns {list(columns)!s:.300}, but the run has "
-                f"{list(self._requests.columns)!s:.300}. The next request gives it that order."
+    def excess(self, before: Tensors, after: Tensors) -> str | None:
+        """The first change in a model that no training makes, if there is one."""
+        for name, array in after.items():
+            limit = (
+                math.inf if name.startswith(UPLOAD_PREFIX) else self._limits.get(name, _MEASURED)
             )
+            if array.size and max(array.max(), -array.min()) > limit:
+                moved = array != before[name]  # A frozen mask may hold any value.
+                change = np.abs(array[moved] - before[name][moved].astype(float)).max(initial=0)
+                if change > limit:
+                    return f"changes {name} by {change:.3g}, where the limit is {limit:g}"
+        return None
+
+    def _check_setup(self, details: Details, request: Request) -> None:
+        if details.program not in ("", request.terms.program):
+            raise ProgramError(
+                f"The reply is from the program with digest {details.program:.12}, not "
+                f"{request.terms.program!s:.12}.",
+                code="other-program",
+            )
+        require_version(details)
+        if details.wants:
+            raise FedetError(f"The client still wants the run's {details.wants}.")
+        extra = sorted(set(details.personal or ()) - self._plan.schema.personal)
+        if extra and request.stage == "train" and not self._takes_parts:
+            raise ConfigError(
+                f"The client keeps {listing(extra):.300} personal, and only a plain mean can leave "
+                "it out for those. Give the server the same personal= patterns.",
+                code="personal",
+            )
+        details.stop_reason = details.stop_reason[:_LONGEST_TEXT]
+
+    def _weigh(self, reply: Reply, request: Request) -> None:
+        key, is_training = self._own_key, request.stage == "train"
+        named = reply.metrics.get(self._plan.strategy.weight_key)
+        count: Any = named if reply.count is None else reply.count
+        if not (_in_range(count) and count == int(count)):
+            raise FedetError(
+                f"The reply's {COUNT} is {count!r:.40}, not a whole number from 1 to "
+                f"{_MAX_EXAMPLES:,}.",
+                code="update",
+            )
+        weight = named if key else reply.details and reply.details.weight
+        if (weight is not None or (key and is_training)) and not _in_range(weight):
+            raise FedetError(
+                f"The reply's {key or 'weight'} is {weight!r:.40}, but the weight of an update "
+                f"must be above 0 and at most {_MAX_EXAMPLES:,}.",
+                code="update",
+            )
+        if request.terms.weight not in (None, weight or count):
+            raise FedetError(
+                f"The update has weight {weight or count}, not {request.terms.weight}."
+            )
+        if (
+            weight is not None
+            and is_training
+            and self._plan.is_private
+            and not request.terms.weight
+        ):
+            raise ConfigError(
+                "Under central DP all clients weigh the same. Leave out client.weight."
+            )
+        is_equal = is_training and self._plan.weighs_equally and not request.terms.weight
+        reply.count, reply.weight = int(count), float(weight or (1 if is_equal else count))
+
+    def _leave_out_undefined(self, reply: Reply) -> None:
+        lines = (reply.details and reply.details.undefined) or ()
+        for name in [name for name, value in reply.metrics.items() if not _is_finite(value)]:
+            if name in (TRAIN_LOSS, EVAL_LOSS):
+                raise FedetError(f"The reply's {name} is {reply.metrics[name]}.", code="non-finite")
+            del reply.metrics[name]
+            reply.undefined[name] = ""
+        for name, _, why in (line[:_LONGEST_TEXT].partition(": ") for line in lines):
+            if name not in reply.metrics:
+                reply.undefined[name] = why and f"On client {reply.client} {why}."
+        if not isinstance(reply.metrics.get(EVAL_LOSS, 0), int | float):
+            raise FedetError("The reply's loss is not a number.")
 
 
-def _checked_count(metrics: dict[str, Any], weight_key: str) -> int:
-    weight = metrics.get(weight_key)
-    count: Any = metrics.get(COUNT, weight)
-    if not (_in_range(count) and count == int(count)):
+def require_version(details: Details) -> None:
+    """fedet 0.1 gave none. It does not know this server's terms, and would ignore them."""
+    if not details.version:
         raise FedetError(
-            f"The reply's {COUNT if COUNT in metrics else weight_key} is {count!r:.40}, not a "
-            f"whole number from 1 to {_MAX_EXAMPLES:,}."
+            f"The device runs a fedet that is too old for this server's, {__version__}. Upgrade "
+            "fedet on the device.",
+            code="old-device",
         )
-    if weight is not None and not _in_range(weight):
-        raise FedetError(
-            f"The reply's {weight_key} is {weight!r:.40}, but a weight must be above 0 and at "
-            f"most {_MAX_EXAMPLES:,}."
-        )
-    return int(count)
+
+
+def _is_ordinary(before: Tensors, after: Tensors) -> bool:
+    """Whether `after` has the form of `before`, and values that are finite and far within limits.
+
+    Nearly every update is so, and this one pass over it then stands for all the checks.
+    """
+    return list(after) == list(before) and all(
+        array.dtype == np.float32
+        and array.ndim
+        and array.shape == before[name].shape
+        and np.vdot(array, array) < _TRAINED
+        for name, array in after.items()
+    )
 
 
 def _in_range(value: Any) -> bool:

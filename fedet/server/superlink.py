@@ -21,7 +21,7 @@ from flwr.serverapp import Grid
 
 from fedet.server.fleet import Answer, Channel
 from fedet.server.inbox import Inbox
-from fedet.wire import details, messages, packing
+from fedet.wire import messages, packing
 from fedet.wire.flower import RunNotRunningException
 
 # The seconds between two looks for one reply grow with the time since anything happened.
@@ -103,7 +103,7 @@ class _Polling:
         self._first_deadline = math.inf
         self._stopped: Exception | None = None
 
-    def send(self, requests: Sequence[Message], timeout: float, fold: object = None) -> None:
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
         with self._changed:
             now = time.monotonic()
             batch = [_Pending(request, now, timeout) for request in requests]
@@ -114,6 +114,13 @@ class _Polling:
                 self._scheduling = True
                 _start(_schedule, weakref.WeakMethod(self._advance), self._wake)
         self._wake.set()
+
+    def hurry(self, seconds: float) -> None:
+        with self._changed:
+            end = time.monotonic() + seconds
+            for pending in self._pending:
+                pending.timeout = min(pending.timeout, end - pending.sent_at)
+            self._first_deadline = min(self._first_deadline, end)
 
     def receive(self) -> Answer | None:
         with self._changed:
@@ -197,7 +204,7 @@ class _Polling:
         packer, sent = packing.RequestPacker(), []
         for pending in batch:
             content = pending.request.content
-            if self._protocols.get(pending.node, 0) >= details.PACKING:
+            if self._protocols.get(pending.node, 0):
                 content = packer.pack(content)
             # With this TTL, a node never starts on a request that the server has given up.
             ttl = max(pending.deadline - time.monotonic(), 1e-3)
@@ -252,7 +259,7 @@ class _Polling:
         # A node that fails may have been replaced by one that cannot read a packed request.
         if reply is None or reply.has_error():
             self._protocols.pop(pending.node, None)
-        if reply is not None and (protocol := details.protocol_of(reply)):
+        if reply is not None and (protocol := messages.is_from_fedet(reply)):
             self._protocols[pending.node] = protocol
         self._changed.notify_all()
         try:

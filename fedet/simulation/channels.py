@@ -9,10 +9,9 @@ from typing import NamedTuple
 from flwr.app import Message
 
 from fedet.server.fleet import Answer
-from fedet.server.folding import Fold, Folded
 
 
-class Finished(NamedTuple):
+class Worked(NamedTuple):
     """A request that its node has worked on.
 
     Attributes:
@@ -24,14 +23,13 @@ class Finished(NamedTuple):
     reply: Message | None
     seconds: float
     commit: Callable[[], None]
-    folded: Folded | None = None
 
     def answer(self, timeout: float) -> Answer:
         self.commit()
-        return Answer(self.request, self.reply if self.seconds <= timeout else None, self.folded)
+        return Answer(self.request, self.reply if self.seconds <= timeout else None)
 
 
-Work = Callable[[Sequence[Message], Fold | None], Iterable[Finished]]
+Work = Callable[[Sequence[Message]], Iterable[Worked]]
 
 
 class AsComputed:
@@ -41,8 +39,8 @@ class AsComputed:
         self._work, self._advance = work, advance
         self._batches: deque[Iterator[Answer]] = deque()
 
-    def send(self, requests: Sequence[Message], timeout: float, fold: Fold | None = None) -> None:
-        self._batches.append(self._answers(requests, timeout, fold))
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
+        self._batches.append(self._answers(requests, timeout))
 
     def receive(self) -> Answer | None:
         while self._batches:
@@ -51,11 +49,12 @@ class AsComputed:
             self._batches.popleft()
         return None
 
-    def _answers(
-        self, requests: Sequence[Message], timeout: float, fold: Fold | None
-    ) -> Iterator[Answer]:
+    def hurry(self, seconds: float) -> None:
+        """Which replies count must not depend on how fast this machine is."""
+
+    def _answers(self, requests: Sequence[Message], timeout: float) -> Iterator[Answer]:
         longest = 0.0
-        for finished in self._work(requests, fold):
+        for finished in self._work(requests):
             longest = max(longest, finished.seconds)
             yield finished.answer(timeout)
         self._advance(min(longest, timeout))
@@ -72,15 +71,15 @@ class InSimulatedTime:
         self.now = 0.0
         self._work, self._numbers = work, itertools.count()
         self._new: list[tuple[Message, int, float, float]] = []
-        self._due: list[tuple[float, int, float, Finished]] = []
+        self._due: list[tuple[float, int, float, Worked]] = []
 
-    def send(self, requests: Sequence[Message], timeout: float, fold: Fold | None = None) -> None:
+    def send(self, requests: Sequence[Message], timeout: float) -> None:
         self._new += [(request, next(self._numbers), self.now, timeout) for request in requests]
 
     def receive(self) -> Answer | None:
         new, self._new = self._new, []
         terms = {id(request): rest for request, *rest in new}
-        for finished in self._work([request for request, *_ in new], None):
+        for finished in self._work([request for request, *_ in new]):
             number, sent, timeout = terms[id(finished.request)]
             due = sent + min(finished.seconds, timeout)
             heapq.heappush(self._due, (due, int(number), timeout, finished))
@@ -88,3 +87,6 @@ class InSimulatedTime:
             return None
         self.now, _, timeout, finished = heapq.heappop(self._due)
         return finished.answer(timeout)
+
+    def hurry(self, seconds: float) -> None:
+        """Only a synchronous round has a quorum."""

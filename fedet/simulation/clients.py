@@ -1,70 +1,65 @@
 """The simulated clients: a deployed ClientApp, with each one's speed and reliability."""
 
 import contextlib
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from flwr.app import Context, Message
 
-from fedet.client import ExecuTorchClient, client_app
+from fedet.client.app import FedetClientApp
 from fedet.client.clock import SimulatedClock
-from fedet.client.programs import lending
+from fedet.client.context import SimulatedContext
+from fedet.client.handler import AppOptions
+from fedet.data.seeding import derive_seed
 from fedet.errors import ConfigError, FedetError
-from fedet.privacy.mods import Protections
-from fedet.program.base import Base
-from fedet.simulation.clock import stamp
+from fedet.program import Program
+from fedet.runtime.cache import LoadedProgram
 from fedet.simulation.grid import App
 from fedet.wire import messages
-from fedet.wire.config import RoundConfig, derive_seed
+from fedet.wire.config import RoundConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class Clients:
-    """All that a worker needs to answer for any client: a `client_fn` or an app, and their pace.
+    """All that a worker needs to answer for any client: an app or its options, and their pace.
 
     Attributes:
-        base: The server's, for clients that run the program which it sends.
+        program: The server's, for clients of the user's that run the program which it names.
     """
 
-    client_fn: Callable[[Context], ExecuTorchClient] | None
-    app: App | None
-    base: Base | None
-    protections: Protections
+    app: AppOptions | App
+    program: Program | None
+    method: str | None
     seed: int
     dropout_rates: np.ndarray | None
     speeds: np.ndarray | None
 
     def build_app(self) -> App:
-        client_fn: Any = self.client_fn
-        app = self.app or client_app(client_fn, **self.protections._asdict())
+        app = FedetClientApp(self.app) if isinstance(self.app, AppOptions) else self.app
+        if self.program is None and self.dropout_rates is None and self.speeds is None:
+            return app
+        return functools.partial(self._answer, app)
 
-        @lending(self.base)
-        def answer(message: Message, context: Context) -> Message:
-            if self._drops_out(message, context.node_id):
-                return messages.error_reply(message, "The client dropped out.")
-            if self.speeds is None:
-                return app(message, context)
-            clock, trains = (
-                SimulatedClock(float(self.speeds[context.node_id])),
-                messages.asks_to_train(message),
-            )
-            epochs = _settings(message).local_epochs
-            with clock.running():
-                reply = app(message, context)
-            if trains and reply.has_content() and not clock.examples:
-                # A client that is not fedet's does not count the examples as it reads them.
-                with contextlib.suppress(FedetError):
-                    count = messages.read_metrics(reply.content).get(messages.COUNT, 0)
-                    clock.examples = epochs * count
-            stamp(reply, clock.seconds())
-            return reply
-
-        return answer
+    def _answer(self, app: App, message: Message, context: Context) -> Message:
+        if self.program is not None:
+            LoadedProgram.of(self.program, method=self.method)  # So that it need not be sent.
+        trains = messages.asks_to_train(message)
+        if trains and self._drops_out(message, context.node_id):
+            return messages.error_reply(message, "The client dropped out.", "dropped")
+        if self.speeds is None or not isinstance(context, SimulatedContext):
+            return app(message, context)
+        context.clock = clock = SimulatedClock(float(self.speeds[context.node_id]))
+        epochs, reply = _settings(message).local_epochs, app(message, context)
+        if trains and reply.has_content() and not clock.examples:
+            # A client that is not fedet's does not count the examples as it reads them.
+            with contextlib.suppress(FedetError):
+                clock.examples = epochs * (messages.read_reply(reply.content, None).count or 0)
+        return reply
 
     def _drops_out(self, message: Message, index: int) -> bool:
-        if self.dropout_rates is None or not messages.asks_to_train(message):
+        if self.dropout_rates is None:
             return False
         draw = derive_seed(self.seed, _settings(message).server_round, index, "dropout") / 2**32
         return bool(draw < self.dropout_rates[index])

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from flwr.app import Array, ArrayRecord, Error, Message, Metadata, RecordDict
 
-from fedet.wire.arrays import Shape, make_array
+from fedet.wire.arrays import make_array
 from fedet.wire.flower import MessageProto, filled, serde
 from fedet.wire.messages import without_arrays
+from fedet.wire.tensors import Shape
 
 _SMALL = 4096
 _after_the_id = operator.attrgetter(

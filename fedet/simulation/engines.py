@@ -5,11 +5,9 @@ import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
-from fedet.simulation.folding import run_jobs
 from fedet.simulation.grid import App, LocalGrid
 from fedet.simulation.workers.pool import Pool, WorkerError
 from fedet.simulation.workers.processes import local_workers, usable_cores
@@ -36,8 +34,7 @@ class Engine:
     @contextlib.contextmanager
     def grid(self, build: Callable[[], App], population: int) -> Iterator[LocalGrid]:
         """A grid whose nodes run the app that `build` makes. No worker outlives the block."""
-        app = build()
-        grid = LocalGrid(population, lambda jobs: chain.from_iterable(run_jobs(app, jobs)))
+        grid = LocalGrid.serving(build(), population)
         with contextlib.ExitStack() as stack:
             try:
                 if self.workers != 0:

@@ -11,16 +11,14 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
+from fedet.client.context import SimulatedContext
 from fedet.server.fleet import Channel, Timeline
-from fedet.server.folding import Fold, Folded
-from fedet.simulation.channels import AsComputed, Finished, InSimulatedTime
-from fedet.simulation.clock import Clock, unstamp
+from fedet.simulation.channels import AsComputed, InSimulatedTime, Worked
 from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
 from fedet.simulation.states import StateFile
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
@@ -33,44 +31,25 @@ _ASKED_FIRST = 16
 
 
 class Job(NamedTuple):
-    """A serialised message for one of `population` nodes, with that node's serialised state.
-
-    Attributes:
-        fold: Is set if the update may be summed with those of its neighbours.
-        position: Its place among the requests that share `fold`.
-    """
+    """A serialised message for one of `population` nodes, with that node's serialised state."""
 
     node: int
     population: int
     message: Packet
     state: bytes
-    fold: Fold | None = None
-    position: int = 0
 
 
-class Answered(NamedTuple):
-    """An app's reply, the node's new state, and the simulated seconds that it took."""
-
-    reply: Message
-    state: bytes
-    seconds: float = 0
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A node's new state, and its reply unless that was lost or `folded`."""
+class Outcome(NamedTuple):
+    """A node's reply unless that was lost, its new state, and the simulated seconds it took."""
 
     node: int
     reply: Packet | None
     state: bytes
     seconds: float = 0
-    folded: Folded | None = None
 
     @property
     def size(self) -> int:
         """The bytes of its reply, roughly."""
-        if self.folded is not None:
-            return sum(array.nbytes for array in self.folded.sums.values())
         proto, arrays = (b"", ()) if self.reply is None else self.reply.body
         return len(proto) + sum(len(array[-1]) for array in arrays)
 
@@ -79,32 +58,22 @@ Executor = Callable[[Iterable[Job]], Iterable[Outcome]]
 
 
 def run_job(app: App, job: Job) -> Outcome:
-    return serialised(job, answer_job(app, job))
-
-
-def answer_job(app: App, job: Job) -> Answered:
     """Answer a job as a SuperNode would: an exception is an error reply, and changes no state."""
     message = decode_message(job.message)
     node_config = {"partition-id": job.node, "num-partitions": job.population}
-    context = Context(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
+    context = SimulatedContext(_RUN_ID, job.node, dict(node_config), _decode_state(job.state), {})
     try:
         asked, reply = message.metadata.message_id, app(message, context)
         if (reply.metadata.src_node_id, reply.metadata.reply_to_message_id) != (job.node, asked):
             raise ValueError("The app's answer is no reply. Build it with reply_to=message.")
-        return Answered(reply, _encode_state(context.state), unstamp(reply))
-    except Exception as error:
-        return Answered(error_reply(decode_message(job.message), reason_for(error)), job.state)
-
-
-def serialised(job: Job, answer: Answered) -> Outcome:
-    try:
-        return Outcome(job.node, encode_message(answer.reply), answer.state, answer.seconds)
+        seconds = context.clock.seconds() if context.clock and reply.has_content() else 0
+        return Outcome(job.node, encode_message(reply), _encode_state(context.state), seconds)
     except Exception as error:
         return failed(job, reason_for(error))
 
 
 def context_of(node: int, state: bytes) -> Context:
-    return Context(_RUN_ID, node, {}, _decode_state(state), {})
+    return SimulatedContext(_RUN_ID, node, {}, _decode_state(state), {})
 
 
 def reason_for(error: Exception) -> str:
@@ -112,7 +81,7 @@ def reason_for(error: Exception) -> str:
 
 
 def failed(job: Job, reason: str) -> Outcome:
-    reply = error_reply(decode_message(job.message), reason)
+    reply = error_reply(decode_message(job.message), reason, "failed")
     return Outcome(job.node, encode_message(reply), job.state)
 
 
@@ -132,10 +101,8 @@ class LocalGrid(Grid):
     the server can use their replies.
 
     Attributes:
-        clock: Keeps simulated time, if the nodes report theirs.
+        elapsed: The simulated seconds since the last lap, or None if the nodes have no speeds.
         identity: Settings of the nodes that a resumed run must share.
-        may_repeat: Whether a node can be given a job again with no harm. Only then may a worker
-            fold updates, since its sum is lost if it crashes.
         states: The serialised state of each node that has any.
     """
 
@@ -144,9 +111,8 @@ class LocalGrid(Grid):
     ) -> None:
         self.grid: Grid = self
         self.population: int = population
-        self.clock: Clock | None = None
+        self.elapsed: float | None = None
         self.identity: dict[str, object] = {}
-        self.may_repeat = False
         self._execute, self._cost = execute, cost
         self._run = Run.create_empty(_RUN_ID)
         self.states = StateFile()
@@ -186,7 +152,7 @@ class LocalGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         asked = {key: self._waiting.pop(key) for key in list(message_ids) if key in self._waiting}
-        answers = (finished.answer(math.inf) for finished in self._work_on(asked, None))
+        answers = (finished.answer(math.inf) for finished in self._work_on(asked))
         return [answer.reply for answer in answers if answer.reply is not None]
 
     def send_and_receive(
@@ -197,22 +163,27 @@ class LocalGrid(Grid):
         return [each.reply for each in iter(channel.receive, None) if each.reply is not None]
 
     def open(self) -> Channel:
-        return AsComputed(self._work, (self.clock or Clock()).advance)
+        return AsComputed(self._work, self._advance)
 
     def timeline(self) -> Timeline:
         return InSimulatedTime(self._work)
 
     def lap(self) -> float | None:
-        return None if self.clock is None else self.clock.lap()
+        seconds, self.elapsed = self.elapsed, self.elapsed and 0.0
+        return seconds
 
     def context(self, node: int) -> Context:
         """A copy of a node's context."""
         return context_of(node, self.states.get(node, b""))
 
-    def _work(self, requests: Sequence[Message], fold: Fold | None) -> Iterator[Finished]:
-        return self._work_on(self._with_ids(requests), fold if self.may_repeat else None)
+    def _advance(self, seconds: float) -> None:
+        if self.elapsed is not None:
+            self.elapsed += seconds
 
-    def _work_on(self, asked: Mapping[str, Message], fold: Fold | None) -> Iterator[Finished]:
+    def _work(self, requests: Sequence[Message]) -> Iterator[Worked]:
+        return self._work_on(self._with_ids(requests))
+
+    def _work_on(self, asked: Mapping[str, Message]) -> Iterator[Worked]:
         """Each request as soon as its node is done with it, and last those that got no reply."""
         keys, requests = list(asked), list(asked.values())
         costs = [self._cost(request.metadata.dst_node_id) for request in requests]
@@ -221,24 +192,17 @@ class LocalGrid(Grid):
             [*heapq.nlargest(_ASKED_FIRST, positions, costs.__getitem__), *positions]
         )
         packets = encode_requests((keys[position], requests[position]) for position in order)
-        jobs = (
-            Job(node, self.population, packet, self.states.get(node, b""), fold, position)
-            for position, (node, packet) in zip(order, packets, strict=True)
-        )
+        jobs = (Job(n, self.population, packet, self.states.get(n, b"")) for n, packet in packets)
         unanswered = dict(asked)
-        key_of = {request.metadata.dst_node_id: key for key, request in asked.items()}
         for outcome in self._execute(jobs) if asked else ():
             commit = functools.partial(self.states.__setitem__, outcome.node, outcome.state)
-            if outcome.folded is not None:  # A round that folds asks no node twice.
-                request = unanswered.pop(key_of[outcome.node])
-                yield Finished(request, None, outcome.seconds, commit, outcome.folded)
-            elif outcome.reply is not None:
+            if outcome.reply is not None:
                 reply = decode_message(outcome.reply)
                 request = unanswered.pop(reply.metadata.reply_to_message_id)
-                yield Finished(request, reply, outcome.seconds, commit)
+                yield Worked(request, reply, outcome.seconds, commit)
             else:
                 commit()
-        yield from (Finished(request, None, 0, lambda: None) for request in unanswered.values())
+        yield from (Worked(request, None, 0, lambda: None) for request in unanswered.values())
 
     def _with_ids(self, messages: Iterable[Message]) -> dict[str, Message]:
         return {str(next(self._ids)): message for message in messages}

@@ -11,18 +11,20 @@ import numpy as np
 from flwr.app import Context
 
 from fedet.algorithms import Algorithm
-from fedet.client import ExecuTorchClient
-from fedet.client.context import current_protection, find_node
+from fedet.client.client import ExecuTorchClient
+from fedet.client.node import Node
 from fedet.data.batch import source_for
 from fedet.data.files import load_arrays
+from fedet.data.names import Names
 from fedet.data.partitions import classes_of
-from fedet.data.source import Source, as_array, as_source, is_table, map_leaves, with_columns
+from fedet.data.seeding import derive_seed, seeded, with_seed
+from fedet.data.source import Source, as_array, as_source, is_table, map_leaves
 from fedet.data.tables import from_partitioner, is_partitioner
 from fedet.errors import DataError
 from fedet.program import Program
 from fedet.runtime.metrics import Metric
-from fedet.simulation.seeding import seeded, with_seed
-from fedet.wire.config import RoundConfig, derive_seed
+from fedet.server.tables import most_agreed
+from fedet.wire.config import RoundConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,16 +46,17 @@ class Partitioned:
 
     def __call__(self, context: Context) -> ExecuTorchClient:
         index = int(context.node_config["partition-id"])
+        node = Node.answering() or Node()
         train, test = self._source("partitions", index), self._source("tests", index)
         if train is not None and train.may_draw:
-            asked = _settings(context)
+            asked = RoundConfig.parse(node.config)
             seed = derive_seed(asked.seed, asked.server_round, index, "train")
-            if current_protection().record_dp:
+            if node.gate.required.record_dp:
                 # Known draws would pass to other examples when one joins, and move the whole sum.
                 seed = secrets.randbits(128)
             train = with_seed(train, seed, repeatable=False)
         if test is not None and test.may_draw:
-            seed = derive_seed(_settings(context).seed, index, "evaluate")
+            seed = derive_seed(RoundConfig.parse(node.config).seed, index, "evaluate")
             test = with_seed(test, seed, repeatable=True)
         return ExecuTorchClient(
             self.program,
@@ -66,21 +69,22 @@ class Partitioned:
             method=self.method,
         )
 
-    def columns(self) -> tuple[str, ...] | None:
-        """The columns of the first table, which every table that is at hand must have too."""
-        order = None
+    def table_names(self) -> Names:
+        """The names that most of the tables at hand have. All of them must fit those."""
+        tables = {}
         for kind, name in (("partitions", "partitions"), ("tests", "client_tests")):
             datasets = getattr(self, kind)  # A lazy sequence is read only where it is sampled.
             for index in range(len(datasets) if isinstance(datasets, list) else 0):
-                if (source := self._table(kind, index)) is None:  # type: ignore[arg-type]
-                    continue
-                try:
-                    order = with_columns(source, order).columns
-                except DataError as error:
-                    raise DataError(
-                        f"{name}[{index}] is unlike the first table. {error}"
-                    ) from error
-        return order
+                with contextlib.suppress(Exception):  # That client will fail, and say why.
+                    if names := self._source(kind, index).names:  # type: ignore[arg-type, union-attr]
+                        tables[f"{name}[{index}]"] = names
+        agreed = most_agreed(Names(), list(tables.values()), strict=False)
+        for place, names in tables.items():
+            try:
+                names.arranged(agreed)
+            except DataError as error:
+                raise DataError(f"{place} is unlike the other tables. {error}") from error
+        return agreed
 
     def count_labels(self, index: int) -> dict[int, int] | None:
         """A client's examples in each class, or None if its targets are not classes."""
@@ -91,12 +95,6 @@ class Partitioned:
             return None
         labels, counts = np.unique(classes, return_counts=True)
         return dict(zip(map(int, labels), map(int, counts), strict=True))
-
-    def _table(self, kind: Literal["partitions", "tests"], index: int) -> Source | None:
-        with contextlib.suppress(Exception):  # That client will fail, and say why.
-            source = self._source(kind, index)
-            return source if source is not None and source.columns else None
-        return None
 
     def _source(self, kind: Literal["partitions", "tests"], index: int) -> Source | None:
         """A client's data set. A lazy sequence that draws it at random draws the same each time."""
@@ -147,11 +145,6 @@ def central_test(test: Any, seed: int) -> Any:
     if test is None or isinstance(test, tuple | list | str | os.PathLike):
         return test
     return with_seed(as_source(test), derive_seed(seed, "test"), repeatable=True)
-
-
-def _settings(context: Context) -> RoundConfig:
-    node = find_node(context)
-    return RoundConfig.parse({} if node is None else node.config)
 
 
 def _may_be_data(value: Any) -> bool:

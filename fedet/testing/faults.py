@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from flwr.app import Context, Message
 
-from fedet.privacy.mods import CallNext
+from fedet.client.mods import CallNext
 from fedet.wire import messages
-from fedet.wire.arrays import as_float
+from fedet.wire.protocol import Reply
+from fedet.wire.tensors import as_float
 
 FAULTS = ("offline", "drop", "crash", "late", "nan", "wrong-shape", "no-data")
 
@@ -22,9 +23,8 @@ class FaultMod:
         if self.fault == "crash":
             raise RuntimeError("The test made this client crash.")
         if self.fault == "no-data":
-            content = messages.make_reply(
-                message.content, messages.read_arrays(message.content), 0, {}
-            )
+            request = messages.read_request(message.content, "train")
+            content = messages.write_reply(Reply(arrays=request.arrays, count=0), request)
             return Message(content, reply_to=message)
         reply = call_next(message, context)
         if reply.has_content():

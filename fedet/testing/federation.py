@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from flwr.app import Context
@@ -14,11 +14,11 @@ from fedet.client.app import FedetClientApp
 from fedet.errors import ConfigError, FedetError
 from fedet.runtime.cache import ProgramLike
 from fedet.server import RoundRecord, server_app
-from fedet.server.reply import Update
 from fedet.simulation.codec import decode_message
 from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
 from fedet.testing.faults import FAULTS, FaultMod
 from fedet.wire.messages import asks_to_train
+from fedet.wire.protocol import Reply, Request
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,7 @@ class Federation:
         program: The program that the server runs.
         clients: The number of nodes.
         **options: Those of `fedet.server_app`, such as `strategy`, `config` and `secagg`. There is
-            no limit on the rounds unless `rounds` sets one.
+            no limit on the rounds unless `rounds` sets one, and `exact_history` is on.
     """
 
     def __init__(self, app: App, program: ProgramLike, *, clients: int = 3, **options: Any) -> None:
@@ -61,18 +61,19 @@ class Federation:
         self._updates: dict[int, Tensors] = {}
         self._grid = LocalGrid(whole("clients", clients, 1), self._execute)
         with quiet_flower():
-            self._server = server_app(program, **options)
-            self._coordinator = self._server.start(self._grid, self._keep_update)
-        self._coordinator.release()  # Unlock run_dir now, since a federation is never closed.
+            options.setdefault("exact_history", True)
+            server = server_app(program, **options)
+            self._run = server.start(self._grid, self._keep_update)
+        self._run.release()  # Unlock run_dir now, since a federation is never closed.
 
     @property
     def history(self) -> tuple[RoundRecord, ...]:
         """A record of each round so far."""
-        return tuple(self._coordinator.history)
+        return tuple(self._run.history)
 
     def state_dict(self) -> Tensors:
         """A copy of the global state."""
-        return self._coordinator.run.model.state_dict()
+        return self._run.rounds.model.state_dict()
 
     def context(self, client: int) -> Context:
         """A copy of a node's context, with what it keeps between rounds."""
@@ -95,17 +96,17 @@ class Federation:
             raise ConfigError(f"The fault {fault!r} is not one of {', '.join(FAULTS)}.")
         whole("client", client, 0, self._grid.population - 1)
         if round is not None:
-            whole("round", round, len(self._coordinator.history) + 1)
+            whole("round", round, len(self._run.history) + 1)
         self._faults[client, round] = fault
 
     def run_round(self) -> Round:
         """Run the next round. One in which every client fails is not an error here."""
         before, self._updates = self.state_dict(), {}
-        self._number = len(self._coordinator.history) + 1
+        self._number = len(self._run.history) + 1
         if self._number > self._last:
             raise FedetError(f"The run ended with round {self._last}, by rounds= or on_round=.")
         with quiet_flower():
-            record = self._coordinator.step()
+            record = self._run.step()
         if record is None:
             raise FedetError(f"Round {self._number} would spend more than max_epsilon.")
         updates = {
@@ -113,13 +114,13 @@ class Federation:
             for client, changes in self._updates.items()
         }
         result = Round(**vars(record), before=before, after=self.state_dict(), updates=updates)
-        if self._server.report(result, self._coordinator):
+        if self._run.report(result):
             self._last = self._number
         return result
 
-    def _keep_update(self, update: Update) -> None:
-        changes = {name: array - update.before[name] for name, array in update.after.items()}
-        self._updates[update.client] = changes
+    def _keep_update(self, request: Request, reply: Reply) -> None:
+        before = request.before
+        self._updates[reply.client] = {name: a - before[name] for name, a in reply.arrays.items()}
 
     def _execute(self, jobs: Iterable[Job]) -> Iterator[Outcome]:
         for job in jobs:
@@ -127,7 +128,7 @@ class Federation:
             if fault is None:
                 yield run_job(self._app, job)
             elif fault == "late":
-                yield replace(run_job(self._app, job), reply=None)
+                yield run_job(self._app, job)._replace(reply=None)
             elif fault in ("offline", "drop"):
                 continue
             elif isinstance(self._app, FedetClientApp):

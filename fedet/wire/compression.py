@@ -15,8 +15,8 @@ from flwr.app import Array, ArrayRecord
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, StateError
-from fedet.wire.algorithm import upload_of
-from fedet.wire.arrays import as_float
+from fedet.wire.protocol import UPLOAD_PREFIX
+from fedet.wire.tensors import as_float
 
 _KEY = "fedet-delta"
 _FORMAT = "fedet.delta.v1"
@@ -76,7 +76,9 @@ class Compression:
                 scales, codes = _quantize(deltas[name][mask])
                 parts += [scales.tobytes(), codes.tobytes()]
                 deltas[name][mask] -= _dequantize(scales, codes)
-        data = zlib.compress(b"".join(parts))
+        # The codes hardly repeat, so looking further back than one byte only takes time.
+        deflater = zlib.compressobj(strategy=zlib.Z_RLE)
+        data = b"".join([*map(deflater.compress, parts), deflater.flush()])
         record = ArrayRecord({_KEY: Array("uint8", (len(data),), _FORMAT, data)})
         return record, deltas if self.fraction < 1 else {}
 
@@ -85,7 +87,7 @@ class Compression:
         if self.fraction == 1:
             return {name: np.ones(delta.size, bool) for name, delta in deltas.items()}
         masks: Tensors = {}
-        for _, group in itertools.groupby(deltas, upload_of):
+        for _, group in itertools.groupby(deltas, _upload_of):
             parts = {name: deltas[name] for name in group}
             sizes = np.abs(np.concatenate(list(parts.values())))
             mask = np.zeros(sizes.size, bool)
@@ -141,6 +143,11 @@ def decode(before: Tensors, record: ArrayRecord) -> Tensors:
     except (zlib.error, ValueError) as error:
         raise StateError(f"The compressed update does not fit the model: {error}.") from error
     return after
+
+
+def _upload_of(name: str) -> str | None:
+    """The key of `client.send` that an array of a reply belongs to. None for one of the model."""
+    return name.split("/")[1] if name.startswith(UPLOAD_PREFIX) else None
 
 
 def _quantize(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -3,26 +3,17 @@
 import dataclasses
 import difflib
 import functools
-import hashlib
 import math
-import numbers
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from fedet.aliases import Config
 from fedet.checks import whole
-from fedet.errors import ConfigError, FedetWarning
+from fedet.errors import ConfigError
 from fedet.program import Manifest
 from fedet.runtime.options import FitOptions
-
-# Keys that fedet's server sets for fedet's clients. Other clients ignore them.
-PROGRAM_KEY = "fedet-program"
-COMPRESSION_KEY = "fedet-compression"
-ROUNDS_KEY = "fedet-rounds"
-WEIGHT_KEY = "fedet-weight"
 
 _ALIASES = {"epochs": "local-epochs", "num-epochs": "local-epochs", "learning-rate": "lr"}
 # What other libraries call our keys. Someone's own algorithm may use these for its own ends.
@@ -52,6 +43,7 @@ _FLOWER_KEYS = {
 }
 # A Flower app's run config has these, and many apps send all of it.
 ROUNDS_IN_RUN_CONFIG = {"num-server-rounds", "server-rounds"}
+_KNOWN = _FLOWER_KEYS | ROUNDS_IN_RUN_CONFIG
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -62,10 +54,11 @@ def _real(value: Any) -> float:
 
 
 def _whole(value: Any) -> int:
+    if type(value) is int or (isinstance(value, str) and value.isdigit()):
+        return int(value)
     if not (number := _real(value)).is_integer():
         raise ValueError
-    exact = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.isdigit())
-    return int(value) if exact else int(number)
+    return int(value if isinstance(value, np.integer) else number)
 
 
 def _flag(value: Any) -> bool:
@@ -82,8 +75,8 @@ def _word(value: Any) -> str:
     return value.strip().lower()
 
 
-def _key(read: Callable[[Any], Any], default: Any = None, *, newer: bool = False) -> Any:
-    return dataclasses.field(default=default, metadata={"read": read, "newer": newer})
+def _key(read: Callable[[Any], Any], default: Any = None) -> Any:
+    return dataclasses.field(default=default, metadata={"read": read})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,25 +88,25 @@ class RoundConfig:
     """
 
     local_epochs: int = _key(_whole, 1)
-    local_steps: int | None = _key(_whole, newer=True)
+    local_steps: int | None = _key(_whole)
     max_steps: int | None = _key(_whole)
     batch_size: int | None = _key(_whole)
-    accumulate: int = _key(_whole, 1, newer=True)
+    accumulate: int = _key(_whole, 1)
     shuffle: bool = _key(_flag, True)
     drop_last: bool = _key(_flag, False)
     proximal_mu: float = _key(_real, 0.0)
     clip_norm: float | None = _key(_real)
     optimizer: str = _key(_word, "sgd")
     lr: float = _key(_real, 0.01)
-    lr_schedule: str = _key(_word, "constant", newer=True)
-    warmup_steps: int = _key(_whole, 0, newer=True)
+    lr_schedule: str = _key(_word, "constant")
+    warmup_steps: int = _key(_whole, 0)
     momentum: float = _key(_real, 0.0)
     dampening: float = _key(_real, 0.0)
     weight_decay: float = _key(_real, 0.0)
     nesterov: bool = _key(_flag, False)
-    beta1: float = _key(_real, 0.9, newer=True)
-    beta2: float = _key(_real, 0.999, newer=True)
-    eps: float = _key(_real, 1e-8, newer=True)
+    beta1: float = _key(_real, 0.9)
+    beta2: float = _key(_real, 0.999)
+    eps: float = _key(_real, 1e-8)
     deadline_seconds: float | None = _key(_real)
     seed: int = _key(_whole, 0)
     server_round: int | None = _key(_whole)
@@ -122,14 +115,14 @@ class RoundConfig:
     @classmethod
     def parse(cls, config: Config) -> "RoundConfig":
         """Read `config`, or raise if a value cannot be read. `check` looks at their ranges."""
-        _require_mapping(config)
+        require_mapping(config)
         values: dict[str, Any] = {}
         typed: dict[str, str] = {}
         others = {}
         for key, value in config.items():
             name = canonical(key)
             if name not in _KEYS:
-                if name not in _FLOWER_KEYS and not name.startswith("fedet-"):
+                if name not in _KNOWN and not name.startswith("fedet-"):
                     others[key] = value
                 continue
             read = _KEYS[name].metadata["read"]
@@ -168,52 +161,38 @@ class RoundConfig:
         options["epochs"] = self.local_epochs if self.local_steps is None else 1
         return options | {"steps": self.local_steps, "betas": (self.beta1, self.beta2)}
 
-    @property
-    def newer_keys(self) -> frozenset[str]:
-        """Those of `NEWER_KEYS` that change how this config trains."""
-        return (self._changed() & NEWER_KEYS) - self._overridden().keys()
-
-    def unread(self, read_elsewhere: bool) -> dict[str, str]:
-        """A warning's text for each key that has no effect.
-
-        Args:
-            read_elsewhere: Whether a user's mod or algorithm might read `others`. Of those, only
-                one that looks like a typo is then named.
-        """
-        reasons = self._overridden()
+    def require_effect(self) -> None:
+        """Refuse a key that another one leaves with no effect, or that looks like a typo."""
+        changed = {key for key, field in _KEYS.items() if vars(self)[field.name] != field.default}
+        if {"local-steps", "local-epochs"} <= changed:
+            raise ConfigError(
+                "The config sets both 'local-steps' and 'local-epochs', and only one can decide "
+                "how long a client trains. Keep one, or cap the epochs with 'max-steps'."
+            )
+        if self.optimizer == "sgd" and (keys := sorted(changed & ADAM_KEYS)):
+            raise ConfigError(
+                f"The config key {keys[0]!r} belongs to Adam, and the optimizer is 'sgd'. Set "
+                "'optimizer' to 'adam', or leave the key out."
+            )
         for key in self.others:
-            name = canonical(key)
-            if meant := _near_miss(name):
-                reasons[key] = f". Did you mean {meant!r}?"
-            elif not read_elsewhere and name not in ROUNDS_IN_RUN_CONFIG:
-                ours = " and ".join(map(repr, _MEANT.get(name, ())))
-                hint = f" Did you mean {ours}?" if ours else ""
-                reasons[key] = f", because nothing reads it.{hint}"
-        return {key: f"The config key {key!r} is ignored{why}" for key, why in reasons.items()}
+            if meant := _near_miss(canonical(key)):
+                raise ConfigError(
+                    f"The config key {key!r} is not one of fedet's. Did you mean {meant!r}? If it "
+                    "is your own, give it a name that is less alike."
+                )
 
-    def warn_of_unread(self, read_elsewhere: bool) -> None:
-        """Give a `FedetWarning` for each key of `unread`."""
-        for message in self.unread(read_elsewhere=read_elsewhere).values():
-            warnings.warn(message, FedetWarning, stacklevel=2)
 
-    def _changed(self) -> frozenset[str]:
-        return frozenset(key for key, f in _KEYS.items() if getattr(self, f.name) != f.default)
-
-    def _overridden(self) -> dict[str, str]:
-        """Our own keys that another one leaves with no effect, and why."""
-        reasons = {}
-        if self.local_steps is not None:
-            reasons["local-epochs"] = ", because 'local-steps' is set."
-        if self.optimizer == "sgd":
-            why = ", because it belongs to Adam, and the optimizer is 'sgd'."
-            reasons |= dict.fromkeys(("beta1", "beta2", "eps"), why)
-        return {key: why for key, why in reasons.items() if key in self._changed()}
+def unread(keys: Iterable[str]) -> ConfigError:
+    """The error for keys of the config that nothing reads."""
+    key = next(iter(keys))
+    ours = " and ".join(map(repr, resembled(key)))
+    way_out = f"Did you mean {ours}?" if ours else "Leave it out."
+    return ConfigError(f"Nothing reads the config key {key!r:.80}, so it has no effect. {way_out}")
 
 
 _KEYS = {f.name.replace("_", "-"): f for f in dataclasses.fields(RoundConfig) if f.metadata}
 _KEYWORDS = {field.name for field in dataclasses.fields(FitOptions)}
-NEWER_KEYS = frozenset(key for key, field in _KEYS.items() if field.metadata["newer"])
-"""The keys that a client of fedet's first release ignores without a word."""
+ADAM_KEYS = {"beta1", "beta2", "eps"}
 TRAINING_KEYS = {key: field.default for key, field in _KEYS.items() if key != "server-round"}
 """The keys that a user sets, with their defaults. Each comes after those that it depends on."""
 _WANTED = {
@@ -233,7 +212,7 @@ def canonical(key: str) -> str:
 
 def resembled(key: str) -> list[str]:
     """The training keys that `key` may stand for: as a typo, or as another library's word."""
-    if (name := canonical(key)) in _FLOWER_KEYS:
+    if (name := canonical(key)) in _KNOWN:
         return []
     meant = _MEANT.get(name) or (canonical(_near_miss(name) or name),)
     return [each for each in meant if each in TRAINING_KEYS]
@@ -244,12 +223,14 @@ def sendable(config: Config) -> dict[str, Any]:
 
     A key whose value is None is left out.
     """
-    _require_mapping(config)
+    require_mapping(config)
     plain = {}
     for key, value in config.items():
         if value is None:
             continue
         plain[key] = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            plain[key] = str(value)  # A record's integers have 64 bits, and a seed may have more.
         if not isinstance(key, str) or not isinstance(plain[key], bool | int | float | str | bytes):
             raise ConfigError(
                 f"The config has {key!r}: {value!r}, which Flower cannot send. Keys must be "
@@ -265,20 +246,15 @@ def merged(defaults: Config, own: Config) -> dict[str, Any]:
     return {key: value for key, value in defaults.items() if canonical(key) not in taken} | changed
 
 
-def derive_seed(*parts: object) -> int:
-    """A 32-bit seed that depends on every part, and is the same in every process."""
-    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
-    return int.from_bytes(digest[:4], "little")
-
-
-def _require_mapping(config: object) -> None:
+def require_mapping(config: object) -> Config:
     if not isinstance(config, Mapping):
         raise ConfigError(f"config is {config!r:.80}, but must be a dict such as {{'lr': 0.01}}.")
+    return config
 
 
 @functools.lru_cache(maxsize=256)
 def _near_miss(name: str) -> str | None:
-    if name in _MEANT or name in ROUNDS_IN_RUN_CONFIG or name == "server-learning-rate":
+    if name in _MEANT:
         return None
-    close = difflib.get_close_matches(name, [*_KEYS, *_ALIASES], n=1, cutoff=0.8)
+    close = difflib.get_close_matches(name, [*_KEYS, *_ALIASES], n=1, cutoff=0.85)
     return close[0] if close else None

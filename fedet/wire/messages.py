@@ -1,9 +1,10 @@
-"""One way to read and write the messages of both of Flower's APIs.
+"""Requests and replies as the messages of both of Flower's APIs.
 
 A legacy message holds its arrays by position, in records with fixed names such as
 `fitins.parameters`. A Message-API one holds them by name, in records that its author names.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -17,23 +18,28 @@ from flwr.app import (
     MetricRecord,
     RecordDict,
 )
-from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
+from flwr.common import Code, EvaluateRes, FitIns, FitRes, Parameters, Status
+from pydantic import ValidationError
 
-from fedet.aliases import Tensors
+from fedet.aliases import Stage, Tensors
 from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import Shape, from_record, to_record
+from fedet.wire.arrays import buffers, from_record, make_array, to_record
+from fedet.wire.codes import CODES
 from fedet.wire.flower import (
-    ErrorCode,
     RecordDictProto,
     filled,
     recorddict_compat,
     secaggplus_constants,
     serde,
 )
+from fedet.wire.protocol import COUNT, EVAL_LOSS, Details, Reply, Request, Terms
+from fedet.wire.tensors import Shape
 
-COUNT = "num-examples"
-TRAIN_LOSS = "train_loss"
-EVAL_LOSS = "eval_loss"
+DETAILS = "fedet"
+RECEIVED = "fedet-algorithm.v1"
+SECAGG = secaggplus_constants.RECORD_KEY_CONFIGS
+GIVE_MODEL = "query.fedet"
+"""The type of the message that gives a device a model to serve."""
 
 Pack = Callable[[Tensors], ArrayRecord]
 
@@ -46,6 +52,124 @@ _LEGACY_RECORDS = (
 _MODEL_RECORDS = ("arrays", *_LEGACY_RECORDS)
 _OK = Status(Code.OK, "Success")
 _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
+
+
+def read_request(content: RecordDict, stage: Stage) -> Request:
+    config = read_config(content)
+    return Request(
+        stage=stage,
+        arrays=from_record(array_record(content)),
+        config=config,
+        terms=Terms.read(config),
+        received=received_in(content),
+        by_position=is_legacy(content),
+        content=content,
+    )
+
+
+def received_in(request: RecordDict) -> Tensors:
+    """The tensors that the server half of an algorithm sent."""
+    record = request.get(RECEIVED)
+    return from_record(record) if isinstance(record, ArrayRecord) else {}
+
+
+def with_config(content: RecordDict, config: Mapping[str, Any]) -> RecordDict:
+    """A request with the same records as `content`, but for its config."""
+    key = next(iter(_config_keys(content)), "config")
+    return RecordDict({**content, key: ConfigRecord(dict(config))})
+
+
+def as_legacy(request: Request) -> Request:
+    """A request to train, in the legacy API."""
+    if is_legacy(request.content):
+        return request
+    model = recorddict_compat.arrayrecord_to_parameters(array_record(request.content), True)
+    ins = FitIns(model, read_config(request.content))
+    return dataclasses.replace(request, content=recorddict_compat.fitins_to_recorddict(ins, True))
+
+
+def write_reply(reply: Reply, request: Request, pack: Pack = to_record) -> RecordDict:
+    """The content that answers `request` in its own API."""
+    if not is_legacy(request.content):
+        metrics = {
+            key: int(value) if isinstance(value, bool) else value
+            for key, value in reply.metrics.items()
+            if not isinstance(value, str | bytes)
+        }
+        own: dict[str, Any] = {"metrics": MetricRecord({**metrics, COUNT: reply.count})}
+        if reply.arrays:
+            own[array_key(request.content)] = pack(reply.arrays)
+        content = filled(RecordDict(), reply.records | own)
+    else:
+        result = legacy_result(reply, request.stage)
+        if isinstance(result, FitRes):
+            content = recorddict_compat.fitres_to_recorddict(result, keep_input=False)
+            write_arrays(content, reply.arrays, pack)
+        else:
+            content = recorddict_compat.evaluateres_to_recorddict(result)
+        content.update(reply.records)
+    if reply.details is not None:
+        write_details(content, reply.details)
+    return content
+
+
+def legacy_result(reply: Reply, stage: Stage) -> FitRes | EvaluateRes:
+    """`reply` as a legacy strategy gets it, with no arrays."""
+    metrics = reply.legacy_metrics()
+    if stage == "train":
+        return FitRes(_OK, Parameters([], ""), reply.count, metrics)
+    return EvaluateRes(_OK, metrics.pop(EVAL_LOSS, 0.0), reply.count, metrics)
+
+
+def read_reply(content: RecordDict, details: Details | None) -> Reply:
+    """A reply without its arrays, which only their request can name. Nothing is screened yet."""
+    if is_legacy(content):
+        main = {key for key in content if key.startswith(("fitres.", "evaluateres."))}
+        metrics = _legacy_metrics(content)
+    else:
+        main = {key := _metric_key(content)}
+        main.update([array_key(content)] if records(content, ArrayRecord) else [])
+        metrics = dict(content[key].items())
+    main.update((DETAILS, SECAGG))
+    return Reply(
+        count=metrics.pop(COUNT, None),
+        metrics=metrics,
+        details=details,
+        records={key: record for key, record in content.items() if key not in main},
+    )
+
+
+def write_details(content: RecordDict, details: Details) -> None:
+    content[DETAILS] = filled(
+        ConfigRecord(), details.model_dump(by_alias=True, exclude_defaults=True)
+    )
+
+
+def read_details(content: RecordDict) -> Details | None:
+    """None for a client that is not fedet's."""
+    if (record := content.get(DETAILS)) is None:
+        return None
+    try:
+        return Details.model_validate(dict(record.items()))
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise FedetError(
+            f"The reply's record {DETAILS!r} has a {field} that this fedet cannot read. Upgrade "
+            "fedet on the server.",
+            code="old-server",
+        ) from None
+
+
+def is_from_fedet(reply: Message) -> bool:
+    """Whether a reply has fedet's mark, so that its node reads packed requests."""
+    if reply.has_error():
+        return reply.error.code == CODES["no-program"].number
+    return DETAILS in reply.content
+
+
+def error_reply(request: Message, reason: str, code: str = "lost") -> Message:
+    number = CODES.get(code, CODES["failed"]).number
+    return Message(Error(number, reason), reply_to=request)
 
 
 def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
@@ -70,7 +194,7 @@ def array_key(content: RecordDict) -> str:
 
 
 def array_record(content: RecordDict) -> ArrayRecord:
-    return records(content, ArrayRecord)[array_key(content)]
+    return content[array_key(content)]  # type: ignore[return-value]
 
 
 def read_arrays(content: RecordDict, names: Sequence[str] | None = None) -> Tensors:
@@ -90,90 +214,11 @@ def write_arrays(content: RecordDict, tensors: Tensors, pack: Pack = to_record) 
     content[array_key(content)] = pack(tensors)
 
 
-def other_records(reply: RecordDict) -> dict[str, Any]:
-    """What a reply holds beside the model, its metrics, and the steps of SecAgg+."""
-    if is_legacy(reply):
-        main = {key for key in reply if key.startswith(("fitres.", "evaluateres."))}
-    else:
-        main = {metric_key(reply), *([array_key(reply)] if records(reply, ArrayRecord) else [])}
-    main.add(secaggplus_constants.RECORD_KEY_CONFIGS)
-    return {key: record for key, record in reply.items() if key not in main}
-
-
 def read_config(content: RecordDict) -> dict[str, Any]:
     config: dict[str, Any] = {}
     for key in _config_keys(content):
         config.update(content[key].items())
     return config
-
-
-def write_config(content: RecordDict, config: Mapping[str, Any]) -> None:
-    content[next(iter(_config_keys(content)), "config")] = ConfigRecord(dict(config))
-
-
-def make_reply(
-    request: RecordDict,
-    tensors: Tensors | None,
-    count: int,
-    metrics: Mapping[str, Any],
-    pack: Pack = to_record,
-) -> RecordDict:
-    """The content that answers `request` in its own API. A score has no `tensors`."""
-    if not is_legacy(request):
-        numeric = {
-            key: int(value) if isinstance(value, bool) else value
-            for key, value in metrics.items()
-            if not isinstance(value, str | bytes)
-        }
-        arrays = {} if tensors is None else {array_key(request): pack(tensors)}
-        return filled(RecordDict(), {"metrics": MetricRecord({**numeric, COUNT: count}), **arrays})
-    if tensors is None:
-        others = {key: value for key, value in metrics.items() if key != EVAL_LOSS}
-        score = EvaluateRes(_OK, metrics[EVAL_LOSS], count, others)
-        return recorddict_compat.evaluateres_to_recorddict(score)
-    fit = FitRes(_OK, Parameters([], ""), count, dict(metrics))
-    content = recorddict_compat.fitres_to_recorddict(fit, keep_input=False)
-    write_arrays(content, tensors, pack)
-    return content
-
-
-def read_metrics(content: RecordDict) -> dict[str, Any]:
-    """A reply's metrics, with its count under `COUNT` and a legacy loss under `EVAL_LOSS`."""
-    if not is_legacy(content):
-        return dict(metric_record(content).items())
-    result: FitRes | EvaluateRes
-    try:
-        if "fitres.parameters" in content:
-            result, loss = recorddict_compat.recorddict_to_fitres(content, keep_input=True), {}
-        else:
-            result = recorddict_compat.recorddict_to_evaluateres(content)
-            loss = {EVAL_LOSS: result.loss}
-    except (KeyError, TypeError, ValueError) as error:
-        raise FedetError(f"The reply's metrics or status are malformed: {error}") from error
-    if result.status.code != Code.OK:
-        raise FedetError(f"The client answered {result.status.code.name}: {result.status.message}")
-    return {**result.metrics, **loss, COUNT: result.num_examples}
-
-
-def metric_record(content: RecordDict) -> ConfigRecord | MetricRecord:
-    """The record that holds a training reply's metrics, to be changed in place."""
-    if is_legacy(content):
-        return content.config_records["fitres.metrics"]
-    return records(content, MetricRecord)[metric_key(content)]
-
-
-def metric_key(content: RecordDict) -> str:
-    """The name of the `MetricRecord` that holds a Message reply's count."""
-    counted = [key for key, record in records(content, MetricRecord).items() if COUNT in record]
-    return _main_key(content, MetricRecord, counted if len(counted) == 1 else ["metrics"])
-
-
-def write_count(content: RecordDict, count: int) -> None:
-    """Replace the number of examples that a training reply reports."""
-    if is_legacy(content):
-        content["fitres.num_examples"] = MetricRecord({"num_examples": count})
-    else:
-        metric_record(content)[COUNT] = count
 
 
 def readdressed(request: Message, content: RecordDict, ttl: float | None = None) -> Message:
@@ -184,20 +229,17 @@ def readdressed(request: Message, content: RecordDict, ttl: float | None = None)
     )
 
 
-def error_reply(request: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=request)
-
-
 def size(content: RecordDict) -> int:
-    """The bytes of a message's serialised content, counted without copying its arrays."""
-    total = 0
-    for key, record in content.items():
-        length = _field_size(_record_size(record)) + (_field_size(len(key.encode())) if key else 0)
-        total += _field_size(length)
-    return total
+    """The bytes of a message's content, as Flower serialises it."""
+    arrays = records(content, ArrayRecord)
+    others = without_arrays({key: r for key, r in content.items() if key not in arrays})
+    return int(others.ByteSize()) + sum(
+        _array_record_size(key, tuple(map(_outline, record.items())))
+        for key, record in arrays.items()
+    )
 
 
-def without_arrays(content: RecordDict) -> RecordDictProto:
+def without_arrays(content: Mapping[str, Any]) -> RecordDictProto:
     """The protobuf of `content`, in which each `ArrayRecord` is empty."""
     proto = RecordDictProto()
     for key, record in content.items():
@@ -212,61 +254,52 @@ def without_arrays(content: RecordDict) -> RecordDictProto:
 
 
 def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) -> str:
-    keys = list(records(content, kind))
+    keys = [key for key in records(content, kind) if key != RECEIVED]
     main = keys if len(keys) == 1 else [key for key in keys if key in usual]
     if len(main) != 1:
         raise StateError(
             f"The message must hold one {kind.__name__}, or several of which one is called "
-            f"{usual[0]!r}, but it holds {keys}."
+            f"{usual[0]!r}, but it holds {keys}.",
+            code="arrays",
         )
     return main[0]
 
 
-def _record_size(record: Any) -> int:
-    if isinstance(record, ArrayRecord):
-        return sum(
-            _entry_size(name, array.dtype, tuple(array.shape), array.stype, len(array.data))
-            for name, array in record.items()
-        )
-    is_metric, total = isinstance(record, MetricRecord), 0
-    for name, value in record.items():
-        is_small = type(value) in (bool, int, float) or (type(value) is str and len(value) < 100)
-        measure = _small_value_size if is_small else _value_size
-        total += measure(is_metric, name, 1.0 if type(value) is float else value)
-    return total
+def _metric_key(content: RecordDict) -> str:
+    """The name of the `MetricRecord` that holds a Message reply's count."""
+    counted = [key for key, record in records(content, MetricRecord).items() if COUNT in record]
+    if len(counted) == 1:
+        return counted[0]
+    return _main_key(content, MetricRecord, ["metrics"])
 
 
-def _value_size(is_metric: bool, name: str, value: Any) -> int:
-    """What a value adds to its record's protobuf. All floats add the same."""
-    if is_metric:
-        return int(serde.metric_record_to_proto(filled(MetricRecord(), {name: value})).ByteSize())
-    return int(serde.config_record_to_proto(filled(ConfigRecord(), {name: value})).ByteSize())
+def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
+    result: FitRes | EvaluateRes
+    try:
+        if "fitres.parameters" in content:
+            result, loss = recorddict_compat.recorddict_to_fitres(content, keep_input=True), {}
+        else:
+            result = recorddict_compat.recorddict_to_evaluateres(content)
+            loss = {EVAL_LOSS: result.loss}
+    except (KeyError, TypeError, ValueError) as error:
+        raise FedetError(f"The reply's metrics or status are malformed: {error}") from error
+    if result.status.code != Code.OK:
+        # A status has no room for a code, so fedet's clients put theirs among the metrics.
+        code = str(result.metrics.get(DETAILS, "failed"))
+        raise FedetError(result.status.message or result.status.code.name, code=code)
+    return {**result.metrics, **loss, COUNT: result.num_examples}
 
 
-_small_value_size = functools.lru_cache(maxsize=1024, typed=True)(_value_size)
+def _outline(item: tuple[str, Any]) -> tuple[str, str, Shape, str, int]:
+    name, array = item
+    return name, array.dtype, tuple(array.shape), array.stype, sum(map(len, buffers(array)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _entry_size(name: str, dtype: str, shape: Shape, stype: str, size: int) -> int:
-    """What an array adds to its record's protobuf, in which an empty field takes no room."""
-    lengths = len(dtype.encode()), sum(map(_number_size, shape)), len(stype.encode()), size
-    value = _field_size(sum(map(_field_size, filter(None, lengths))))
-    return _field_size(value + (_field_size(len(name.encode())) if name else 0))
-
-
-def _field_size(length: int) -> int:
-    """A protobuf field is a tag, its length, and its bytes."""
-    return 1 + _number_size(length) + length
-
-
-def _number_size(number: int) -> int:
-    """Seven bits go in a byte, and a negative number has 64."""
-    return 10 if number < 0 else (int(number).bit_length() + 6) // 7 or 1
+@functools.lru_cache(maxsize=16)  # Protobuf copies the arrays, and all of a round's are alike.
+def _array_record_size(key: str, arrays: tuple[tuple[str, str, Shape, str, int], ...]) -> int:
+    record = {name: make_array(*form, bytes(length)) for name, *form, length in arrays}  # type: ignore[call-arg, arg-type]
+    return int(serde.recorddict_to_proto(RecordDict({key: ArrayRecord(record)})).ByteSize())
 
 
 def _config_keys(content: RecordDict) -> list[str]:
-    return [
-        key
-        for key, record in content.items()
-        if isinstance(record, ConfigRecord) and key != secaggplus_constants.RECORD_KEY_CONFIGS
-    ]
+    return [key for key in records(content, ConfigRecord) if key != SECAGG]

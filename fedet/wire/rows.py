@@ -8,13 +8,13 @@ docs/formats.md gives the bytes.
 import numpy as np
 from flwr.app import Array, ArrayRecord, RecordDict
 
-from fedet.aliases import Config, Tensors
+from fedet.aliases import Tensors
 from fedet.errors import StateError
 from fedet.wire import messages
-from fedet.wire.arrays import Shape, buffers, from_record, make_array, to_local_record
+from fedet.wire.arrays import buffers, from_record, make_array, to_local_record
 from fedet.wire.flower import filled
+from fedet.wire.tensors import Shape
 
-KEY = "fedet-rows"
 VERSION = 1
 _PREFIX = "fedet.rows."
 _FORMAT = f"{_PREFIX}v{VERSION}"
@@ -27,11 +27,8 @@ _FEWEST_ROWS, _SMALL_LAYER = 256, 1 << 17
 _LARGEST_SHARE = 0.75
 
 
-def worth_comparing(request: RecordDict, config: Config) -> bool:
-    """Whether the server reads rows, and the model has an array that is large enough."""
-    version = config.get(KEY)
-    if not (isinstance(version, int) and version >= VERSION):
-        return False
+def worth_comparing(request: RecordDict) -> bool:
+    """Whether the model has an array that is large enough."""
     arrays = messages.array_record(request).values()
     return any(_is_large(array.shape, len(buffers(array)[-1])) for array in arrays)
 

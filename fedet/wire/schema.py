@@ -10,7 +10,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.checks import patterns_in
 from fedet.errors import ConfigError, StateError
-from fedet.wire.arrays import Shape, as_float, differences, listing, shapes
+from fedet.wire.tensors import Shape, as_float, differences, listing, shapes
 
 if TYPE_CHECKING:
     from fedet.program import Manifest
@@ -44,6 +44,7 @@ class Schema:
         buffers: Names of the state tensors that are measured, not trained, counters included.
         trainable: Names of the tensors that gradients move, with their tied names.
         weights: Names of the shared trainable tensors, each under one name.
+        statistics: For each shared buffer, the least size that its values are taken to have.
     """
 
     def __init__(self, manifest: "Manifest", personal: Sequence[str] = ()) -> None:
@@ -74,11 +75,19 @@ class Schema:
             if source is not None and self._specs[source].trainable
         )
         self.weights = tuple(name for name in self.shared if name in self.trainable)
+        self.statistics = {
+            name: float(name not in self._variances)
+            for name in self.shared
+            if name not in self.trainable
+        }
         self._forms = list(filter(None, dict.fromkeys([self.shared, self.floats, state, whole])))
+        self._usual = self._of(self.shared)
 
     def ordered(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
         """Named arrays, in whatever order they came, in the program's order."""
         seen = shapes(tensors)
+        if seen == self._usual:
+            return {name: tensors[name] for name in self.shared}
         form = self._closest({form: differences(self._of(form), seen) for form in self._forms})
         return {name: tensors[name] for name in form}
 
@@ -90,7 +99,8 @@ class Schema:
             raise StateError(
                 f"Got {len(arrays)} arrays, but this program takes {counts}. Send one for each of "
                 f"parameter_names ({listing(self.shared)}), or a whole model.state_dict(). "
-                "Server and clients need the same personal patterns."
+                "Server and clients need the same personal patterns.",
+                code="arrays",
             )
         arrays = [as_float(a) if hasattr(a, "detach") else np.asarray(a) for a in arrays]
         named = {form: dict(zip(form, arrays, strict=True)) for form in forms}
@@ -98,14 +108,21 @@ class Schema:
         return named[self._closest(problems)]
 
     def to_state(self, tensors: Tensors) -> Tensors:
-        """The part of the state that `tensors` sets: no frozen or tied entry."""
+        """The part of the state that `tensors` sets: no frozen or tied entry.
+
+        No variance or counter is below 0, where noise or momentum can put them.
+        """
         state = {}
-        with np.errstate(over="ignore", invalid="ignore"):
-            for name, array in self.floored(tensors).items():
-                if (spec := self._specs.get(name)) is not None:
+        for name, array in tensors.items():
+            if (spec := self._specs.get(name)) is None:
+                continue
+            if name in self._variances or name in self.counters:
+                array = np.asarray(np.maximum(array, 0))
+            if array.dtype != spec.dtype:
+                with np.errstate(over="ignore", invalid="ignore"):
                     # An aggregator returns a counter as a float, perhaps a noisy one.
-                    values = np.rint(array) if name in self.counters else array
-                    state[name] = values.astype(spec.dtype, copy=False).reshape(spec.shape)
+                    array = (np.rint(array) if name in self.counters else array).astype(spec.dtype)
+            state[name] = array.reshape(spec.shape)
         return state
 
     def mirror(self, request: Tensors, state: Mapping[str, np.ndarray]) -> Tensors:
@@ -122,18 +139,18 @@ class Schema:
                 reply[name] = state[source].reshape(array.shape)
         return reply
 
-    def floored(self, tensors: Tensors) -> Tensors:
-        """`tensors` with no variance or counter below 0, where noise or momentum can put them."""
-        return {
-            name: np.asarray(np.maximum(array, 0))
-            if self._sources.get(name) in self._variances or name in self.counters
-            else array
-            for name, array in tensors.items()
-        }
+    def independent(self, tensors: Tensors) -> Tensors:
+        """Those of `tensors` that an update decides. The rest follow from them, or stand still."""
+        shared = set(self.shared)
+        return {n: a for n, a in tensors.items() if n in shared or n not in self._sources}
 
-    def without_counts(self, before: Tensors, after: Tensors) -> Tensors:
-        """`after` with the counters of `before`, lest their steps use up a clipping norm."""
-        return after | {name: as_float(before[name]) for name in self.counters if name in before}
+    def completed(self, before: Tensors, independent: Tensors) -> Tensors:
+        """Undo `independent`: tied entries follow their source, and the others are `before`'s."""
+        whole = dict(before)
+        for name, array in before.items():
+            if (source := self._sources.get(name, name)) in independent:
+                whole[name] = independent[source].reshape(array.shape)
+        return whole
 
     def _of(self, form: Sequence[str]) -> dict[str, Shape]:
         return {name: self._shapes[name] for name in form}
@@ -145,7 +162,8 @@ class Schema:
             raise StateError(
                 f"The arrays do not fit the program: {listing(problems[form])}. Start the run "
                 "from fedet.initial_arrays(program), or from the exported model's state_dict(). "
-                "Server and clients need the same personal patterns."
+                "Server and clients need the same personal patterns.",
+                code="arrays",
             )
         return form
 

@@ -81,7 +81,7 @@ def test_under_secagg_no_array_leaves_a_client_in_the_clear(federation):
 
     fed = federation(watched, fleet.program(), algorithm=Scaffold(), secagg=fedet.SecAgg())
     assert fed.run_round().updated
-    assert set(sizes) == {0}
+    assert not any(sizes)
 
 
 def test_local_dp_clips_and_noises_the_uploads_together_with_the_update(federation):
@@ -277,6 +277,7 @@ def test_a_mod_sees_the_same_messages_with_and_without_secagg(family):
             seen.append({key: dict(record) for key, record in request.content.items()})
             for record in seen[-1].values():
                 record.pop("fedet-rows", None)  # A masked update is always whole.
+                record.pop("fedet-run", None)
             reply = call_next(request, context)
             seen.append({key: list(record) for key, record in reply.content.items()})
             return reply
@@ -294,8 +295,7 @@ def add_records(request, context, call_next):
     return reply
 
 
-@pytest.mark.parametrize("secagg", [None, fedet.SecAgg()], ids=["plain", "secagg"])
-def test_a_strategy_sees_every_record_of_a_reply(secagg):
+def test_a_strategy_sees_every_record_of_a_reply():
     seen = []
 
     class Reader(message.FedAvg):
@@ -311,20 +311,18 @@ def test_a_strategy_sees_every_record_of_a_reply(secagg):
             )
             return super().aggregate_train(number, replies)
 
-    fleet.simulate(rounds=1, strategy=Reader(), mods=[add_records], secagg=secagg)
+    fleet.simulate(rounds=1, strategy=Reader(), mods=[add_records])
     assert seen == [(0, [1, 2], 2), (1, [1, 2], 3), (2, [1, 2], 5)]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"secagg": fedet.SecAgg()}, {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=1)}],
-    ids=["secagg", "local-dp"],
-)
-def test_a_mods_own_arrays_do_not_leave_beside_a_protected_update(options):
+def test_a_mods_own_arrays_do_not_leave_beside_a_protected_update():
     def smuggle(request, context, call_next):
         reply = call_next(request, context)
         reply.content["more"] = to_record({"x": np.ones(3)})
         return reply
 
-    with pytest.raises(fedet.FedetError, match="would leave with no mask, clipping or noise"):
-        fleet.simulate(mods=[smuggle], **options)
+    words = "would leave with no mask, clipping or noise"
+    with pytest.raises(fedet.FedetError, match=words):
+        fleet.simulate(mods=[smuggle], secagg=fedet.SecAgg())
+    noised = fleet.simulate(mods=[smuggle], local_dp=fedet.LocalDP(clipping_norm=1, epsilon=1))
+    assert words in noised.history[0].notes[0]

@@ -54,8 +54,7 @@ class Nodes:
 
     def run(self, program, count=1, **options):
         server = fedet.server_app(program, **{"rounds": 1, "config": IN_ORDER} | options)
-        server.finish(server.start(LocalGrid.serving(self, count)))
-        return server.result
+        return server.start(LocalGrid.serving(self, count)).finish()
 
     def failure(self, program, **options):
         """Why a run trained nothing."""

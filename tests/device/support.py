@@ -47,7 +47,9 @@ def fit(client, **config):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Each file but the log of rounds, which also records those that failed."""
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != "rounds.jsonl")
+    return {path: path.read_bytes() for path in paths}
 
 
 def flip_a_bit(path):

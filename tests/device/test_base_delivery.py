@@ -151,7 +151,7 @@ def test_a_damaged_base_is_fetched_again_even_while_it_is_loaded(tmp_path, damag
     nodes, app_run = Nodes(tmp_path), fedet.server_app(program(), rounds=1)
     grid = LocalGrid.serving(nodes, 1)
     cache.clear()  # So that the node loads its own file, and not the server's program.
-    app_run.finish(app_run.start(grid))
+    app_run.start(grid).finish()
     nodes.pieces[0].clear()
     damage(base_file(tmp_path, folder=folder))
     assert_same(nodes.run(program(), rounds=2).state_dict, right)
@@ -172,7 +172,7 @@ def test_a_disk_that_spoils_each_download_ends_it(tmp_path):
 def test_all_pieces_share_one_timeout_and_later_rounds_go_on(tmp_path, monkeypatch):
     nodes = Nodes(tmp_path)
     clock = SimpleNamespace(monotonic=lambda: 1 + 40 * len(nodes.pieces[0]))
-    monkeypatch.setattr("fedet.server.delivery.time", clock)
+    monkeypatch.setattr("fedet.server.detour.time", clock)
     result = nodes.run(program(), rounds=2, timeout=100)
     (reason,) = reasons(result)
     assert reason.startswith(f"No reply came in time. The device has {3 * PIECE:,} of")
@@ -190,7 +190,7 @@ def test_a_client_cannot_keep_the_server_sending(text):
 
     server = fedet.server_app(program(), rounds=1)
     with pytest.raises(fedet.FedetError, match="Nothing was trained"):
-        server.finish(server.start(LocalGrid.serving(app, 1)))
+        server.start(LocalGrid.serving(app, 1)).finish()
     assert len(seen) <= 2 * len(starts()) + 3
 
 
@@ -256,15 +256,9 @@ def test_an_installed_base_serves_other_programs_and_takes_no_cache(tmp_path, co
 def test_a_clients_own_program_is_kept_with_its_base(tmp_path):
     device = fedet.Device(tmp_path / "0")
     client = fedet.ExecuTorchClient(program(), TEXTS[0], device=device)
-    client.fit(client.get_parameters(), {"lr": 0.1})
+    client.fit(client.fit(client.get_parameters(), {"lr": 0.1})[0], {"lr": 0.1})
     cache.clear()
     assert device.latest_model().predict(TEXTS[0][0]).shape[:2] == (4, 8)
-
-
-def test_a_node_with_no_folder_refuses_before_anything_is_sent():
-    nodes = Nodes(None)
-    assert "--device FOLDER" in nodes.failure(program())
-    assert (nodes.pieces[0], nodes.programs) == ([], [])
 
 
 def test_status_and_prune_count_a_base_once(tmp_path, command):

@@ -35,7 +35,8 @@ def run(monkeypatch, capsys, tmp_path):
     fleet.program().save("model.pte")
     np.savez("data.npz", x=X, y=Y)
     device = fedet.Device(DEVICE)
-    fit(fedet.ExecuTorchClient("model.pte", "data.npz", personal="head.*", device=device))
+    client = fedet.ExecuTorchClient("model.pte", "data.npz", personal="head.*", device=device)
+    client.fit(client.fit(client.get_parameters(), {})[0], {})
     return call
 
 
@@ -88,7 +89,7 @@ def test_each_fault_is_one_finding(run, message):
 def test_a_damaged_global_model_is_only_a_note(run):
     flip_a_bit(next(DEVICE.rglob("global.*")))
     code, text = run(*DOCTOR)
-    assert code == 0 and re.search("note +state +.*next round replaces it", text), text
+    assert code == 0 and re.search("note +state +.*next run replaces it", text), text
 
 
 def test_a_program_whose_rows_cannot_be_shuffled(run):

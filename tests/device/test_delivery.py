@@ -47,7 +47,7 @@ def deliveries(app):
 
 def request(*, attach=None, record="fedet-program.v1", **config):
     program = fleet.program()
-    config = ConfigRecord(delivery.ProgramSender(program).config | config)
+    config = ConfigRecord(delivery.ProgramSender(program).terms.as_config() | config)
     content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
     if attach is not None:
         content[record] = to_record({"pte": np.frombuffer(attach, np.uint8)})
@@ -80,16 +80,10 @@ def test_later_rounds_carry_only_what_training_changes(tmp_path):
         names.append([name for r in message.content.array_records.values() for name in r])
         return app(message, context)
 
-    first, second = run(watched, normed, rounds=2, count=1).history
+    first, second = run(watched, normed, rounds=2, count=1, deliver=False).history
     assert first.bytes_down > size(normed) > second.bytes_down
     assert names[-1] == list(fedet.initial_arrays(fleet.program(normed)))
     assert not [name for name in names[-1] if name.startswith("frozen")]
-
-
-def test_a_node_with_no_folder_keeps_the_program_for_the_run():
-    app, seen = deliveries(fedet.client_app(lambda _: fedet.ExecuTorchClient(train=PARTS[0])))
-    assert_close(run(app, rounds=3, count=1).state_dict, fleet.fedavg(mlp, PARTS[:1], 3)[0])
-    assert seen == [0]
 
 
 def test_a_stock_program_comes_with_its_ptd_file(tmp_path):
@@ -107,9 +101,9 @@ def test_a_stock_program_comes_with_its_ptd_file(tmp_path):
 
     app, seen = deliveries(nodes(tmp_path))
     server = fedet.server_app(program, rounds=2, config=IN_ORDER)
-    server.finish(server.start(LocalGrid.serving(app, 2)))
+    result = server.start(LocalGrid.serving(app, 2)).finish()
     expected = fleet.fedavg(lambda: nn.Sequential(*mlp()), PARTS, 2)[0]
-    assert_close(server.result.state_dict, expected)
+    assert_close(result.state_dict, expected)
     assert seen == [0, 1]
 
 
@@ -121,8 +115,8 @@ def test_a_late_joiner(tmp_path):
         grid.population = 2
 
     server = fedet.server_app(fleet.program(), rounds=2, on_round=join)
-    server.finish(server.start(grid))
-    assert [list(record.participants) for record in server.result.history] == [[0], [0, 1]]
+    history = server.start(grid).finish().history
+    assert [list(record.participants) for record in history] == [[0], [0, 1]]
     assert seen == [0, 1]
 
 
@@ -224,13 +218,16 @@ def test_a_pin_holds_for_programs_that_are_already_there(tmp_path):
         (lambda: request(attach=b"1", record="fedet-program.v2"), "Upgrade fedet"),
         (lambda: request(**{"fedet-program-size": 10**12}), "max-program-size"),
         (lambda: request(**{"fedet-program-memory": 10**12}), "max-memory"),
-        (lambda: request(**{"fedet-program-size": "big"}), "numbers of bytes"),
+        (lambda: request(**{"fedet-program-size": "big"}), "valid integer"),
         *(
-            (lambda name=name: request(attach=b"1", **{"fedet-program": name}), "not a program's")
+            (
+                lambda name=name: request(attach=b"1", **{"fedet-program": name}),
+                "request's fedet-program:",
+            )
             for name in ("../escaped", "../" * 21 + "x", "0" * 64 + "\n", "", 7)
         ),
     ],
 )
 def test_a_bad_offer_leaves_no_file(tmp_path, content, reason):
     assert reason in fleet.ask(nodes(tmp_path / "devices"), content()).error.reason
-    assert not list(tmp_path.iterdir())
+    assert not contents(tmp_path)

@@ -22,7 +22,7 @@ def device(tmp_path):
     for digest in (OLDER, OLD, INSTALLED, PINNED, LATEST):
         for kind in ("personal", "algorithm", "residual"):
             device.state[f"{digest}.{kind}"] = TENSORS
-        device.state.save_global(digest, TENSORS, "forward")
+        device.state.save_global(digest, TENSORS, {"method": "forward"})
         folder = tmp_path / ("installed" if digest == INSTALLED else "cache")
         folder.mkdir(exist_ok=True)
         (folder / f"{digest}.pte").write_bytes(bytes(2000))
@@ -138,5 +138,5 @@ def test_nothing_is_retired_while_the_latest_is_unknown(device, run):
 
 def test_a_program_that_came_back_into_use_stays(device):
     listed = inventory.retired(device)
-    device.state.save_global(OLD, TENSORS, "forward")
+    device.state.save_global(OLD, TENSORS, {"method": "forward"})
     assert [program.digest for program in inventory.prune(device, listed)] == [OLDER]

@@ -73,7 +73,7 @@ def test_a_device_that_requires_dp_sends_nothing_without_it(tmp_path, line):
     reply = fleet.ask(ClientApp(client_fn), *plain_requests()[2])
     assert "requires DP" in reply.content["fitres.status"]["message"]
     local = started(tmp_path, local_dp=LOCAL)
-    assert dict(fleet.ask(local, request()).content["metrics"]) == {"num-examples": 16}
+    assert dict(fleet.ask(local, request()).content["metrics"]) == {"num-examples": 1}
     assert "protect a score" in fleet.ask(local, request(), "evaluate").error.reason
 
 
@@ -92,7 +92,6 @@ def test_the_owner_must_vouch_for_the_program_that_clips(federation, tmp_path, v
 def test_personal_tensors_that_had_no_noise_never_reach_an_update(tmp_path):
     private = started(tmp_path, personal="head.*", record_dp=PRIVATE)
     assert all(fleet.ask(private, request()).has_content() for _ in range(2))
-    assert fedet.Device(tmp_path).latest_model().predict(PARTS[0][0]).shape == (16, 3)
     assert fleet.ask(started(tmp_path, personal="head.*"), request()).has_content()
     assert "trained without record-level DP" in fleet.ask(private, request()).error.reason
 

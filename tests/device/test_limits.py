@@ -12,6 +12,7 @@ from flwr.server import strategy as legacy
 
 import fedet
 from fedet.client.clock import SimulatedClock
+from fedet.client.node import Node
 from fedet.runtime import bindings
 from tests import fleet
 from tests.device.support import PARTS, fit, nodes, run, sparse, with_limits
@@ -131,7 +132,7 @@ def test_epochs(tmp_path):
 )
 def test_the_shorter_time_holds_and_the_partial_work_is_counted(tmp_path, text, deadline):
     client = fedet.ExecuTorchClient(fleet.program(), DATA, device=with_limits(tmp_path, text))
-    with SimulatedClock(speed=1).running():  # Each example takes a second.
+    with Node(clock=SimulatedClock(speed=1)).at_work():  # Each example takes a second.
         state, count, metrics = fit(client, epochs=3, deadline_seconds=deadline)
     assert (count, metrics["steps"], metrics["stopped_early"]) == (32, 4, True)
     assert_close(state, fleet.train(mlp(), tuple(array[:32] for array in DATA)))
@@ -197,7 +198,7 @@ def test_the_nodes_folder_wins_over_the_apps(tmp_path):
 @pytest.mark.parametrize("prebuilt", [False, True])
 def test_the_nodes_folder_holds_under_a_stock_client_app(tmp_path, prebuilt):
     def build(node):
-        return fedet.ExecuTorchClient(fleet.program(), PARTS[node]).to_client()
+        return fedet.ExecuTorchClient(fleet.program(), PARTS[node], PARTS[node]).to_client()
 
     def client_fn(context):
         return clients[context.node_id] if prebuilt else build(context.node_id)
@@ -208,10 +209,10 @@ def test_the_nodes_folder_holds_under_a_stock_client_app(tmp_path, prebuilt):
 
     clients = [build(0), build(1)]
     with_limits(tmp_path / "1", "programs = []")
-    result = run(serve, strategy=legacy.FedAvg())
-    assert ["pinned" in failure.reason for failure in result.history[0].failures] == [True]
+    result = run(serve, strategy=legacy.FedAvg(), evaluate_clients=True)
+    assert ["pinned" in failure.reason for failure in result.history[0].failures] == [True] * 2
     assert_close(result.state_dict, fleet.train(mlp(), PARTS[0]))
-    assert_close(fedet.Device(tmp_path / "0").latest_model().state_dict(), fleet.state_of(mlp()))
+    assert_close(fedet.Device(tmp_path / "0").latest_model().state_dict(), result.state_dict)
 
 
 @pytest.mark.parametrize("folder", ["~no-such-user/device", "a\0b"])
@@ -235,8 +236,8 @@ def test_a_warm_client_answers_every_refusal_with_a_status(tmp_path):
     declined, failed, trained = (
         client.to_client().fit(FitIns(parameters, {"lr": lr})) for lr in (0.1, -1, 0.1)
     )
-    assert "not ready" in declined.status.message
-    assert "lr must be" in failed.status.message
+    assert "ready check" in declined.status.message
+    assert "these settings" in failed.status.message
     assert [reply.status.code == Code.OK for reply in (declined, failed, trained)] == [0, 0, 1]
 
 

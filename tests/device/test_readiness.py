@@ -53,7 +53,7 @@ def sense(monkeypatch):
 def test_sensors(sense, limits, readings, reason):
     sense(**readings)
     found = readiness.why_not_ready(fedet.Limits(**limits))
-    assert found is None if reason is None else reason in found
+    assert found is None if reason is None else reason in found[1]
 
 
 MOUSE = {"hidpp_battery_0": "type=Battery scope=Device capacity=5 status=Discharging online=1"}
@@ -119,12 +119,12 @@ def test_a_system_with_no_sensors_is_ready(monkeypatch):
 )
 def test_the_owners_check(ready, reason):
     found = readiness.why_not_ready(fedet.Limits(ready=ready))
-    assert found is None if reason is None else reason in found
+    assert found is None if reason is None else reason in found[1]
 
 
 def test_a_command_that_hangs_is_a_no(monkeypatch):
     monkeypatch.setattr(readiness, "_COMMAND_SECONDS", 0.01)
-    assert "took over" in readiness.why_not_ready(fedet.Limits(ready="sleep 600"))
+    assert "took over" in readiness.why_not_ready(fedet.Limits(ready="sleep 600"))[1]
 
 
 def test_a_busy_node_declines_before_it_fetches_anything_and_the_round_goes_on(tmp_path):

@@ -29,7 +29,7 @@ keys = [f"{digest}.{kind}" for kind in ("personal", "residual", "global")]
 
 def write(value):
     store[keys[0]] = store[keys[1]] = tensors = {"w": np.full(1000, value), "b": np.array(value)}
-    store.save_global(digest, tensors, "forward")
+    store.save_global(digest, tensors, {"method": "forward"})
 
 def before_line(number):
     lines = itertools.count()
@@ -200,7 +200,7 @@ def test_state_from_a_newer_fedet_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["*/global.safetensors", "latest.safetensors", "../cache/*"])
-def test_a_damaged_copy_is_named_and_the_next_round_replaces_it(tmp_path, name):
+def test_a_damaged_copy_is_named_and_the_next_run_replaces_it(tmp_path, name):
     device = fedet.Device(tmp_path / "0")
     with pytest.raises(fedet.StateError, match="no global model yet"):
         device.latest_model()
@@ -208,8 +208,8 @@ def test_a_damaged_copy_is_named_and_the_next_round_replaces_it(tmp_path, name):
     flip_a_bit(next((device.folder / "state").glob(name)))
     with pytest.raises(fedet.FedetError, match="damaged"):
         device.latest_model()
-    run(nodes(tmp_path))
-    assert_same(device.latest_model().state_dict(), fleet.state_of(mlp()))
+    result = run(nodes(tmp_path))
+    assert_same(device.latest_model().state_dict(), result.state_dict)
 
 
 def test_a_model_that_is_not_finite_does_not_replace_the_latest(tmp_path):

@@ -23,14 +23,13 @@ def parsed(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("where", ["device", "context", "file"])
+@pytest.mark.parametrize("where", ["device", "file"])
 def test_more_rounds_read_no_more(tmp_path, parsed, where):
     fleet.program(fleet.mlp).save(path := tmp_path / "model.pte")
     if where == "device":
         app = support.nodes(tmp_path)
     else:
-        given = path if where == "file" else None
-        app = fedet.client_app(lambda _: fedet.ExecuTorchClient(given, *support.PARTS))
+        app = fedet.client_app(lambda _: fedet.ExecuTorchClient(path, *support.PARTS))
     support.run(app, count=1, rounds=6, evaluate_clients=True)
     assert len(parsed) == 1
 

@@ -13,6 +13,7 @@ from flwr.serverapp import strategy as message
 import fedet
 from fedet.accounting import Ledger, Release
 from fedet.algorithms import Scaffold
+from fedet.privacy.central import CentralDP
 from fedet.simulation.grid import LocalGrid
 from tests import fleet
 from tests.privacy.support import pushing, wide
@@ -131,7 +132,7 @@ def test_one_client_moves_the_model_by_its_norm_over_a_fixed_denominator(start, 
 def test_where_one_client_decides_whether_secagg_gives_a_sum_its_draw_is_no_secret(
     start, monkeypatch, secagg, drawn, dropped, is_exposed
 ):
-    monkeypatch.setattr("fedet.privacy.central._drawn", lambda nodes, _: nodes[:drawn])
+    monkeypatch.setattr(CentralDP, "draw", lambda _, nodes: nodes[:drawn])
     fed = start(private(sample_rate=0.5), secagg=fedet.SecAgg(**secagg))
     for client in range(dropped):
         fed.fail(client, "drop")
@@ -143,7 +144,7 @@ def test_where_one_client_decides_whether_secagg_gives_a_sum_its_draw_is_no_secr
 
 def test_an_exposed_round_that_the_budget_cannot_pay_for_gives_no_model(monkeypatch):
     sizes = iter([6, 2])
-    monkeypatch.setattr("fedet.privacy.central._drawn", lambda nodes, _: nodes[: next(sizes)])
+    monkeypatch.setattr(CentralDP, "draw", lambda _, nodes: nodes[: next(sizes)])
     strategy = private(sample_rate=0.1, max_epsilon=4)
     result = fleet.simulate(PARTS, rounds=5, strategy=strategy, **SECAGG)
     assert len(result.history) == strategy.privacy_spent().num_releases == 1
@@ -177,8 +178,8 @@ def test_clients_are_drawn_independently_and_by_no_seed():
         np.random.seed(0)
         strategy = private(10_000, sample_rate=0.05)
         server = fedet.server_app(fleet.program(), strategy=strategy, seed=0)
-        run = server.start(LocalGrid(10_000, None)).run
-        return {request.metadata.dst_node_id for request in run.requests.sample("train", 1)}
+        requests = server.start(LocalGrid(10_000, None)).rounds.requests
+        return set(requests.sample("train", 1, fleet.state_of(fleet.mlp())))
 
     draws = [drawn() for _ in range(30)]
     sizes = list(map(len, draws))
@@ -311,18 +312,6 @@ def test_a_fixed_sample_is_accounted_for_under_a_stock_server():
 
 
 @pytest.mark.parametrize(
-    ("options", "text"),
-    [
-        (lambda: {"strategy": private(sample_rate=0.3), **SECAGG}, "With a chance of 63%"),
-        (lambda: {"strategy": private(60, sample_rate=0.05)}, "clients=60, but 6 are online"),
-    ],
-)
-def test_a_sample_that_is_too_small_gets_a_warning(options, text):
-    with pytest.warns(fedet.FedetWarning, match=text):
-        fleet.simulate(PARTS, rounds=1, **options())
-
-
-@pytest.mark.parametrize(
     ("call", "text"),
     [
         (lambda: private(sample_rate=0), "sample_rate is 0"),
@@ -330,12 +319,26 @@ def test_a_sample_that_is_too_small_gets_a_warning(options, text):
         (lambda: private(sample_rate=0.5, clients_per_round=3), "not both"),
         (lambda: private(target_epsilon=1, rounds=3), "either noise_multiplier"),
         (lambda: private(noise=None, target_epsilon=1), "with rounds"),
-        (lambda: private(strategy=message.FedMedian()), "only for a mean"),
+        (
+            lambda: fleet.simulate(PARTS, strategy=private(strategy=message.FedMedian())),
+            "only for a mean",
+        ),
         (lambda: private(strategy=message.FedAdam(fraction_train=0.1)), "not fraction_train"),
         (lambda: fleet.simulate(strategy=Delegating(private(sample_rate=0.5))), "inside another"),
-        (lambda: fleet.simulate(PARTS, strategy=Delegating(flowers_own())), "too small an ε"),
+        (lambda: fleet.simulate(PARTS, strategy=Delegating(flowers_own())), "inside another"),
     ],
 )
 def test_settings_under_which_epsilon_would_be_false_are_refused(call, text):
     with pytest.raises(fedet.ConfigError, match=text):
         call()
+
+
+def test_a_sample_that_is_too_small_for_secagg_gets_a_warning():
+    with pytest.warns(fedet.FedetWarning, match="With a chance of 63%"):
+        fleet.simulate(PARTS, rounds=1, strategy=private(sample_rate=0.3), **SECAGG)
+
+
+@pytest.mark.parametrize("clients", [2, 60])
+def test_a_population_that_is_far_from_those_online_is_refused(clients):
+    with pytest.raises(fedet.ConfigError):
+        fleet.simulate(PARTS, rounds=1, strategy=private(clients, sample_rate=0.05))

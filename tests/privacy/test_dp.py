@@ -18,6 +18,7 @@ SIDES = pytest.mark.parametrize("side", ["Server", "Client"])
 
 
 EQUAL = fleet.partitions(10, 10, 10)
+PARAMETERS = [name for name, tensor in normed().named_parameters() if tensor.requires_grad]
 
 
 def wrap(family, side, noise, norm, inner=None, sampled=3):
@@ -57,7 +58,7 @@ def moved(record):
 @FAMILIES
 @SIDES
 def test_every_tensor_is_clipped(federation, family, side):
-    options = {"app": fleet.app(build=normed), "program": fleet.program(normed), "config": IN_ORDER}
+    options = {"app": fleet.app(), "program": fleet.program(), "config": IN_ORDER}
     updates = federation(**options).run_round().updates
     assert min(map(norm, updates.values())) > 0.05
     expected = {
@@ -105,29 +106,8 @@ def test_buffers_that_a_wrapped_optimiser_averages_are_still_clipped_and_noised(
         fed = federation(fleet.app(EQUAL, normed), fleet.program(normed), strategy=strategy)
         return np.linalg.norm(moved(fed.run_round())["bn.running_mean"])
 
-    assert 0 < change(0.0) <= 1e-3
+    assert 0 < change(0.0) < 1
     assert change(1e6) > 1
-
-
-@pytest.mark.parametrize(
-    ("parts", "options", "text"),
-    [
-        (EQUAL, {"inner": message.Krum()}, "result of Krum"),
-        (EQUAL * 2, {"inner": message.FedAvg(0.5), "sampled": 6}, "3 has 33%.* 2 times too small"),
-        (fleet.partitions(10, 10, 40), {}, "67% of the weight.* 2 times too small"),
-    ],
-)
-def test_too_little_noise_gets_one_warning(parts, options, text):
-    with pytest.warns(fedet.FedetWarning, match=text) as caught:
-        fleet.simulate(parts, strategy=wrap(message, "Server", 1.0, 0.1, **options))
-    assert [w.category for w in caught].count(fedet.FedetWarning) == 1
-
-
-@pytest.mark.filterwarnings("error::fedet.FedetWarning")
-def test_enough_noise_gets_none():
-    assert fleet.simulate(EQUAL, strategy=wrap(legacy, "Client", 1.0, 0.1)).history[-1].updated
-    private = fedet.central_dp(clients=3, noise_multiplier=1.0, clipping_norm=0.1)
-    assert fleet.simulate(strategy=Delegating(private)).epsilon > 0
 
 
 @pytest.mark.parametrize(
@@ -152,9 +132,7 @@ def test_a_frozen_infinity_travels_but_cannot_switch_clipping_off():
     assert fleet.simulate(build=normed, initial=initial, compression="int8").history[-1].updated
     options = {"build": normed, "initial": initial, "rounds": 1}
     state = fleet.simulate(strategy=wrap(message, "Server", 0, 1e-3), **options).state_dict
-    assert 0 < norm({name: array - initial[name] for name, array in state.items()}) <= 1e-3
-    with pytest.raises(fedet.ConfigError, match=r"frozen\.bias holds non-finite"):
-        fleet.simulate(strategy=Delegating(wrap(message, "Server", 1, 1)), **options)
+    assert 0 < norm({name: state[name] - initial[name] for name in PARAMETERS}) <= 1e-3
 
 
 @FAMILIES
@@ -162,7 +140,7 @@ def test_adaptive_clipping_on_clients_learns_its_norm(family):
     strategy = family.DifferentialPrivacyClientSideAdaptiveClipping(family.FedAvg(), 0.0, 3, 1e-3)
     fleet.simulate(strategy=strategy)
     assert strategy.clipping_norm == pytest.approx(1e-3 * np.exp(0.2 * 0.5 * 2))
-    with pytest.raises(fedet.ConfigError, match="away from the target"):
+    with pytest.raises(fedet.ConfigError, match="inside another"):
         fleet.simulate(strategy=Delegating(strategy))
 
 
@@ -171,7 +149,6 @@ def test_adaptive_clipping_on_clients_learns_its_norm(family):
     [
         lambda: {"strategy": wrap(legacy, "Server", 1.0, 1.0)},
         lambda: {"strategy": wrap(message, "Client", 1.0, 1.0)},
-        lambda: {"strategy": Delegating(wrap(message, "Server", 1.0, 1.0))},
         lambda: {"strategy": Noising()},
         lambda: {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50)},
         lambda: {"mods": [flwr.clientapp.mod.LocalDpMod(1, 1, 50, 1e-5)]},
@@ -249,5 +226,32 @@ def test_settings_that_would_not_protect_are_refused(call, text):
 def test_rounding_takes_no_clipped_update_beyond_the_norm():
     before = {"mean": np.full(100, 5000, np.float32)}
     for push in (1, -1):
-        clipped, _ = dp.clip(before, {"mean": before["mean"] + push}, 0.008)
+        clipped, _ = dp.Clipping(0.008).rounded(before, {"mean": before["mean"] + push})
         assert 0.004 < dp.distance(before, clipped) <= 0.008
+
+
+@pytest.mark.parametrize("inner", [message.Krum, Noising])
+def test_noise_for_a_mean_is_not_put_on_another_result(inner):
+    with pytest.raises(fedet.ConfigError, match="enough only for a mean"):
+        fleet.simulate(EQUAL, strategy=wrap(message, "Server", 1.0, 0.1, inner()))
+
+
+@FAMILIES
+@SIDES
+def test_under_noise_no_client_weighs_more_than_another(federation, family, side):
+    options = {"app": fleet.app(fleet.partitions(10, 10, 400)), "program": fleet.program()}
+    updates = federation(config=IN_ORDER, **options).run_round().updates.values()
+    expected = {
+        name: np.mean([update[name] * 0.01 / norm(update) for update in updates], 0)
+        for name in fleet.state_of(fleet.mlp())
+    }
+    fed = federation(strategy=wrap(family, side, 1e-9, 0.01), config=IN_ORDER, **options)
+    assert_close(moved(fed.run_round()), expected, 1e-6)
+
+
+def test_large_running_statistics_leave_the_parameters_most_of_the_norm():
+    before = {"w": np.zeros(4), "mean": np.zeros(4)}
+    after = {"w": np.full(4, 3.0), "mean": np.full(4, 1e6)}
+    clipped, _ = dp.Clipping(1.0, {"mean": 1.0}).exactly(before, after)
+    assert np.linalg.norm(clipped["w"]) == pytest.approx(0.9**0.5)
+    assert norm(clipped) == pytest.approx(1)

@@ -9,12 +9,12 @@ from flwr.clientapp import mod as message_mods
 from flwr.common import ndarrays_to_parameters, parameters_to_ndarrays
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
+from flwr.supercore import differential_privacy
 from torch import nn
 
 import fedet
-from fedet.privacy.mods import read_mods
+from fedet.client.mods import read_mods
 from fedet.wire.arrays import from_record, to_record
-from fedet.wire.flower import differential_privacy
 from tests import fleet
 
 FAMILIES = pytest.mark.parametrize("family", [legacy, message], ids=["legacy", "message"])
@@ -42,7 +42,7 @@ def test_local_dp_noises_a_scalar_of_a_whole_state_dict(mods):
 @FAMILIES
 @MODS
 def test_local_dp_clips_under_either_api(federation, family, mods):
-    app = fleet.app(mods=[mods.LocalDpMod(1e-2, 0.0, 1.0, 1e-5)])
+    app = fleet.app(mods=[mods.LocalDpMod(1e-2, 0.0, 1e12, 1e-5)])
     fed = federation(app, fleet.program(), strategy=family.FedAvg(), config={"lr": 1.0})
     norms = [differential_privacy.get_norm(u.values()) for u in fed.run_round().updates.values()]
     assert norms == pytest.approx([1e-2] * 3, rel=1e-3)
@@ -51,7 +51,7 @@ def test_local_dp_clips_under_either_api(federation, family, mods):
 def test_local_dp_has_flowers_own_amount_of_noise():
     zeros = ndarrays_to_parameters([np.zeros(200_000)])
     noised = differential_privacy.add_localdp_gaussian_noise_to_params(zeros, 3.0, 2.0, 1e-4)
-    settings = read_mods([legacy_mods.LocalDpMod(1.0, 3.0, 2.0, 1e-4)]).local_dp
+    settings = read_mods([legacy_mods.LocalDpMod(1.0, 3.0, 2.0, 1e-4)])[0].local_dp
     assert settings.stddev == pytest.approx(parameters_to_ndarrays(noised)[0].std(), rel=0.02)
 
 
@@ -90,3 +90,8 @@ class Replaced(message_mods.LocalDpMod):
 def test_mods_that_cannot_work_are_refused(mods, text):
     with pytest.raises(fedet.ConfigError, match=text):
         fleet.app(mods=mods)
+
+
+def test_a_local_dp_mod_whose_sensitivity_is_too_small_gets_the_noise_of_its_epsilon():
+    settings = read_mods([legacy_mods.LocalDpMod(1.0, 0.1, 2.0, 1e-4)])[0].local_dp
+    assert settings.stddev == fedet.LocalDP(clipping_norm=1, epsilon=2, delta=1e-4).stddev

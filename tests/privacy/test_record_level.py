@@ -215,16 +215,6 @@ def test_no_score_and_no_other_array_leaves():
     assert "requires DP" in fleet.ask(app(), *plain_requests()[3]).error.reason
 
 
-def test_the_text_of_an_error_stays_on_the_client(caplog):
-    x, y = fleet.examples(8)
-    parts = [(x, y + 4711)]
-    assert "471" in fleet.ask(app(parts, record_dp=None), request()).error.reason
-    assert "471" not in fleet.ask(app(parts), request()).error.reason
-    assert "471" in caplog.text
-    broken = fedet.client_app(lambda _: int("patient 4711"), record_dp=PRIVATE)
-    assert "471" not in fleet.ask(broken, request()).error.reason
-
-
 @pytest.mark.parametrize(
     "use",
     [

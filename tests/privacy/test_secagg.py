@@ -92,7 +92,7 @@ def test_a_mixed_fleet_with_counters_under_a_legacy_strategy(federation):
         clients=2,
         strategy=legacy.FedAvg(),
         initial=normed().state_dict(),
-        secagg=fedet.SecAgg(max_examples=64),
+        secagg=fedet.SecAgg(max_examples=64, flower_masks=True),
         config=IN_ORDER,
     )
     after = fed.run_round().after
@@ -123,7 +123,7 @@ def test_under_flowers_own_workflow():
     )
     context = LegacyContext(Context(1, 0, {}, RecordDict(), {}), ServerConfig(1), strategy)
     workflow = DefaultWorkflow(SecAggPlusWorkflow(1.0, 2, max_weight=64.0))
-    workflow(LocalGrid.serving(fleet.app(require_secagg=True), 2), context)
+    workflow(LocalGrid.serving(fleet.app(mods=[secaggplus_mod]), 2), context)
     state = dict(zip(arrays, from_record(context.state["parameters"]).values(), strict=True))
     assert_close(state, fleet.fedavg(mlp, PARTS[:2], 1)[0], 1e-4)
 
@@ -143,7 +143,7 @@ def test_a_mean_that_shows_an_unclipped_update_is_not_released(federation):
     theirs = fleet.pytorch_app(mlp, PARTS, legacy=True, mods=[secaggplus_mod])
     app = fleet.mixed(theirs, fleet.app())
     record = federation(
-        app, fleet.program(), clients=2, strategy=wrapper, secagg=SECAGG
+        app, fleet.program(), clients=2, strategy=wrapper, secagg=fedet.SecAgg(flower_masks=True)
     ).run_round()
     assert_same(record.after, record.before)
     assert "a client did not clip" in record.notes[0]
@@ -208,7 +208,7 @@ def test_a_client_refuses_unsafe_terms(step, text):
     ],
 )
 def test_what_cannot_work_is_refused_at_the_start(options):
-    with pytest.raises(fedet.ConfigError, match="SecAgg"):
+    with pytest.raises(fedet.ConfigError, match=r"SecAgg|only for a mean"):
         fedet.server_app(fleet.program(), secagg=SECAGG, **options)
 
 

@@ -13,7 +13,7 @@ from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp import strategy as message
 
 import fedet
-from fedet.privacy import strong_masks
+from fedet.privacy.masks import Masked
 from fedet.simulation.grid import LocalGrid
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, mlp
@@ -60,7 +60,7 @@ def test_four_bytes_a_value_travel_and_the_mean_is_fedavgs(federation, insisting
     sent = {}
     fed = federation(watched(insisting, sent), fleet.program(), secagg=SECAGG, config=IN_ORDER)
     assert_close(fed.run_round().after, fleet.fedavg(mlp, PARTS[:3], 1)[0], 1e-4)
-    assert [list(map(len, parts)) for parts in sent.values()] == [[4 * (VALUES + 1)]] * 3
+    assert [list(map(len, parts)) for parts in sent.values()] == [[4 * (VALUES + 1), 32]] * 3
 
 
 def test_each_round_has_new_masks_over_all_32_bits(federation):
@@ -78,12 +78,12 @@ def test_each_round_has_new_masks_over_all_32_bits(federation):
 
 def test_a_mask_is_chacha20_under_the_whole_secret():
     def mask(secret):
-        total = strong_masks.StrongSum({"w": np.zeros(70_000)}, 2, 1.0)
-        total.remove_private_mask(secret)
-        return -total._words
+        total = Masked(np.zeros(70_001, "<u4"))
+        total.add_mask(secret, negative=False)
+        return total.words
 
     secret = bytes(range(32))
-    key = HKDF(hashes.SHA256(), 32, None, b"fedet-masks chacha20.v1").derive(secret)
+    key = HKDF(hashes.SHA256(), 32, None, b"fedet-masks chacha20.v2").derive(secret)
     stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor().update(bytes(280_004))
     assert mask(secret).tobytes() == stream
     # Flower's seed is the XOR of a secret's words, which their order does not change.
@@ -101,7 +101,7 @@ def test_clients_at_the_end_of_the_range_do_not_overflow(federation, sign):
 
 def test_a_change_below_one_step_is_kept_on_average():
     before, after = {"w": np.zeros(100_000)}, {"w": np.full(100_000, -0.001)}
-    steps = strong_masks._quantised(before, after, 1, 1.0, 100)[1:].view("<i4")
+    steps = Masked.of(before, after, 1, {}, largest=1.0, top=100).words[1:].view("<i4")
     assert (set(steps), steps.mean()) == ({-1, 0}, pytest.approx(-0.1, abs=0.006))
 
 
@@ -134,7 +134,7 @@ def test_masks_that_do_not_cancel_give_no_model(federation):
     def spoiled(request, context):
         reply = app(request, context)
         if context.node_id == 0 and "masked_params" in reply.content[STEP]:
-            reply.content[STEP]["masked_params"] = [bytes(4 * (VALUES + 1))]
+            reply.content[STEP]["masked_params"][0] = bytes(4 * (VALUES + 1))
         return reply
 
     record = federation(spoiled, fleet.program(), secagg=SECAGG).run_round()
@@ -144,10 +144,9 @@ def test_masks_that_do_not_cancel_give_no_model(federation):
 def test_a_mixed_round_has_flowers_masks_and_loses_only_who_insists(federation, insisting):
     theirs, sent = fleet.pytorch_app(mlp, PARTS, legacy=True, mods=[secaggplus_mod]), {}
     app = watched(fleet.mixed(theirs, fleet.app(PARTS), insisting), sent)
-    secagg = fedet.SecAgg(max_examples=64)  # Flower's own mod quantises in float32.
+    secagg = fedet.SecAgg(max_examples=64, flower_masks=True)  # Their mod quantises in float32.
     fed = federation(app, fleet.program(), strategy=legacy.FedAvg(), secagg=secagg, config=IN_ORDER)
-    with pytest.warns(fedet.FedetWarning, match="Client 0 cannot make fedet's strong masks"):
-        record = fed.run_round()
+    record = fed.run_round()
     assert (list(sent), "strong masks" in record.failures[0].reason) == ([0, 1], True)
     assert_close(record.after, fleet.fedavg(mlp, PARTS[:2], 1)[0], 1e-4)
 
@@ -192,3 +191,12 @@ def test_a_device_that_requires_secagg_does_not_train_under_a_stock_app(tmp_path
 def test_a_neighbour_that_is_named_twice_is_refused():
     step = ConfigRecord({"stage": "collect_masked_vectors", "srcs": [1, 1]})
     assert "twice" in fleet.ask(fleet.app(), RecordDict({STEP: step})).error.reason
+
+
+def test_by_default_a_client_that_has_only_flowers_masks_is_left_out(federation):
+    theirs, sent = fleet.pytorch_app(mlp, PARTS, legacy=True, mods=[secaggplus_mod]), {}
+    app = watched(fleet.mixed(fleet.app(PARTS), fleet.app(PARTS), theirs), sent)
+    fed = federation(app, fleet.program(), strategy=legacy.FedAvg(), secagg=SECAGG, config=IN_ORDER)
+    record = fed.run_round()
+    assert (list(sent), [failure.client for failure in record.failures]) == ([0, 1], [2])
+    assert_close(record.after, fleet.fedavg(mlp, PARTS[:2], 1)[0], 1e-4)

@@ -49,17 +49,8 @@ def test_it_is_kept_across_a_resume(tmp_path, stop, again):
 
 def test_a_resume_cannot_change_the_score(tmp_path):
     run(rounds=1, keep_best="loss", run_dir=tmp_path)
-    with pytest.raises(fedet.ConfigError, match="its keep_best is 'min:loss'"):
+    with pytest.raises(fedet.ConfigError, match="run's keep_best is 'min:loss'"):
         run(keep_best="accuracy", run_dir=tmp_path, resume=True)
-
-
-@pytest.mark.parametrize("first", [None, "loss"])
-def test_a_resume_says_when_the_best_model_is_gone(tmp_path, first):
-    run(rounds=4, keep_best=first, run_dir=tmp_path)
-    (tmp_path / "best.safetensors").unlink(missing_ok=True)
-    with pytest.warns(fedet.FedetWarning, match="only among the rounds from 4 on"):
-        assert run(rounds=4, keep_best="loss", run_dir=tmp_path, resume=True).best.round == 4
-    assert fedet.load_run(tmp_path).best.round == 4
 
 
 @pytest.mark.parametrize(
@@ -77,5 +68,11 @@ def test_a_score_that_cannot_be_used_is_refused(options, text):
 
 
 def test_a_score_that_the_clients_do_not_report():
-    with pytest.warns(fedet.FedetWarning, match="round 1 has only the scores"):
-        assert run(keep_best="auc", client_tests=PARTS).best is None
+    with pytest.raises(fedet.ConfigError, match="round 1 has only the scores"):
+        run(keep_best="auc", client_tests=PARTS)
+
+
+def test_keep_best_cannot_be_added_once_a_better_model_is_gone(tmp_path):
+    run(rounds=4, run_dir=tmp_path)
+    with pytest.raises(fedet.ConfigError, match="its model was not kept"):
+        run(rounds=4, keep_best="loss", run_dir=tmp_path, resume=True)

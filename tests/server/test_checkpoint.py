@@ -160,13 +160,13 @@ def test_another_run_is_refused_and_the_checkpoint_is_kept(tmp_path, options, te
     "options",
     [
         {"secagg": fedet.SecAgg()},
-        {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50)},
+        {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=50), "client_tests": None},
     ],
 )
 def test_a_resumed_run_cannot_lose_its_protection(tmp_path, options):
     run(run_dir=tmp_path, rounds=1, **options)
     with pytest.raises(fedet.ConfigError, match=f"its {next(iter(options))} is"):
-        run(run_dir=tmp_path, resume=True)
+        run(run_dir=tmp_path, resume=True, client_tests=None)
     assert len(run(run_dir=tmp_path, rounds=2, resume=True, **options).history) == 2
 
 

@@ -40,7 +40,7 @@ def test_the_file_holds_the_history_the_settings_and_the_versions(tmp_path):
     assert torch.__version__.startswith(saved.versions["torch"])
     assert saved.labels == {i: dict(enumerate(np.bincount(y))) for i, (_, y) in enumerate(PARTS)}
     configs = [line["config"] for line in lines_of(tmp_path) if line["type"] == "round"]
-    assert configs == [{"lr": 0.5}, {"lr": 0.25}]
+    assert configs == [{"lr": lr, "proximal-mu": 0.5} for lr in (0.5, 0.25)]
 
     frame = saved.to_frame()
     assert frame.equals(result.to_frame())
@@ -118,7 +118,7 @@ def test_only_true_from_the_callback_stops_the_run(tmp_path, answer, rounds):
 @pytest.mark.parametrize(
     ("change", "text"),
     [
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version 2.*Upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version 3.*Upgrade"),
         (lambda text: text.replace("\n", "\n{oops\n", 1), "Line 2 of"),
         (lambda text: text.replace('"updated"', '"up"'), "is damaged"),
         (lambda text: '{"type": "other"}\n', "not a fedet history"),

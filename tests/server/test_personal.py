@@ -40,12 +40,6 @@ def test_they_last_under_a_stock_client_app(federation, prebuilt):
     assert_close(fed.state_dict(), fleet.fedavg(mlp, PARTS, 3, personal=HEAD)[0])
 
 
-def test_a_server_that_lacks_the_clients_patterns_is_warned(federation):
-    fed = federation(fleet.app(personal="head.*"), fleet.program())
-    with pytest.warns(fedet.FedetWarning, match="Client 0 keeps head.bias; head.weight personal"):
-        assert fed.run_round().updated
-
-
 @pytest.mark.parametrize("initial", [None, mlp().state_dict()], ids=["shared", "whole"])
 def test_a_client_that_lacks_the_servers_patterns_fails(federation, initial):
     app = fleet.mixed(fleet.app(personal="head.*"), fleet.app())
@@ -53,3 +47,10 @@ def test_a_client_that_lacks_the_servers_patterns_fails(federation, initial):
     (failure,) = fed.run_round().failures
     assert failure.client == 1
     assert "same personal" in failure.reason
+
+
+def test_tensors_that_only_the_clients_take_as_personal_stay_out_of_the_mean(federation):
+    app = fleet.mixed(fleet.app(personal="head.*"), fleet.app())
+    record = federation(app, fleet.program(), clients=2, config=fleet.IN_ORDER).run_round()
+    trained = fleet.train(fleet.mlp(), fleet.partitions()[1])
+    fleet.assert_close({"head.weight": record.after["head.weight"]}, trained)

@@ -45,9 +45,9 @@ def test_a_bad_option_costs_no_round(federation, options, text):
     ("options", "text"),
     [
         ({"strategy": FedProx(), "config": {"proximal-mu": 0.1}}, r"strategy sends 0\.0"),
-        ({"metrics": {"one": lambda *_: 1}}, "metrics= is ignored"),
+        ({"metrics": {"one": lambda *_: 1}}, "metrics="),
     ],
 )
-def test_an_option_without_effect_gets_a_warning(federation, options, text):
-    with pytest.warns(fedet.FedetWarning, match=text):
+def test_an_option_without_effect_is_refused(federation, options, text):
+    with pytest.raises(fedet.ConfigError, match=text):
         federation(fleet.app(), fleet.program(), personal=None, **options).run_round()

@@ -11,7 +11,6 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 from torch import nn
 
-import fedet
 from fedet.wire import messages
 from tests import fleet
 from tests.fleet import IN_ORDER
@@ -173,7 +172,7 @@ def test_qfedavg_follows_li_et_al(start, family, trained):
     losses, q, lipschitz = [], 2.0, 10.0
 
     def note(content):
-        losses.append(messages.read_metrics(content)["train_loss"])
+        losses.append(fleet.metric_record(content)["train_loss"])
 
     strategy = build(family, "QFedAvg", q=q, client_learning_rate=1 / lipschitz)
     record = start(strategy, trained, mods=[fleet.on_node(n, note) for n in range(7)]).run_round()
@@ -199,7 +198,7 @@ def test_fault_tolerant_fedavg_needs_its_share_of_the_clients(start, trained):
 @pytest.mark.parametrize("factor", [0.05, 20])
 def test_adaptive_clipping_finds_the_median_norm(start, family, trained, side, factor):
     def median_norm(record):
-        return np.median(np.linalg.norm(rows(record, WEIGHTS + STATISTICS), axis=1))
+        return np.median(np.linalg.norm(rows(record, WEIGHTS), axis=1))
 
     def undo(message, context, call_next):
         """Every round starts from the same model, so the norms stay what they are."""
@@ -218,13 +217,6 @@ def test_adaptive_clipping_finds_the_median_norm(start, family, trained, side, f
     for _ in range(15):
         fed.run_round()
     assert strategy.clipping_norm == pytest.approx(median_norm(plain), rel=0.3)
-
-
-@STARTS
-def test_statistics_that_use_up_the_clipping_norm_get_a_warning(start, trained):
-    strategy = message.DifferentialPrivacyServerSideFixedClipping(message.FedAvg(), 0.0, 1.0, 7)
-    with pytest.warns(fedet.FedetWarning, match="running statistics take 100% of"):
-        start(strategy, trained).run_round()
 
 
 def overwrite(content, value, names=None):

@@ -109,13 +109,17 @@ def test_without_a_lock_two_runs_still_do_not_mix(tmp_path):
 
 
 HOLDER = """
-import os, pathlib, signal, sys
-from fedet.server.run_dir.lock import FolderLock
-lock = FolderLock(pathlib.Path(sys.argv[1]))
-if os.fork():
-    os.kill(os.getpid(), signal.SIGKILL)
-print(flush=True)
-sys.stdin.read()
+import os, signal, sys
+from tests import fleet
+
+def die(_):
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    print(flush=True)
+    sys.stdin.read()
+    os._exit(0)
+
+fleet.simulate(run_dir=sys.argv[1], on_round=die)
 """
 
 
@@ -124,8 +128,7 @@ def test_a_killed_run_leaves_no_lock_though_its_child_lives(tmp_path):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
         assert holder.wait(60) == -signal.SIGKILL
-        assert not list(tmp_path.iterdir())
-        assert len(fleet.simulate(run_dir=tmp_path).history) == 2
+        assert len(fleet.simulate(run_dir=tmp_path, resume=True).history) == 2
 
 
 def flip_a_state(file, state):
@@ -159,9 +162,9 @@ def test_a_journal_that_does_not_fit_is_refused(tmp_path, damage):
 
 
 def test_a_newer_checkpoint_is_refused(tmp_path):
-    write_tensors(tmp_path / "checkpoint.safetensors", {}, kind="checkpoint", version=3)
+    write_tensors(tmp_path / "checkpoint.safetensors", {}, kind="checkpoint", version=4)
     for call in (fedet.load_run, lambda path: fleet.simulate(run_dir=path, resume=True)):
-        with pytest.raises(fedet.FedetError, match=r"version 3.*Upgrade"):
+        with pytest.raises(fedet.FedetError, match=r"version 4.*Upgrade"):
             call(tmp_path)
 
 
@@ -177,7 +180,7 @@ def test_a_wrong_or_oversized_history_is_refused_from_its_first_bytes(tmp_path, 
         fedet.load_run(file)
     os.truncate(file, 2**20)
     monkeypatch.setattr(history, "_LONGEST_LINE", 10_000)
-    with pytest.raises(fedet.FedetError, match="more than 10,000 bytes"):
+    with pytest.raises(fedet.FedetError, match="more than 10,000 characters"):
         fedet.load_run(file)
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(fedet.FedetError, match="not an ordinary file"):

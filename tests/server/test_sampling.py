@@ -14,7 +14,7 @@ from tests import fleet
 
 def sampled(strategy, population):
     run = fedet.server_app(fleet.program(), strategy=strategy).start(LocalGrid(population, None))
-    return [request.metadata.dst_node_id for request in run.run.requests.sample("train", 1)]
+    return list(run.rounds.requests.sample("train", 1, fleet.state_of(fleet.mlp())))
 
 
 def test_a_legacy_strategy_samples_without_listing_the_population():

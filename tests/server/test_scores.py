@@ -8,7 +8,6 @@ from flwr.serverapp import strategy as message
 from torch import nn
 
 import fedet
-from fedet.wire import messages
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_same, mlp
 
@@ -33,7 +32,7 @@ def test_an_undefined_metric_costs_that_metric_on_that_client(family, undefined)
 @pytest.mark.parametrize("secagg", [None, fedet.SecAgg()], ids=["plain", "secagg"])
 def test_an_undefined_training_metric_does_not_cost_the_update(family, secagg):
     def add_metric(content):
-        messages.metric_record(content)["drift"] = float("nan")
+        fleet.metric_record(content)["drift"] = float("nan")
 
     options = {"strategy": family.FedAvg(), "secagg": secagg}
     result = fleet.simulate(mods=[fleet.on_node(1, add_metric)], **options)
@@ -49,9 +48,9 @@ def test_a_metric_that_stops_working_on_the_servers_data_costs_only_itself():
     assert "StopIteration" in history[1].notes[0]
 
 
-def test_a_metric_that_fails_everywhere_is_warned_of_in_the_first_round():
-    with pytest.warns(fedet.FedetWarning, match="undefined on every client.*ZeroDivisionError"):
-        fleet.simulate(rounds=1, client_tests=PARTS, metrics={"m": lambda *_: 1 / 0})
+def test_a_metric_that_fails_everywhere_is_noted_in_the_first_round():
+    result = fleet.simulate(rounds=1, client_tests=PARTS, metrics={"m": lambda *_: 1 / 0})
+    assert "ZeroDivisionError" in result.history[0].notes[0]
 
 
 @pytest.mark.parametrize("name", ["loss", "eval_loss", "num-examples", "accuracy"])

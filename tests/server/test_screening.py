@@ -18,7 +18,7 @@ def change_arrays(change):
 
 
 def set_metric(key, value):
-    return lambda content: messages.metric_record(content).update({key: value})
+    return lambda content: fleet.metric_record(content).update({key: value})
 
 
 BAD_REPLIES = {
@@ -30,9 +30,9 @@ BAD_REPLIES = {
     "broadcastable": (change_arrays(lambda t: {k: a[:1] for k, a in t.items()}), "has shape"),
     "short": (change_arrays(lambda t: dict(list(t.items())[:3])), "missing|3 arrays, not 4"),
     "no arrays": (lambda content: content.pop(messages.array_key(content)), "ArrayRecord|other"),
-    "negative count": (lambda content: messages.write_count(content, -5), "is -5"),
-    "huge count": (lambda content: messages.write_count(content, 10**15), "whole number"),
-    "fractional count": (lambda content: messages.write_count(content, 2.5), "is 2.5"),
+    "negative count": (lambda content: fleet.write_count(content, -5), "is -5"),
+    "huge count": (lambda content: fleet.write_count(content, 10**15), "whole number"),
+    "fractional count": (lambda content: fleet.write_count(content, 2.5), "is 2.5"),
     "nan metric": (set_metric("train_loss", float("nan")), "train_loss is nan"),
     "other program": (
         lambda content: content.update({"fedet": ConfigRecord({"fedet-program": "f" * 64})}),

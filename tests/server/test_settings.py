@@ -25,9 +25,9 @@ def warnings_of(**options):
 
 
 @pytest.mark.parametrize("key", ["optim", "max_grad_norm", "eps", "learning-rat"])
-def test_a_key_that_nothing_reads_is_warned_of_once(key):
-    (text,) = warnings_of(config={key: 0.5})
-    assert f"{key!r} is ignored" in text
+def test_a_key_that_nothing_reads_is_refused(key):
+    with pytest.raises(fedet.ConfigError, match=f"config key {key!r}"):
+        fleet.simulate(config={key: 0.5})
 
 
 def test_a_key_that_a_mod_or_an_algorithm_might_read_is_not():
@@ -39,14 +39,14 @@ def test_a_key_that_a_mod_or_an_algorithm_might_read_is_not():
     assert warnings_of(config=config, algorithm=Own()) == []
 
 
-def test_a_device_of_the_first_release_that_ignores_a_key_is_warned_of(federation):
+def test_a_device_of_the_first_release_is_told_to_upgrade(federation):
     def as_released(content):
         content["fedet"] = ConfigRecord({"fedet-program": content["fedet"]["fedet-program"]})
 
     app, mod = fleet.app(), fleet.on_node(1, as_released)
     fed = federation(lambda *both: mod(*both, app), fleet.program(), config={"local-steps": 2})
-    with pytest.warns(fedet.FedetWarning, match="Client 1 runs an older fedet.*'local-steps'"):
-        assert fed.run_round().participants == (0, 1, 2)
+    record = fed.run_round()
+    assert (record.participants, record.failures[0].code) == ((0, 2), "old-device")
 
 
 @pytest.mark.parametrize("key", ["server_round", "Server-Round"])
@@ -94,10 +94,9 @@ def test_a_fleet_takes_the_order_of_the_servers_test_data(federation):
     assert_same(fed.run_round().after, fleet.simulate(rounds=1).state_dict)
 
 
-def test_a_fleet_with_no_order_takes_the_first_clients(federation):
+def test_a_fleet_with_no_order_agrees_on_one_before_it_trains(federation):
     fed = federation(fleet.app(SHUFFLED), fleet.program(), config=IN_ORDER)
     first, second = fed.run_round(), fed.run_round()
-    assert (first.participants, second.participants) == ((0,), (0, 1, 2))
-    assert "['c', 'a', 'b', 'd']" in first.failures[0].reason
+    assert first.participants == second.participants == (0, 1, 2)
     trained = fleet.train(fleet.loaded(fleet.mlp, second.before), PARTS[2])
     fleet.assert_close({k: v + second.before[k] for k, v in second.updates[2].items()}, trained)

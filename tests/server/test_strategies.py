@@ -56,10 +56,8 @@ def test_a_strategy_gives_its_own_result(family, name):
 
 
 @FAMILIES
-def test_fedprox_and_its_key_wins_over_the_config(family):
-    config = IN_ORDER | {"proximal_mu": 7.0}
-    with pytest.warns(fedet.FedetWarning, match=r"proximal_mu=7.0 is ignored.* sends 1\.5"):
-        result = fleet.simulate(strategy=family.FedProx(proximal_mu=1.5), config=config)
+def test_fedprox(family):
+    result = fleet.simulate(strategy=family.FedProx(proximal_mu=1.5))
     assert_close(result.state_dict, fleet.fedavg(mlp, fleet.partitions(), 2, mu=1.5)[0])
 
 
@@ -108,7 +106,7 @@ def test_a_server_optimiser_steps_on_parameters_and_averages_buffers(federation,
 
 
 @FAMILIES
-def test_a_subclasses_own_result_stands_but_has_no_negative_variance(family):
+def test_a_subclasses_own_result_stands_but_its_statistics_are_averaged(family):
     class Own(family.FedAdam):
         def aggregate_fit(self, *args):
             return super().aggregate_fit(*args)
@@ -118,9 +116,9 @@ def test_a_subclasses_own_result_stands_but_has_no_negative_variance(family):
 
     strategy = build(family, "FedAdam", normed)
     strategy.__class__, strategy.eta = Own, 5.0
-    with pytest.warns(fedet.FedetWarning, match="Own has its own aggregation.*bn.running_mean"):
-        result = fleet.simulate(build=normed, strategy=strategy, rounds=1, test=PARTS[0])
-    assert result.state_dict["bn.running_var"].min() == 0
+    result = fleet.simulate(build=normed, strategy=strategy, rounds=1, test=PARTS[0])
+    expected = fleet.fedavg(normed, fleet.partitions(), 1)[0]
+    assert_close({"bn.running_var": result.state_dict["bn.running_var"]}, expected)
     assert all(record.updated and np.isfinite(record.loss) for record in result.history)
 
 
@@ -141,9 +139,10 @@ def test_a_strategy_left_with_too_few_replies_skips_the_round(federation):
 
 
 def test_a_strategys_own_record_names_and_weight_key():
-    strategy = message.FedAvg(weighted_by_key="rows", arrayrecord_key="w", configrecord_key="c")
-    with pytest.warns(fedet.FedetWarning, match="weighted_by_key='rows', but client 0 reports no"):
-        assert_close(fleet.simulate(strategy=strategy).state_dict, fleet.simulate().state_dict)
+    strategy = message.FedAvg(arrayrecord_key="w", configrecord_key="c")
+    assert_close(fleet.simulate(strategy=strategy).state_dict, fleet.simulate().state_dict)
+    with pytest.warns(fedet.FedetWarning), pytest.raises(fedet.FedetError, match="rows is None"):
+        fleet.simulate(strategy=message.FedAvg(weighted_by_key="rows"))
 
 
 def test_a_weight_that_clients_report_need_not_be_their_count(federation):

@@ -40,9 +40,9 @@ def run(clients, build, order, rounds=1, **options):
             yield outcome if "secagg" in options else Outcome(job.node, outcome.reply, b"")
 
     server = fedet.server_app(fleet.program(build), rounds=rounds, **options)
-    server.finish(server.start(LocalGrid(clients, execute)))
-    assert len(server.result.history[-1].participants) == clients
-    return server.result.state_dict
+    result = server.start(LocalGrid(clients, execute)).finish()
+    assert len(result.history[-1].participants) == clients
+    return result.state_dict
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ class Instant:
     def run(self, jobs):
         for job in jobs:
             self.made += 1
-            yield [Outcome(job.node, Packet((), Body(bytes(2 << 20))), b"")]
+            yield Outcome(job.node, Packet((), Body(bytes(2 << 20))), b"")
 
 
 def test_workers_wait_for_a_slow_server_and_still_stop():
@@ -118,8 +118,7 @@ def test_workers_wait_for_a_slow_server_and_still_stop():
     pool.close()
 
 
-@pytest.mark.parametrize("secagg", [None, fedet.SecAgg()], ids=["plain", "SecAgg+"])
-def test_a_strategy_sees_every_record_of_a_reply(secagg):
+def test_a_strategy_sees_every_record_of_a_reply():
     seen = []
 
     def add(request, context, call_next):
@@ -137,7 +136,7 @@ def test_a_strategy_sees_every_record_of_a_reply(secagg):
 
     for strategy in Own(), message.FedAvg(train_metrics_aggr_fn=metrics):
         seen.clear()
-        fleet.simulate(rounds=1, strategy=strategy, mods=[add], secagg=secagg)
+        fleet.simulate(rounds=1, strategy=strategy, mods=[add])
         assert [content["extra"]["node"] for content in seen] == [0, 1, 2]
         assert all({"arrays", "metrics", "fedet"} < set(content) for content in seen)
         assert np.any(seen[0]["arrays"]["head.bias"].numpy())

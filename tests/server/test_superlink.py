@@ -15,7 +15,7 @@ from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import InMemoryGrid
 
 from fedet.server.superlink import SuperLinkFleet
-from fedet.wire import details, messages, packing
+from fedet.wire import messages, packing
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import TaskIdentity, set_message_id
 
@@ -74,7 +74,7 @@ def test_the_superlinks_own_reason_is_the_failure(link):
     link.ask(link.nodes[:2])
     link.answer(link.nodes[0])
     link.state.deactivate_node(link.nodes[1])
-    replies = {r.metadata.dst_node_id: reply for r, reply, _ in iter(link.channel.receive, None)}
+    replies = {r.metadata.dst_node_id: reply for r, reply in iter(link.channel.receive, None)}
     assert replies[link.nodes[0]].has_content()
     assert "SuperLink says: Error: Node Unavailable" in replies[link.nodes[1]].error.reason
 
@@ -84,7 +84,7 @@ def test_the_timeout_bounds_a_call_that_hangs(link, call):
     released = threading.Event()
     setattr(link.grid, call, lambda _: released.wait(60) and [])
     link.ask(link.nodes[:2], timeout=0.3)
-    assert [reply for _, reply, _ in iter(link.channel.receive, None)] == [None, None]
+    assert [reply for _, reply in iter(link.channel.receive, None)] == [None, None]
     released.set()
 
 
@@ -110,7 +110,7 @@ def test_replies_that_came_in_time_wait_for_a_busy_server(link):
     time.sleep(2.2)
     values = {
         request.metadata.dst_node_id: from_record(reply.content["arrays"])["w"][0]
-        for request, reply, _ in iter(link.channel.receive, None)
+        for request, reply in iter(link.channel.receive, None)
     }
     assert values == {node: index for index, node in enumerate(link.nodes)}
 
@@ -118,8 +118,8 @@ def test_replies_that_came_in_time_wait_for_a_busy_server(link):
 def test_only_a_node_that_says_it_can_gets_packed_requests(link):
     new, released, stock = nodes = link.nodes[:3]
     said = {
-        new: {details.RECORD: ConfigRecord({"protocol": details.PACKING})},
-        released: {details.RECORD: ConfigRecord({"fedet-program": "0" * 64})},
+        new: {messages.DETAILS: ConfigRecord({"version": "0.2.0"})},
+        released: {"other": ConfigRecord({"fedet-program": "0" * 64})},
         stock: {},
     }
     for expected in ([False, False, False], [True, False, False]):

@@ -52,6 +52,7 @@ def test_a_round_waits_for_its_slowest_client_until_the_timeout():
     assert (plain.simulated_seconds, plain.bytes_up) == (None, waited.history[0].bytes_up)
 
     hurried = fleet.simulate(PARTS, speeds=[4, 4, 2], timeout=7)
-    assert hurried.history[1].failures == (fedet.Failure(2, "train", "No reply came in time."),)
+    (failure,) = hurried.history[1].failures
+    assert (failure.client, failure.code, failure.reason) == (2, "lost", "No reply came in time.")
     assert hurried.history[1].simulated_seconds == 7
     assert_close(hurried.state_dict, fleet.fedavg(mlp, PARTS[:2], 2)[0])

@@ -12,7 +12,6 @@ import pytest
 from flwr.serverapp.strategy import FedAdam
 
 import fedet
-from fedet.server.folding import Fold
 from tests import fleet
 from tests.fleet import assert_close, mlp, normed
 
@@ -77,16 +76,6 @@ def test_two_nodes_agree_with_the_embedded_engine(cluster, monkeypatch, tmp_path
     for theirs, ours in zip(on_ray.history, here.history, strict=True):
         assert (theirs.failures, theirs.bytes_up) == (ours.failures, ours.bytes_up)
         assert theirs.simulated_seconds == ours.simulated_seconds
-
-
-@pytest.mark.slow
-def test_actors_fold_their_clients_updates(cluster, monkeypatch):
-    folded, update = [], Fold.update
-    monkeypatch.setattr(Fold, "update", lambda *a: folded.append(a) or update(*a))
-    with ray.init(cluster.address):
-        result = fleet.simulate(PARTS * 40, engine="ray", workers=1)
-    assert folded
-    assert_close(result.state_dict, fleet.fedavg(mlp, PARTS, 2)[0])
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fedet.data import Subset, iid
-from fedet.simulation.seeding import with_seed
+from fedet.data.seeding import with_seed
 from tests import fleet
 from tests.fleet import assert_close, assert_same
 

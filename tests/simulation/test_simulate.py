@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from flwr.app import Context, RecordDict
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
@@ -147,8 +148,17 @@ def test_fedper_and_fedbn_match_pytorch(build, prefix):
 def test_personal_tensors_do_not_travel(federation):
     fed = federation(fleet.app(personal="head.*"), fleet.program(), personal="head.*")
     assert list(fed.run_round().updates[0]) == ["body.weight", "body.bias"]
-    with pytest.warns(fedet.FedetWarning, match="personal tensors untrained"):
-        fleet.simulate(personal="head.*", test=PARTS[0])
+
+
+def test_with_personal_tensors_the_test_set_scores_the_clients_own_models():
+    x, y = map(torch.tensor, test := fleet.examples(50, seed=9))
+    result = fleet.simulate(personal="head.*", test=test)
+    state, own = fleet.fedavg(mlp, fleet.partitions(), 2, personal=("head.weight", "head.bias"))
+    losses = [
+        torch.nn.functional.cross_entropy(fleet.loaded(mlp, state | head)(x), y).item()
+        for head in own
+    ]
+    assert result.history[-1].loss == pytest.approx(np.mean(losses), rel=1e-5)
 
 
 @FAMILIES

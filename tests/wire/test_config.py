@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from fedet import ConfigError, FedetWarning
+from fedet import ConfigError
 from fedet.program import Manifest
 from fedet.runtime.options import FitOptions
-from fedet.wire.config import NEWER_KEYS, RoundConfig, canonical, merged, sendable
+from fedet.wire.config import RoundConfig, merged, sendable, unread
 
 
 def test_config_is_read_as_people_type_it():
@@ -48,26 +48,25 @@ def test_two_spellings_must_agree():
 
 @pytest.mark.filterwarnings("error")
 def test_unknown_keys_are_kept_as_typed_and_parsing_never_warns():
-    theirs = {"Momentun": "0.9", "dataset": "x", "num-server-rounds": 3}
+    theirs = {"Momentun": "0.9", "dataset": "x"}
     known = {"clipping_norm": 1.0, "current_round": 2, "fedet-program": "ab", "proximal_mu": 0}
+    known["num-server-rounds"] = 3
     assert RoundConfig.parse(theirs | known) == RoundConfig()
     assert RoundConfig.parse(theirs | known).others == theirs
 
 
-@pytest.mark.parametrize("read_elsewhere", [False, True])
 @pytest.mark.parametrize(
     ("config", "text"),
     [
         ({"momentun": 0.9}, "'momentun'.*Did you mean 'momentum'"),
         ({"local_step": 9}, "'local_step'.*Did you mean 'local-steps'"),
-        ({"local-steps": 9, "epochs": 2}, "'local-epochs' is ignored, because 'local-steps'"),
-        ({"eps": 0.1}, "'eps' is ignored, because it belongs to Adam"),
+        ({"local-steps": 9, "epochs": 2}, "both 'local-steps' and 'local-epochs'"),
+        ({"eps": 0.1}, "'eps' belongs to Adam"),
     ],
 )
-def test_typos_and_overridden_keys_are_always_named(config, text, read_elsewhere):
-    with pytest.warns(FedetWarning, match=text) as caught:
-        RoundConfig.parse(config).warn_of_unread(read_elsewhere)
-    assert len(caught) == 1
+def test_typos_and_overridden_keys_are_refused(config, text):
+    with pytest.raises(ConfigError, match=text):
+        RoundConfig.parse(config).require_effect()
 
 
 @pytest.mark.parametrize(
@@ -77,15 +76,14 @@ def test_typos_and_overridden_keys_are_always_named(config, text, read_elsewhere
         ("max_grad_norm", "Did you mean 'clip-norm'?"),
         ("betas", "Did you mean 'beta1' and 'beta2'?"),
         ("mu", "Did you mean 'proximal-mu'?"),
-        ("temperature", "nothing reads it."),
-        ("server-learning-rate", "nothing reads it."),
+        ("temperature", "Leave it out."),
+        ("server-learning-rate", "Leave it out."),
     ],
 )
-def test_other_keys_are_named_unless_the_users_code_might_read_them(key, ending):
+def test_other_keys_are_named(key, ending):
     settings = RoundConfig.parse({key: 1, "num-server-rounds": 3, "clipping_norm": 1.0})
-    assert list(settings.unread(read_elsewhere=False)) == [key]
-    assert settings.unread(read_elsewhere=False)[key].endswith(ending)
-    assert settings.unread(read_elsewhere=True) == {}
+    assert list(settings.others) == [key]
+    assert str(unread(settings.others)).endswith(ending)
 
 
 def test_the_defaults_are_those_of_fit():
@@ -105,11 +103,6 @@ def test_each_new_key_reaches_fit():
         betas=(0.8, 0.9),
         eps=1e-6,
     )
-    assert settings.newer_keys == NEWER_KEYS == {canonical(key) for key in config} - {"optimizer"}
-
-
-def test_a_newer_key_with_no_effect_needs_no_newer_client():
-    assert not RoundConfig.parse({"accumulate": 1, "lr-schedule": "constant", "eps": 1}).newer_keys
 
 
 @pytest.mark.parametrize(

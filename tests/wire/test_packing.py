@@ -5,7 +5,7 @@ import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 import fedet
-from fedet.wire import delivery, details, packing
+from fedet.wire import delivery, messages, packing
 from fedet.wire.arrays import from_record, to_local_record, to_record
 from fedet.wire.flower import serde
 from tests import fleet
@@ -76,6 +76,6 @@ def test_a_client_packs_only_the_reply_to_a_packed_request():
 
     plain = fleet.ask(fleet.app(), request())
     packed = fleet.ask(fleet.app(), packing.RequestPacker().pack(request()))
-    assert details.protocol_of(plain) >= details.PACKING
+    assert messages.is_from_fedet(plain)
     assert packing.is_packed(packed.content) and not packing.is_packed(plain.content)
     assert dict(packing.unpack(packed.content, copy=True)) == dict(plain.content)

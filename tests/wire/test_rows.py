@@ -98,8 +98,8 @@ def unoffered(app):
 
     def answer(request, context):
         config = messages.read_config(request.content)
-        del config[rows.KEY]
-        messages.write_config(request.content, config)
+        del config["fedet-rows"]
+        request.content = messages.with_config(request.content, config)
         return app(request, context)
 
     return answer
@@ -151,7 +151,7 @@ def test_an_update_is_dense_under_dp_and_for_a_stock_server(program):
     app = client_app(program)
     noising = message.DifferentialPrivacyServerSideFixedClipping(message.FedAvg(), 0.1, 1.0, 3)
     assert Federation(app, program, strategy=noising).run_round().bytes_up > 3 * DENSE
-    for config in ({}, {rows.KEY: rows.VERSION, "clipping_norm": 1e6}):
+    for config in ({}, {"fedet-rows": rows.VERSION, "clipping_norm": 1e6}):
         request = {"arrays": fedet.initial_arrays(program), "config": ConfigRecord(config)}
         reply = fleet.ask(app, RecordDict(request))
         assert reply.content["arrays"]["0.weight"].numpy().shape == (2000, 6)

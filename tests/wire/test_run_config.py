@@ -79,12 +79,6 @@ def test_a_client_trains_by_the_run_config_beneath_the_request(build, ask):
     assert_close(trained, fleet.train(mlp(), DATA, epochs=3, lr=0.05, momentum=0.9))
 
 
-def test_a_client_warns_of_a_key_that_it_cannot_use_and_trains_by_the_rest():
-    with pytest.warns(fedet.FedetWarning, match="batch-size=64 is ignored.* 8"):
-        trained = by_message(in_run(fleet.app([DATA]), RUN | {"batch-size": 64}), {"lr": 0.05})
-    assert_close(trained, fleet.train(mlp(), DATA, epochs=3, lr=0.05, momentum=0.9))
-
-
 def serve(run_config, **options):
     """A run whose client does not read the run config, as one of the first release does not."""
     sent = []
@@ -108,55 +102,73 @@ def test_the_server_sends_the_keys_and_its_default_seed_gives_way(config, tmp_pa
     assert '"local-epochs": 3' in (tmp_path / "history.jsonl").read_text()
 
 
-@pytest.mark.parametrize(
-    ("run_config", "options", "text"),
-    [
-        ({"lr": 0.5}, {"config": {"learning_rate": 0.1}}, "lr=0.5 is ignored.*sends 0.1"),
-        ({"seed": 7}, {"seed": 3}, "seed=7 is ignored.*sends 3"),
-        ({"num-server-rounds": 5}, {}, "rounds=5 is ignored.*rounds=1"),
-        ({"fraction-fit": 0.5}, {}, "fit=0.5 is ignored.*has fraction_train=1"),
-        ({"fraction-evaluate": 0.5}, {}, "evaluate=0.5 is ignored.*evaluate_clients=True"),
-        ({"fraction-evaluate": 0.5}, {"evaluate_clients": True}, "has fraction_evaluate=1"),
-        (
-            {"proximal-mu": 0.5},
-            {"strategy": FedProx(min_train_nodes=1, min_available_nodes=1)},
-            "proximal-mu=0.5 is ignored",
-        ),
-    ],
-)
-def test_the_server_says_what_it_overrides(run_config, options, text):
-    with pytest.warns(fedet.FedetWarning, match=text):
-        serve(run_config, **options)
-
-
 def test_a_schedule_may_start_from_the_run_config():
     with warnings.catch_warnings(action="error", category=fedet.FedetWarning):
         _, sent = serve({"lr": 0.5}, config=lambda number: {"lr": 0.5 * 0.5**number})
     assert sent["lr"] == 0.25
 
 
+def test_a_client_refuses_a_key_that_it_cannot_use():
+    request = {"arrays": fedet.initial_arrays(fleet.program()), "config": ConfigRecord()}
+    reply = fleet.ask(in_run(fleet.app([DATA]), RUN | {"batch-size": 64}), RecordDict(request))
+    assert "batch-size" in reply.error.reason
+
+
 @pytest.mark.parametrize(
-    ("own", "run_config", "added", "text"),
+    ("run_config", "options", "text"),
     [
-        ({}, {"optimizer": "fedadam", "Epochs": "2"}, {"local-epochs": "2"}, "'sgd', 'adam'"),
-        ({"optimizer": "adam"}, {"momentum": 0.9, "lr": 1}, {"lr": 1}, "belong to SGD"),
+        ({"lr": 0.5}, {"config": {"learning_rate": 0.1}}, "lr=0.5.*sends 0.1"),
+        ({"seed": 7}, {"seed": 3}, "seed=7.*sends 3"),
+        ({"num-server-rounds": 5}, {}, "rounds=5.*come to 1"),
+        ({"fraction-fit": 0.5}, {"strategy": FedProx()}, "fit=0.5.*come to 1"),
+        ({"fraction-evaluate": 0.5}, {"evaluate_clients": False}, "evaluate=0.5.*come to 0"),
         (
-            {},
-            {"nesterov": True, "momentum": 0.9, "lr": "x"},
-            {"nesterov": 1, "momentum": 0.9},
-            "lr",
+            {"proximal-mu": 0.5},
+            {"strategy": FedProx(min_train_nodes=1, min_available_nodes=1)},
+            "proximal-mu=0.5.*sends 0.0",
         ),
-        ({}, {"learning-rate": 0.2, "lr": 0.1}, {"lr": 0.1}, "one setting"),
-        ({"epochs": 2}, {"local-steps": 5}, {}, "sends 'local-epochs'"),
-        ({"proximal-mu": 0.0}, {"proximal_mu": 0.1}, {}, "sends 0.0"),
-        ({}, {"local-epoch": 2}, {}, "Did you mean 'local-epochs'"),
-        ({}, {"train.learning-rate": 0.1}, {}, "Did you mean 'lr'"),
-        ({}, {"num_train_epochs": 2}, {}, "Did you mean 'local-epochs'"),
-        ({"lr": 0.1}, {"train.lr": 0.1, "lr": "0.1"}, {}, None),
-        ({}, {"epsilon": 8, "clipping-norm": 1, "server-round": 2, "server-lr": 1}, {}, None),
     ],
 )
-def test_what_cannot_apply_gets_one_warning(own, run_config, added, text):
-    config, ignored = beneath(own, run_config, fleet.program().manifest)
-    assert config == own | added
-    assert [text in line for line in ignored] == ([] if text is None else [True])
+def test_the_server_refuses_what_it_would_override(run_config, options, text):
+    with pytest.raises(fedet.ConfigError, match=text):
+        serve(run_config, **options)
+
+
+def test_the_rounds_and_fractions_of_the_run_config_take_effect():
+    server = fedet.server_app(fleet.program())
+    run_config = {"num-server-rounds": 3, "fraction-fit": 0.5, "fraction-evaluate": 0.25}
+    grid = LocalGrid.serving(fleet.app([DATA] * 8), 8)
+    server(grid, Context(1, 1, {}, RecordDict(), run_config))
+    history = server.result.history
+    assert [(len(each.participants), len(each.client_scores)) for each in history] == [(4, 2)] * 3
+
+
+@pytest.mark.parametrize(
+    ("own", "run_config", "text"),
+    [
+        ({}, {"optimizer": "fedadam"}, "'sgd', 'adam'"),
+        ({"optimizer": "adam"}, {"momentum": 0.9}, "belong to SGD"),
+        ({}, {"lr": "x"}, "finite number"),
+        ({}, {"learning-rate": 0.2, "lr": 0.1}, "one setting"),
+        ({"epochs": 2}, {"local-steps": 5}, "both 'local-steps' and 'local-epochs'"),
+        ({"proximal-mu": 0.0}, {"proximal_mu": 0.1}, "sends 0.0"),
+        ({}, {"local-epoch": 2}, "Did you mean 'local-epochs'"),
+        ({}, {"train.learning-rate": 0.1}, "Did you mean 'lr'"),
+        ({}, {"num_train_epochs": 2}, "Did you mean 'local-epochs'"),
+    ],
+)
+def test_what_cannot_apply_is_refused(own, run_config, text):
+    with pytest.raises(fedet.ConfigError, match=text):
+        beneath(own, run_config, fleet.program().manifest)
+
+
+@pytest.mark.parametrize(
+    ("own", "run_config", "added"),
+    [
+        ({}, {"Epochs": "2"}, {"local-epochs": "2"}),
+        ({"lr": 0.1}, {"train.lr": 0.1, "lr": "0.1"}, {}),
+        ({}, {"epsilon": 8, "clipping-norm": 1, "server-round": 2, "server-lr": 1}, {}),
+    ],
+)
+def test_the_apps_own_keys_are_left_alone(own, run_config, added):
+    assert beneath(own, run_config, fleet.program().manifest) == own | added

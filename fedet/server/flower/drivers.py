@@ -1,113 +1,166 @@
-"""Both families of strategies behind one interface: messages out, messages in."""
+"""Both families of strategy behind one interface."""
 
-import math
-import random
-from collections.abc import Sequence
-from typing import Any, Protocol
+import contextlib
+import copy
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.common import Parameters, ndarrays_to_parameters, parameters_to_ndarrays
-from flwr.server import SimpleClientManager
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.common import Code, FitRes, Parameters, Status, parameters_to_ndarrays
 from flwr.serverapp import Grid
+from flwr.serverapp.exception import PrivacyBudgetExhausted
 
 from fedet.aliases import Config, Stage, Tensors
-from fedet.errors import ConfigError, FedetError, StateError
-from fedet.server.fleet import wait_for_nodes
-from fedet.server.flower import strategies
+from fedet.errors import ConfigError, StateError
+from fedet.privacy.central import BudgetSpentError
+from fedet.server.flower.clients import Clients
 from fedet.server.flower.grid import StrategyGrid
-from fedet.server.flower.parts import parts_of
-from fedet.wire.arrays import from_record, to_record
-from fedet.wire.flower import GridClientProxy, recorddict_compat
+from fedet.server.flower.strategies import StrategyInfo, is_stock
+from fedet.server.history import Failure
+from fedet.wire import messages
+from fedet.wire.arrays import from_npy, from_record, to_local_record, to_npy, to_record
+from fedet.wire.flower import recorddict_compat
+from fedet.wire.protocol import COUNT, Reply, Request
 
 Aggregate = tuple[Tensors | None, dict[str, Any]]
 
 
-class Driver(Protocol):
+class Asked(NamedTuple):
+    """What a strategy wants sent to one node. Many share one content."""
+
+    node: int
+    kind: str
+    content: RecordDict
+
+
+class Driver:
+    """A Message strategy.
+
+    It may wait `node_timeout` seconds for nodes, and `timeout` for its own messages.
+
+    Attributes:
+        shows_arrays: Whether a function of the user's gets whole replies for its metrics.
+    """
+
+    def __init__(self, info: StrategyInfo, grid: Grid, node_timeout: float, timeout: float) -> None:
+        self._info, self._strategy = info, info.layers[0]
+        # A loop cannot be told from a few looks at once, even where no node can come.
+        self._grid = StrategyGrid(grid, node_timeout or min(timeout, 5), timeout)
+        function = getattr(info.inner, "train_metrics_aggr_fn", None)
+        self.shows_arrays = function is not None and not is_stock(function)
+
     def initial(self) -> Sequence[Any] | None:
         """The weights that the strategy was given to start from, by position."""
+        return None
 
     def start(self, arrays: Tensors) -> None:
         """Tell the strategy the weights that the run starts from."""
 
     def follow(self, arrays: Tensors) -> None:
         """Tell the strategy that the model is `arrays`, and not what it last returned."""
+        if hasattr(self._info.optimizer, "momentum_vector"):
+            self._info.optimizer.current_arrays = to_record(arrays)
 
-    def configure(
-        self, stage: Stage, number: int, arrays: Tensors, config: Config
-    ) -> list[Message]:
-        """The requests of one stage of round `number`."""
+    def configure(self, stage: Stage, number: int, arrays: Tensors, config: Config) -> list[Asked]:
+        """Have the strategy choose the clients of one stage, and make their requests."""
+        self._grid.restart()
+        configure = getattr(self._strategy, f"configure_{stage}")
+        try:
+            sent = configure(number, to_record(arrays), ConfigRecord(dict(config)), self._grid)
+            return [Asked(m.metadata.dst_node_id, m.metadata.message_type, m.content) for m in sent]
+        except ValueError as error:
+            raise ConfigError(f"{self._info.name} cannot run as set: {error}") from error
+        except PrivacyBudgetExhausted as error:
+            raise BudgetSpentError(str(error)) from error
 
-    def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
-        """The new arrays, if any, and the strategy's metrics.
+    def aggregate(
+        self,
+        stage: Stage,
+        number: int,
+        requests: Mapping[int, Request],
+        replies: Sequence[Reply],
+        failures: Sequence[Failure],
+    ) -> Aggregate:
+        """What the strategy's own method makes of the replies: any new arrays, and its metrics."""
+        self._grid.restart()
+        contents = dict(
+            zip((r.client for r in replies), self._contents(requests, replies), strict=True)
+        )
+        reasons, answers = {failure.client: failure.reason for failure in failures}, []
+        for node, request in requests.items():
+            asked = Message(request.content, node, request.kind)
+            if node in contents:
+                answers.append(Message(contents[node], reply_to=asked))
+            else:
+                answers.append(messages.error_reply(asked, reasons.get(node, "No update.")))
+        if stage == "evaluate":
+            return None, dict(self._strategy.aggregate_evaluate(number, answers) or {})
+        arrays, metrics = self._info.inner.aggregate_train(number, answers)
+        return from_record(arrays) if arrays else None, dict(metrics or {})
 
-        Training leaves out a DP wrapper that fedet reads as settings.
+    def train_metrics(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> Any:
+        """What a stock strategy's metric function makes of the training replies."""
+        inner, contents = self._info.inner, list[Any]()
+        if self.shows_arrays:
+            contents = self._contents(requests, replies)
+        else:  # This is all that Flower's own function reads. Real records take far longer.
+            for reply in self._reported(replies):
+                metrics = {COUNT: reply.count} | reply.metrics
+                contents.append(SimpleNamespace(metric_records={"metrics": metrics}))
+        return dict(inner.train_metrics_aggr_fn(contents, inner.weighted_by_key) or {})
+
+    def step(self, number: int, mean: Tensors) -> Tensors:
+        """Have the server optimiser step towards `mean`, as if one client had answered with it.
+
+        A copy takes the step, so that the user's metric function does not see that client.
         """
+        optimizer = self._info.optimizer
+        function = "fit_metrics_aggregation_fn" if self._info.is_legacy else "train_metrics_aggr_fn"
+        twin = copy.copy(optimizer)
+        setattr(twin, function, lambda *_: {})
+        arrays = self._step(twin, number, mean)
+        vars(optimizer).update({name: v for name, v in vars(twin).items() if name != function})
+        return arrays
 
     def evaluate(self, number: int, arrays: Tensors) -> tuple[float, dict[str, Any]] | None:
         """The strategy's own central evaluation, if it has one."""
-
-
-def driver_for(
-    strategy: strategies.Strategy, grid: Grid, node_timeout: float, timeout: float
-) -> Driver:
-    """A strategy may wait `node_timeout` seconds for nodes, and `timeout` for its own messages."""
-    # A loop cannot be told from a few looks at once, even where no node can come.
-    bounded = StrategyGrid(grid, node_timeout or min(timeout, 5), timeout)
-    if isinstance(strategy, strategies.MessageStrategy):
-        return _MessageDriver(strategy, bounded)
-    return _LegacyDriver(strategy, bounded, _Clients(grid, bounded, node_timeout))
-
-
-class _MessageDriver:
-    def __init__(self, strategy: strategies.MessageStrategy, grid: StrategyGrid) -> None:
-        self._strategy, self._grid = strategy, grid
-
-    def initial(self) -> None:
         return None
 
-    def start(self, arrays: Tensors) -> None:
-        """A Message strategy takes its weights from each round's request."""
+    def _step(self, optimizer: Any, number: int, mean: Tensors) -> Tensors:
+        weight = MetricRecord({optimizer.weighted_by_key: 1})
+        content = RecordDict({"arrays": to_local_record(mean), "metrics": weight})
+        reply = Message(content, reply_to=Message(RecordDict(), 0, "train"))
+        with _no_count_of_replies():
+            return from_record(optimizer.aggregate_train(number, [reply])[0])
 
-    def follow(self, arrays: Tensors) -> None:
-        if strategies.is_a(optimizer := strategies.optimizer(self._strategy), "FedAvgM"):
-            optimizer.current_arrays = to_record(arrays)
+    def _contents(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> list[Any]:
+        pack = to_record if self._info.rule is None else to_local_record
+        return [messages.write_reply(r, requests[r.client], pack) for r in self._reported(replies)]
 
-    def configure(
-        self, stage: Stage, number: int, arrays: Tensors, config: Config
-    ) -> list[Message]:
-        self._grid.restart()
-        strategy = self._strategy
-        configure = strategy.configure_train if stage == "train" else strategy.configure_evaluate
-        try:
-            return list(
-                configure(number, to_record(arrays), ConfigRecord(dict(config)), self._grid)
-            )
-        except ValueError as error:
-            raise ConfigError(f"{type(strategy).__name__} cannot run as set: {error}") from error
-
-    def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
-        self._grid.restart()
-        if stage == "evaluate":
-            return None, dict(self._strategy.aggregate_evaluate(number, replies) or {})
-        arrays, metrics = parts_of(self._strategy).inner.aggregate_train(number, replies)
-        return from_record(arrays) if arrays else None, dict(metrics or {})
-
-    def evaluate(self, number: int, arrays: Tensors) -> None:
-        return None
+    def _reported(self, replies: Sequence[Reply]) -> list[Reply]:
+        """What a strategy is told: each reply's weight under its key, and no metric that is odd."""
+        key, withheld, told = self._info.weight_key, unlike_metrics(replies, self._info), []
+        for reply in replies:
+            metrics = {name: v for name, v in reply.metrics.items() if name not in withheld}
+            weight = int(reply.weight) if reply.weight == int(reply.weight) else reply.weight
+            weighed = {"count": weight} if key == COUNT else {"metrics": metrics | {key: weight}}
+            told.append(replace(reply, **{"metrics": metrics, **weighed}))  # type: ignore[arg-type]
+        return told
 
 
-class _LegacyDriver:
-    def __init__(
-        self, strategy: strategies.LegacyStrategy, grid: StrategyGrid, clients: "_Clients"
-    ) -> None:
-        self._strategy, self._grid, self._clients = strategy, grid, clients
+class LegacyDriver(Driver):
+    def __init__(self, info: StrategyInfo, grid: Grid, node_timeout: float, timeout: float) -> None:
+        super().__init__(info, grid, node_timeout, timeout)
+        self._clients = Clients(grid, self._grid, node_timeout)
         self._names: list[str] = []
-        self._asked: dict[int, Any] = {}
+        self._proxies: dict[int, Any] = {}
 
     def initial(self) -> Sequence[Any] | None:
         # FedAvg forgets its initial_parameters when asked, and a second run would lose them.
-        *_, inner = strategies.layers(self._strategy)
-        given = getattr(inner, "initial_parameters", None)
+        given = getattr(inner := self._info.layers[-1], "initial_parameters", None)
         parameters = self._strategy.initialize_parameters(self._clients)
         if given is not None:
             inner.initial_parameters = given
@@ -116,122 +169,109 @@ class _LegacyDriver:
     def start(self, arrays: Tensors) -> None:
         self._names = list(arrays)
         self.follow(arrays)
-        if strategies.is_a(optimizer := strategies.optimizer(self._strategy), "FedAvgM"):
+        if hasattr(optimizer := self._info.optimizer, "momentum_vector"):
             # FedAvgM asserts that round 1 left a vector, which a round with no replies does not.
             optimizer.momentum_vector = [0 * array for array in arrays.values()]
 
     def follow(self, arrays: Tensors) -> None:
-        optimizer = strategies.optimizer(self._strategy)
-        if strategies.is_a(optimizer, "FedOpt"):
+        if hasattr(optimizer := self._info.optimizer, "current_weights"):
             optimizer.current_weights = list(arrays.values())
         elif optimizer is not None:
             optimizer.initial_parameters = _parameters(arrays)
 
-    def configure(
-        self, stage: Stage, number: int, arrays: Tensors, config: Config
-    ) -> list[Message]:
+    def configure(self, stage: Stage, number: int, arrays: Tensors, config: Config) -> list[Asked]:
         self._grid.restart()
-        configure: Any = self._strategy.configure_evaluate
-        pack: Any = recorddict_compat.evaluateins_to_recorddict
-        if stage == "train":
-            configure, pack = self._strategy.configure_fit, recorddict_compat.fitins_to_recorddict
+        verb = "fit" if stage == "train" else stage
+        configure = getattr(self._strategy, f"configure_{verb}")
+        pack = getattr(recorddict_compat, f"{verb}ins_to_recorddict")
         instructions = configure(number, _parameters(arrays), self._clients)
-        self._asked = {proxy.node_id: proxy for proxy, _ in instructions}
+        self._proxies = {proxy.node_id: proxy for proxy, _ in instructions}
         # Equal instructions share one content, even where FedProx has built them one by one.
         contents: dict[tuple[int, str], RecordDict] = {}
-        requests = []
+        asked = []
         for proxy, ins in instructions:
             if (key := (id(ins.parameters), repr(ins.config))) not in contents:
                 contents[key] = pack(ins, True)
-            requests.append(Message(contents[key], proxy.node_id, stage, group_id=str(number)))
-        return requests
+            asked.append(Asked(proxy.node_id, stage, contents[key]))
+        return asked
 
-    def aggregate(self, stage: Stage, number: int, replies: list[Message]) -> Aggregate:
+    def aggregate(
+        self,
+        stage: Stage,
+        number: int,
+        requests: Mapping[int, Request],
+        replies: Sequence[Reply],
+        failures: Sequence[Failure],
+    ) -> Aggregate:
         self._grid.restart()
-        failures: list[Any] = [Exception(r.error.reason) for r in replies if r.has_error()]
-        answers = [
-            (self._asked[r.metadata.src_node_id], r.content) for r in replies if r.has_content()
+        errors = [Exception(failure.reason) for failure in failures]
+        results = [
+            (self._proxies[r.client], self._result(r, stage)) for r in self._reported(replies)
         ]
         if stage == "evaluate":
-            scores = [
-                (proxy, recorddict_compat.recorddict_to_evaluateres(c)) for proxy, c in answers
-            ]
-            loss, metrics = self._strategy.aggregate_evaluate(number, scores, failures)
+            loss, metrics = self._strategy.aggregate_evaluate(number, results, errors)
             return None, dict(metrics) if loss is None else {"loss": loss, **metrics}
-        fits = [(proxy, recorddict_compat.recorddict_to_fitres(c, True)) for proxy, c in answers]
-        parameters, metrics = parts_of(self._strategy).inner.aggregate_fit(number, fits, failures)
+        parameters, metrics = self._info.inner.aggregate_fit(number, results, errors)
         if parameters is None:
             return None, dict(metrics)
-        arrays = parameters_to_ndarrays(parameters)
-        if len(arrays) != len(self._names):
+        if len(arrays := parameters_to_ndarrays(parameters)) != len(self._names):
             raise StateError(f"The strategy returned {len(arrays)} arrays, not {len(self._names)}.")
         return dict(zip(self._names, arrays, strict=True)), dict(metrics)
 
+    def train_metrics(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> Any:
+        if not (function := self._info.inner.fit_metrics_aggregation_fn):
+            return {}
+        return dict(function([(r.count, r.metrics) for r in self._reported(replies)]))
+
     def evaluate(self, number: int, arrays: Tensors) -> tuple[float, dict[str, Any]] | None:
-        return self._strategy.evaluate(number, _parameters(arrays))
+        return self._strategy.evaluate(number, _parameters(arrays))  # type: ignore[no-any-return]
+
+    def _step(self, optimizer: Any, number: int, mean: Tensors) -> Tensors:
+        result = FitRes(Status(Code.OK, ""), _parameters(mean), 1, {})
+        parameters, _ = optimizer.aggregate_fit(number, [(None, result)], [])
+        return dict(zip(mean, map(from_npy, parameters.tensors), strict=True))
+
+    def _result(self, reply: Reply, stage: Stage) -> Any:
+        result = messages.legacy_result(replace(reply, details=None), stage)
+        if isinstance(result, FitRes):
+            result.parameters = _parameters(reply.arrays)
+        return result
 
 
-class _Clients(SimpleClientManager):
-    """The grid's nodes in a fixed order, so that a seed decides who is sampled.
+def unlike_metrics(replies: Sequence[Reply], info: StrategyInfo) -> set[str]:
+    """The metrics that would crash an aggregation: those whose form differs between clients.
 
-    Only a strategy that looks at all the clients pays for a proxy of each.
+    Message strategies also need each metric from every client.
     """
-
-    def __init__(self, grid: Grid, bounded: StrategyGrid, timeout: float) -> None:
-        self._grid, self._bounded, self._timeout = grid, bounded, timeout
-        self._proxies: dict[int, Any] = {}
-        self._online: Sequence[int] = []
-        self._listed: Sequence[int] = []
-        super().__init__()
-
-    def __len__(self) -> int:
-        self._online = self._bounded.online()
-        return len(self._online)
-
-    @property
-    def clients(self) -> dict[str, Any]:
-        if self._listed != self._online:
-            self._listed = self._online
-            self._clients = {str(node): self._proxy(node) for node in self._online}
-        return self._clients
-
-    @clients.setter
-    def clients(self, clients: dict[str, Any]) -> None:
-        self._clients = clients
-
-    def all(self) -> dict[str, Any]:
-        self._online = self._bounded.online()
-        return self.clients
-
-    def sample(
-        self, num_clients: int, min_num_clients: int | None = None, criterion: Any = None
-    ) -> list[Any]:
-        """The clients that Flower's own manager would draw."""
-        if criterion is not None:
-            return super().sample(num_clients, min_num_clients, criterion)
-        self.wait_for(num_clients if min_num_clients is None else min_num_clients)
-        if num_clients > len(self._online):
-            return []
-        return list(map(self._proxy, random.sample(self._online, num_clients)))
-
-    def wait_for(self, num_clients: int, timeout: float | None = None) -> bool:
-        """False if the strategy's own `timeout` ends first. The end of the run's is an error."""
-        is_own = timeout is not None and timeout < (self._timeout or math.inf)
-        seconds = min(self._timeout, math.inf if timeout is None else timeout)
-        try:
-            self._online = wait_for_nodes(self._grid, num_clients, seconds)
-        except FedetError:
-            if not is_own:
-                raise
-            return len(self) >= num_clients
-        self._bounded.restart()
-        return True
-
-    def _proxy(self, node: int) -> Any:
-        if node not in self._proxies:
-            self._proxies[node] = GridClientProxy(node, self._bounded, self._grid.run.run_id)
-        return self._proxies[node]
+    forms: dict[str, list[object]] = {}
+    for reply in replies:
+        for key, value in reply.metrics.items():
+            form = len(value) if isinstance(value, list) else str(isinstance(value, int | float))
+            forms.setdefault(key, []).append(form)
+    # A legacy strategy's function of the metrics may count on one that is only undefined here.
+    undefined = {key for reply in replies for key in reply.undefined}
+    return {
+        key
+        for key, seen in forms.items()
+        if len(set(seen)) > 1
+        or (len(seen) < len(replies) and (not info.is_legacy or key in undefined))
+    }
 
 
 def _parameters(arrays: Tensors) -> Parameters:
-    return ndarrays_to_parameters(list(arrays.values()))
+    return Parameters(list(map(to_npy, arrays.values())), "numpy.ndarray")
+
+
+@contextlib.contextmanager
+def _no_count_of_replies() -> Iterator[None]:
+    """Flower would log that the round had one result."""
+
+    def matters(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    logger = logging.getLogger("flwr")
+    logger.addFilter(matters)
+    try:
+        yield
+    finally:
+        logger.removeFilter(matters)

@@ -1,38 +1,34 @@
-"""What fedet knows about Flower's stock strategies, in both families.
+"""A Flower strategy of either family, read once into what a run needs to know of it.
 
+Flower's aggregation needs all the updates at once, and takes every array for a parameter. So
+where a strategy aggregates with Flower's own code, fedet reads it as settings and does that work.
 The two families use the same class names, so the tables here go by name.
 """
 
+import inspect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import flwr.server.strategy
 import flwr.serverapp.strategy
-import numpy as np
 
-from fedet.aliases import Tensors
 from fedet.errors import ConfigError
-from fedet.privacy import central
-from fedet.wire.compression import Compression
-from fedet.wire.messages import COUNT
+from fedet.privacy.central import CentralDP
+from fedet.server.dp import DPStrategy, policy_of_wrapper
+from fedet.server.rules import RULES, Rule
+from fedet.wire.config import canonical
+from fedet.wire.protocol import COUNT
 
 LegacyStrategy = flwr.server.strategy.Strategy
 MessageStrategy = flwr.serverapp.strategy.Strategy
 Strategy = LegacyStrategy | MessageStrategy
 
-CLIPS_ON_SERVER = (
-    "DifferentialPrivacyServerSideFixedClipping",
-    "DifferentialPrivacyServerSideAdaptiveClipping",
-    "CentralDP",
-)
-CLIPS_ON_CLIENTS = (
-    "DifferentialPrivacyClientSideFixedClipping",
-    "DifferentialPrivacyClientSideAdaptiveClipping",
-)
-ADAPTIVE = (CLIPS_ON_SERVER[1], CLIPS_ON_CLIENTS[1], "AdaptiveCentralDP")
-_COORDINATE_WISE = ("Bulyan", "FedMedian", "FedTrimmedAvg")
-_ROBUST = (*_COORDINATE_WISE, "Krum", "MultiKrum")
-NOT_A_MEAN = (*_ROBUST, "QFedAvg")
+_WRAPPERS = {
+    f"DifferentialPrivacy{side}Side{kind}Clipping"
+    for side in ("Server", "Client")
+    for kind in ("Fixed", "Adaptive")
+} | {DPStrategy.__name__}
 _UNSUPPORTED = {
     "DPFedAvgFixed": "counts on a client wrapper that Flower has deprecated",
     "FedAvgAndroid": "has its own array format",
@@ -40,19 +36,126 @@ _UNSUPPORTED = {
     "FedXgbCyclic": "aggregates trees",
     "FedXgbNnAvg": "aggregates trees",
 }
-_MINIMA = ("min_available_clients", "min_available_nodes", "min_fit_clients", "min_train_nodes")
-_EVALUATE_MINIMA = ("min_evaluate_clients", "min_evaluate_nodes")
+# What a stock strategy carries from round to round. Flower gives no way to save it.
+_CARRIED = {
+    "FedAvgM": ("momentum_vector", "current_arrays", "initial_parameters"),
+    "FedOpt": ("m_t", "v_t", "current_weights"),
+}
 
 
-def default_strategy() -> Strategy:
+@dataclass(frozen=True, kw_only=True)
+class StrategyInfo:
+    """What fedet reads in a strategy.
+
+    Attributes:
+        layers: The strategy, and each one that it wraps.
+        inner: The strategy without its DP wrapper.
+        dp: What that wrapper comes to.
+        rule: How `inner` aggregates. None if it has an aggregation of its own.
+        family: The rule of the stock class that it is, or that it derives from or wraps.
+        optimizer: The layer that takes an optimiser's step from the mean, if any.
+        weight_key: The metric by which it weighs replies.
+        carried: For each layer, the attributes that hold its state.
+        is_stock: Whether no layer has code of the user's.
+    """
+
+    layers: tuple[Any, ...]
+    inner: Any
+    dp: CentralDP | None
+    rule: type[Rule] | None
+    family: type[Rule] | None
+    optimizer: Any
+    weight_key: str
+    carried: tuple[tuple[str, ...], ...]
+    is_stock: bool
+    is_legacy: bool
+
+    @property
+    def name(self) -> str:
+        return type(self.inner).__name__
+
+    @property
+    def is_plain_mean(self) -> bool:
+        """Whether its result can be the weighted mean of the updates, and nothing else."""
+        return self.optimizer is None and (self.family is None or self.family.is_mean)
+
+    def setting(self, name: str) -> Any:
+        """The outermost attribute called `name` that is set, or None."""
+        values = (getattr(layer, name, None) for layer in self.layers)
+        return next((value for value in values if value is not None), None)
+
+    def describe(self) -> str:
+        """Its classes, such as `DP around FedAdam (Message)`."""
+        names = [type(layer).__name__ for layer in self.layers]
+        names[: bool(self.dp)] = ["DP"] * bool(self.dp)
+        return f"{' around '.join(names)} ({'legacy' if self.is_legacy else 'Message'})"
+
+
+def default_strategy(**fractions: Any) -> Strategy:
     """FedAvg over all the clients there are."""
-    return flwr.serverapp.strategy.FedAvg(
-        min_train_nodes=1, min_evaluate_nodes=1, min_available_nodes=1
+    least: Any = {"min_train_nodes": 1, "min_evaluate_nodes": 1, "min_available_nodes": 1}
+    return flwr.serverapp.strategy.FedAvg(**fractions, **least)
+
+
+def read_strategy(strategy: object) -> StrategyInfo:
+    """Raises a `ConfigError` for one that cannot train a program as privately as it says."""
+    if not isinstance(strategy, Strategy):
+        raise ConfigError(
+            f"strategy is {strategy!r}, but must be an instance of a Flower strategy, such as "
+            "flwr.serverapp.strategy.FedAvg()."
+        )
+    layers = tuple(_layers(strategy))
+    bases = [_stock_bases(layer) for layer in layers]
+    names = [name for each in bases for name in each]
+    if name := next((name for name in names if name in _UNSUPPORTED), None):
+        raise ConfigError(
+            f"{name} {_UNSUPPORTED[name]}, so it cannot train a program. Use another."
+        )
+    is_wrapped = _aggregates_as(strategy) in _WRAPPERS
+    if hidden := next((n for each in bases[is_wrapped:] for n in each if n in _WRAPPERS), None):
+        raise ConfigError(
+            f"{'central_dp' if hidden == DPStrategy.__name__ else hidden} is inside another "
+            "strategy's aggregation, or has one of its own, so fedet cannot see to its noise. Put "
+            "the wrapper outermost, as it was written, and your strategy inside it."
+        )
+    inner, dp = layers[is_wrapped], None
+    if is_wrapped:
+        dp = strategy.policy if isinstance(strategy, DPStrategy) else policy_of_wrapper(strategy)
+    if getattr(inner, "weighted_by_key", COUNT) is None:
+        raise ConfigError(
+            "weighted_by_key must name a metric. To weigh all alike, pass weighting='uniform'."
+        )
+    key = next((k for layer in layers if (k := getattr(layer, "weighted_by_key", None))), COUNT)
+    steps = (
+        "FedOpt" in each or ("FedAvgM" in each and layer.server_opt)
+        for layer, each in zip(layers, bases, strict=True)
+    )
+    return StrategyInfo(
+        layers=layers,
+        inner=inner,
+        dp=dp,
+        rule=RULES.get(_aggregates_as(inner) or ""),
+        family=min((RULES[n] for n in names if n in RULES), key=lambda r: r.is_mean, default=None),
+        optimizer=next((layer for layer, has in zip(layers, steps, strict=True) if has), None),
+        weight_key=key,
+        carried=tuple(tuple(a for name in each for a in _CARRIED.get(name, ())) for each in bases),
+        is_stock=all(is_stock(type(layer)) for layer in layers),
+        is_legacy=isinstance(strategy, LegacyStrategy),
     )
 
 
-def layers(strategy: Strategy) -> Iterator[Any]:
-    """A strategy, and each one that it wraps."""
+def counts_examples(weight_key: str) -> bool:
+    return canonical(weight_key) == COUNT
+
+
+def is_stock(definition: Any) -> bool:
+    """Whether a class or function is Flower's own, or the one that `central_dp` adds to those."""
+    return (
+        str(getattr(definition, "__module__", "")).startswith("flwr.") or definition is DPStrategy
+    )
+
+
+def _layers(strategy: Strategy) -> Iterator[Any]:
     layer: Any = strategy
     seen: set[int] = set()
     while isinstance(layer, Strategy) and id(layer) not in seen:
@@ -63,129 +166,26 @@ def layers(strategy: Strategy) -> Iterator[Any]:
         layer = held[0] if len(held) == 1 else getattr(layer, "strategy", None)
 
 
-def is_stock(definition: Any) -> bool:
-    """Whether a class or function is Flower's own, or one that `central_dp` adds to those."""
-    return str(getattr(definition, "__module__", "")).startswith(("flwr.", central.__name__))
+def _stock_bases(layer: Strategy) -> list[str]:
+    return [cls.__name__ for cls in type(layer).__mro__ if is_stock(cls)]
 
 
-def all_stock(strategy: Strategy) -> bool:
-    return all(is_stock(type(layer)) for layer in layers(strategy))
-
-
-def is_a(layer: object, *names: str) -> bool:
-    """Whether `layer` is one of the stock strategies `names`, or a subclass of one."""
-    return any(is_stock(cls) and cls.__name__ in names for cls in type(layer).__mro__)
-
-
-def find(strategy: Strategy, *names: str) -> Any:
-    return next((layer for layer in layers(strategy) if is_a(layer, *names)), None)
-
-
-def setting(strategy: Strategy, name: str) -> Any:
-    """The outermost attribute called `name` that is set, or None."""
-    values = (getattr(layer, name, None) for layer in layers(strategy))
-    return next((value for value in values if value is not None), None)
-
-
-def dp_wrapper(strategy: Strategy) -> Any:
-    return find(strategy, *CLIPS_ON_SERVER, *CLIPS_ON_CLIENTS)
-
-
-def is_central_dp(layer: object) -> bool:
-    """Whether `central_dp` built `layer`."""
-    return isinstance(getattr(layer, "accountant", None), central.ClientAccountant)
-
-
-def optimizer(strategy: Strategy) -> Any:
-    """The layer that takes an optimiser's step from the mean, or None."""
-    momentum = find(strategy, "FedAvgM")
-    return momentum if momentum and momentum.server_opt else find(strategy, "FedOpt")
-
-
-def robust(strategy: Strategy) -> Any:
-    """A stock layer that is there to keep out bad updates, or None."""
-    return find(strategy, *_ROBUST)
-
-
-def malicious(layer: Any) -> int:
-    """The number of bad updates that Krum or Bulyan is set to withstand."""
-    is_legacy = isinstance(layer, LegacyStrategy)
-    return int(layer.num_malicious_clients if is_legacy else layer.num_malicious_nodes)
-
-
-def beyond_the_mean(strategy: Strategy) -> Any:
-    """A stock layer whose result is not the weighted mean of the updates, or None."""
-    return optimizer(strategy) or find(strategy, *NOT_A_MEAN)
-
-
-def weight_key(strategy: Strategy) -> str:
-    """The metric by which the strategy weighs replies."""
-    return str(setting(strategy, "weighted_by_key") or COUNT)
-
-
-def check_combination(strategy: object, *, secagg: bool, compression: Compression | None) -> None:
-    """Refuse what would run but give something other than what was asked for."""
-    if not isinstance(strategy, Strategy):
-        raise ConfigError(
-            f"strategy is {strategy!r}, but must be an instance of a Flower strategy, such as "
-            "flwr.serverapp.strategy.FedAvg()."
-        )
-    for name, reason in _UNSUPPORTED.items():
-        if find(strategy, name):
-            raise ConfigError(f"{name} {reason}, so it cannot train a program. Use another.")
-    fair = find(strategy, "QFedAvg")
-    if isinstance(fair, LegacyStrategy) and setting(fair, "evaluate_fn") is None:
-        raise ConfigError("The legacy QFedAvg weighs updates by a loss. Give it an evaluate_fn.")
-    if secagg and compression:
-        raise ConfigError(
-            "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
-            "secagg and compression."
-        )
-    layer = None if is_central_dp(strategy) else find(strategy, *NOT_A_MEAN, *CLIPS_ON_SERVER)
-    if secagg and layer:
-        raise ConfigError(
-            f"{type(layer).__name__} needs each client's update, and under SecAgg+ the server "
-            "sees only their mean. Use a strategy that averages, with clipping on the clients."
-        )
-    if compression and (layer := find(strategy, *CLIPS_ON_CLIENTS)):
-        raise ConfigError(
-            f"Compression can push an update past the norm that {type(layer).__name__} relies "
-            "on. Clip on the server, or leave out compression."
-        )
-    if compression and compression.fraction < 1 and (layer := find(strategy, *_COORDINATE_WISE)):
-        raise ConfigError(
-            f"Under top-k most clients send 0 for any one value, so {type(layer).__name__} would "
-            "discard the others as outliers and hardly train. Use compression='int8'."
-        )
-
-
-def check_arrays(strategy: Strategy, arrays: Tensors) -> None:
-    """Refuse a frozen infinity: Flower's norm of an update would be NaN, and clip nothing."""
-    if find(strategy, *CLIPS_ON_SERVER):
-        for name, array in arrays.items():
-            if not np.isfinite(array).all():
-                raise ConfigError(
-                    f"{name} holds non-finite values, so the server cannot clip updates. Leave "
-                    "frozen entries out of the initial weights, or clip on the clients."
-                )
-
-
-def check_population(strategy: Strategy, clients: int, *, evaluates: bool) -> None:
-    """Refuse a strategy that would wait for ever for more than `clients`."""
-    needs = {name: setting(strategy, name) for name in (*_MINIMA, "num_sampled_clients")}
-    fractions = ["fraction_fit", "fraction_train"]
-    if evaluates and setting(strategy, "fraction_evaluate") != 0:
-        needs |= {name: setting(strategy, name) for name in _EVALUATE_MINIMA}
-        fractions.append("fraction_evaluate")
-    needs |= {name: int((setting(strategy, name) or 0) * clients) for name in fractions}
-    if (bulyan := find(strategy, "Bulyan")) and clients < 4 * malicious(bulyan) + 3:
-        raise ConfigError(
-            f"Bulyan needs {4 * malicious(bulyan) + 3} clients to withstand {malicious(bulyan)} "
-            f"malicious one(s), but there are {clients}. Add clients, or use FedMedian."
-        )
-    for name, need in needs.items():
-        if need is not None and need > clients:
-            raise ConfigError(
-                f"The strategy's {name}={setting(strategy, name)} needs {need} clients, but there "
-                f"are {clients}. Lower it, or add clients."
-            )
+def _aggregates_as(layer: Strategy) -> str | None:
+    """The name of the stock class whose aggregation `layer` has, with nothing replaced."""
+    method = "aggregate_fit" if isinstance(layer, LegacyStrategy) else "aggregate_train"
+    classes = type(layer).__mro__
+    stock = [cls for cls in classes if is_stock(cls)]
+    steps = {
+        name
+        for cls in stock
+        for name, value in vars(cls).items()
+        if inspect.isfunction(value) and (name == method or (name[0] == "_" and name[1] != "_"))
+    }
+    if any(steps & vars(own).keys() for own in (layer, *classes) if own not in stock):
+        return None
+    for name in ("selection_rule", "first_aggregation_rule"):  # Bulyan's.
+        if hasattr(layer, name) and not is_stock(getattr(layer, name)):
+            return None
+    names = [cls.__name__ for cls in stock if method in vars(cls)]
+    # A class with two stock bases may chain their aggregations.
+    return names[0] if names and {"FedAvg", "Strategy"}.issuperset(names[1:]) else None

@@ -7,11 +7,12 @@ from typing import Any
 
 from fedet.aliases import Tensors
 from fedet.server.results import BestModel
+from fedet.server.run_dir import migrations
 from fedet.server.run_dir.packing import pack, unpack
 from fedet.storage import read_tensors, write_tensors
 
 CHECKPOINT, BEST, FIXED = "checkpoint.safetensors", "best.safetensors", "fixed.safetensors"
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +24,8 @@ class Checkpoint:
         moving: The same, as the entries of the model's own state.
         names: All the entries of that state, in order. `FIXED` has those that do not move.
         identity: What must be the same for another process to carry the run on.
-        state: The rest. In version 1 it has the `history` and the `nodes`, and no `journal`.
+        state: The rest.
+        is_outdated: Whether it was read from a file of an earlier version.
     """
 
     arrays: Tensors
@@ -31,6 +33,7 @@ class Checkpoint:
     names: list[str]
     identity: Mapping[str, Any]
     state: Mapping[str, Any]
+    is_outdated: bool = False
 
     def write(self, folder: Path) -> None:
         tensors = {f"model/{name}": array for name, array in self.arrays.items()}
@@ -49,14 +52,16 @@ class Checkpoint:
     def read(cls, folder: Path) -> "Checkpoint":
         tensors, info = read_tensors(folder / CHECKPOINT, kind="checkpoint", version=_VERSION)
         arrays = _under("model/", tensors)
-        shapes = info.get("shapes", {name: array.shape for name, array in arrays.items()})
+        info["state"] = unpack(info["state"], tensors)
+        is_outdated = migrations.upgrade_checkpoint(info, arrays)
         return cls(
             arrays=arrays,
-            moving={name: arrays[name].reshape(shape) for name, shape in shapes.items()}
+            moving={name: arrays[name].reshape(shape) for name, shape in info["shapes"].items()}
             | _under("exact/", tensors),
-            names=info.get("names", list(arrays)),
+            names=info["names"],
             identity=info["identity"],
-            state=unpack(info["state"], tensors),
+            state=info["state"],
+            is_outdated=is_outdated,
         )
 
 
@@ -75,7 +80,7 @@ def write_best(folder: Path, best: BestModel) -> None:
 
 def read_best(folder: Path, checkpoint: Checkpoint) -> BestModel | None:
     """The best model's moving entries, if the run keeps them and they are there."""
-    if (best := checkpoint.state.get("best")) is None:
+    if (best := checkpoint.state["best"]) is None:
         return None
     # Its own file is written after the checkpoint, so a kill may have come between.
     if best["round"] == checkpoint.state["round"]:

@@ -1,29 +1,28 @@
 """A run's history as JSON Lines: what was run, who took part, and each round."""
 
-import codecs
 import importlib.metadata
 import json
 import math
 import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from fedet._version import __version__
+from fedet.aliases import Config
 from fedet.errors import FedetError
-from fedet.server.flower import strategies
 from fedet.server.history import RoundRecord
 from fedet.server.plan import Plan
+from fedet.server.run_dir.settings import check_resumed, settings_of
 from fedet.storage import fits_in_memory, write_atomic
 
 FILE_NAME = "history.jsonl"
 REBUILD = "Remove it and resume the run, which writes it anew from the checkpoint."
 _KIND = "fedet-history"
-_VERSION = 1
+_VERSION = 2
 _PACKAGES = ("executorch", "flwr", "numpy", "torch")
 _FIRST_BYTES = 4096
 _LONGEST_LINE = 2**28
@@ -37,13 +36,15 @@ class HistoryWriter:
 
     def __init__(self, folder: Path, plan: Plan) -> None:
         self._path, self._plan = folder / FILE_NAME, plan
-        self._settings = _settings(plan)  # As given, before a checkpoint changes the strategy.
+        self._settings = settings_of(plan)  # As given, before a checkpoint changes the strategy.
         self._known: set[int] = set()
 
     def begin(self, done: Sequence[RoundRecord]) -> None:
         """Start the file, or carry it on after the rounds that are `done`."""
         kept, written = [], 0
-        for line in read_lines(self._path) if done and self._path.exists() else ():
+        lines = list(read_lines(self._path)) if done and self._path.exists() else []
+        check_resumed(self._plan, json.loads(_encode(self._settings)), lines, len(done))
+        for line in lines:
             if line["type"] == "round":
                 # After a gap the rounds are written again, so that they stay in order.
                 if written == len(done) or line.get("round") != written + 1:
@@ -61,8 +62,9 @@ class HistoryWriter:
             kept.append(_encode({"type": "names", "names": names}))
         write_atomic(self._path, *kept, *map(self._lines, done[written:]))
 
-    def add(self, record: RoundRecord) -> None:
-        data = self._lines(record)
+    def add(self, record: RoundRecord, config: Config) -> None:
+        """Append a round, with the config that its clients were sent."""
+        data = self._lines(record, config)
         try:
             with self._path.open("ab") as file:
                 file.write(data)
@@ -72,11 +74,15 @@ class HistoryWriter:
                 "make room and resume."
             ) from error
 
-    def _lines(self, record: RoundRecord) -> bytes:
-        config, count = self._plan.config, self._plan.simulated.count_labels
+    def _lines(self, record: RoundRecord, config: Config | None = None) -> bytes:
+        plan, simulated = self._plan, self._plan.simulated
+        has_dp = plan.is_private or simulated.has_local_dp or simulated.has_record_dp
+        count = (
+            simulated.count_labels if plan.options.exact_history or not has_dp else lambda _: None
+        )
         new = [client for client in dict.fromkeys(record.participants) if client not in self._known]
         self._known.update(new)
-        config = config(record.round) if callable(config) else config
+        config = config or plan.round_config(record.round)
         lines: list[Line] = [{"type": "client", "client": c, "labels": count(c)} for c in new]
         lines.append({"type": "round", **record.to_dict(), "config": config})
         return b"".join(map(_encode, lines))
@@ -87,7 +93,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     try:
         if path.exists() and not path.is_file():
             raise OSError(0, "it is not an ordinary file")
-        with path.open("rb") as file:
+        with path.open(encoding="utf-8-sig", errors="replace", newline="\n") as file:
             _check_start(file, path)
             yield from _parse(file, path)
     except OSError as error:
@@ -97,15 +103,13 @@ def read_lines(path: Path) -> Iterator[Line]:
         ) from error
 
 
-def _check_start(file: BufferedReader, path: Path) -> None:
+def _check_start(file: TextIO, path: Path) -> None:
     start = file.read(_FIRST_BYTES)
-    file.seek(len(codecs.BOM_UTF8) if start.startswith(codecs.BOM_UTF8) else 0)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise FedetError(f"Cannot read a history from {path}: it is not UTF-8. Save it as that.")
-    if f'"{_KIND}"'.encode() not in start.lstrip().partition(b"\n")[0]:
+    file.seek(0)
+    if f'"{_KIND}"' not in start.lstrip().partition("\n")[0]:
         raise FedetError(
-            f"Line 1 of {path} does not describe a run, so it is not a fedet history. Name a "
-            f"run_dir, or the {FILE_NAME} in it. If it is one, it is damaged. {REBUILD}"
+            f"Line 1 of {path} does not describe a run, so it is not a fedet history in UTF-8. "
+            f"Name a run_dir, or the {FILE_NAME} in it. If it is one, it is damaged. {REBUILD}"
         )
     size = os.fstat(file.fileno()).st_size
     if not fits_in_memory(size * _MEMORY_PER_BYTE):
@@ -115,17 +119,17 @@ def _check_start(file: BufferedReader, path: Path) -> None:
         )
 
 
-def _parse(file: BufferedReader, path: Path) -> Iterator[Line]:
-    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), b""), start=1):
+def _parse(file: TextIO, path: Path) -> Iterator[Line]:
+    for number, text in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
         if len(text) > _LONGEST_LINE:
-            raise FedetError(f"Line {number} of {path} has more than {_LONGEST_LINE:,} bytes.")
+            raise FedetError(f"Line {number} of {path} has more than {_LONGEST_LINE:,} characters.")
         if text.isspace():
             continue
         try:
-            line = json.loads(text.decode())
+            line = json.loads(text)
             kind = line["type"]
         except (KeyError, TypeError, ValueError, RecursionError) as error:
-            if isinstance(error, json.JSONDecodeError) and not text.endswith(b"\n"):
+            if isinstance(error, json.JSONDecodeError) and not text.endswith("\n"):
                 return  # A line with no end is one that is still being written.
             raise FedetError(
                 f"Line {number} of {path} is not a line of a fedet history. {REBUILD}"
@@ -136,31 +140,6 @@ def _parse(file: BufferedReader, path: Path) -> Iterator[Line]:
                 f"up to version {_VERSION}. Upgrade fedet."
             )
         yield line
-
-
-def _settings(plan: Plan) -> dict[str, Any]:
-    layers = [plan.fedbuff] if plan.fedbuff else strategies.layers(plan.strategy)
-    return {
-        "program": plan.program.digest,
-        "strategy": list(map(_describe, layers)),
-        "algorithm": plan.algorithm and _describe(plan.algorithm),
-        "config": "a function of the round" if callable(plan.config) else plan.config,
-        "personal": sorted(plan.schema.personal),
-        **{
-            name: getattr(plan, name)
-            for name in ("rounds", "compression", "secagg", "timeout", "seed", "keep_best")
-        },
-        **plan.simulated.settings,
-    }
-
-
-def _describe(thing: object) -> dict[str, Any]:
-    settings = {
-        name: value
-        for name, value in vars(thing).items()
-        if isinstance(value, int | float | str) and not name.startswith("_")
-    }
-    return {"class": type(thing).__name__, **settings}
 
 
 def _versions() -> dict[str, str]:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from fedet.algorithms.weights import nest
 from fedet.aliases import Tensors
+from fedet.data.names import Names
 from fedet.errors import ConfigError, FedetError
 from fedet.server.history import RoundRecord
 from fedet.server.results import BestModel, Frames
@@ -30,6 +32,7 @@ class SavedRun(Frames):
         state_dict: The last model, by the model's own names. None until a round has given one.
         round: The round of `state_dict`. While the run goes on, `history` may end at another.
         best: The best model, if the run has `keep_best`.
+        table_names, server_state: As in `RunResult`.
     """
 
     history: tuple[RoundRecord, ...] = field(repr=False)
@@ -41,6 +44,8 @@ class SavedRun(Frames):
     state_dict: Tensors | None = field(default=None, repr=False, compare=False)
     round: int | None = None
     best: BestModel | None = None
+    table_names: Names = field(default=Names(), repr=False)
+    server_state: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 def load_run(path: str | os.PathLike[str]) -> SavedRun:
@@ -70,7 +75,9 @@ def load_run(path: str | os.PathLike[str]) -> SavedRun:
     return replace(
         saved,
         state_dict=whole(checkpoint.moving),
-        round=state.get("round") or len(state["history"]),
+        round=state["round"],
+        table_names=Names.from_json(state["table_names"]),
+        server_state=nest((state["algorithm"] or {}).get("state", {})),
         best=best and replace(best, state_dict=whole(best.state_dict)),
     )
 
@@ -108,7 +115,10 @@ def load_history(path: Path) -> SavedRun:
 
 
 def _record(line: Line) -> RoundRecord:
-    record = RoundRecord.from_dict({k: v for k, v in line.items() if k in _RECORD_FIELDS})
-    for scores in (record.metrics, record.client_metrics, *record.client_scores.values()):
-        scores.update({name: math.nan if v is None else float(v) for name, v in scores.items()})
-    return record
+    def numbers(scores: Line) -> dict[str, float]:
+        return {name: math.nan if value is None else float(value) for name, value in scores.items()}
+
+    known = {name: value for name, value in line.items() if name in _RECORD_FIELDS}
+    known |= {name: numbers(known[name]) for name in ("metrics", "client_metrics")}
+    known["client_scores"] = {node: numbers(each) for node, each in known["client_scores"].items()}
+    return RoundRecord.from_dict(known)

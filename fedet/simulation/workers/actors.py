@@ -23,8 +23,7 @@ from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 from ray._private import ray_constants
 
 from fedet.errors import ConfigError
-from fedet.simulation.folding import in_groups, run_group
-from fedet.simulation.grid import App, Job, Outcome, quiet_flower
+from fedet.simulation.grid import App, Job, Outcome, quiet_flower, run_job
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
 from fedet.simulation.workers.shared_data import SharedData
@@ -133,12 +132,12 @@ class _Actor:
         except WorkerError as error:
             raise WorkerError(f"A worker cannot load the clients. {error}") from error
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
-        for group in in_groups(jobs):
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        for job in jobs:
             self.start()
             if (handle := self._handle) is None:
                 raise WorkerError("The simulation has ended.")
-            call = handle.__ray_call__.remote(_run_group, self._model.left_out_of(group))
+            call = handle.__ray_call__.remote(_run_job, self._model.left_out_of([job]))
             yield self._get(call, self._timeout)
 
     def close(self) -> None:
@@ -167,6 +166,6 @@ def _install(shared: Any) -> None:
     _apps.append(load_app(ray.get(shared)))
 
 
-def _run_group(_actor: object, jobs: Sequence[Job]) -> list[Outcome]:
+def _run_job(_actor: object, jobs: Sequence[Job]) -> Outcome:
     with quiet_flower():
-        return run_group(_apps[0], _model.put_into(jobs))
+        return run_job(_apps[0], *_model.put_into(jobs))

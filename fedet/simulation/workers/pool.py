@@ -9,14 +9,11 @@ from time import perf_counter
 from typing import Protocol
 
 from fedet.errors import FedetError
-from fedet.simulation.folding import follows, in_groups
 from fedet.simulation.grid import Job, Outcome, failed
 
 STARTUP_SECONDS = 600
 # Short jobs go to a worker together, since waiting for each would be a good part of its time.
 _BATCH_SECONDS = 0.05
-# A batch may grow to this, to take in the rest of a group whose updates can be folded.
-_GROUP_SECONDS = 0.25
 # A job that takes less than this gains nothing by starting early.
 _SHORT_SECONDS = 0.02
 # With this many bytes of outcomes unread, a worker waits to hand in another.
@@ -33,8 +30,8 @@ class Worker(Protocol):
     def start(self) -> None:
         """Start a process unless one is running, and wait until it has loaded the app."""
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
-        """Answer `jobs` as `run_jobs` does. If it cannot, end the process with a `WorkerError`."""
+    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        """Answer `jobs` in order. If it cannot, end the process with a `WorkerError`."""
 
     def close(self) -> None:
         """End the process for good. Another thread may be waiting on it."""
@@ -134,27 +131,18 @@ class Pool:
         return batch
 
     def _has_room(self, batch: list[Job], seconds: float) -> bool:
-        left, workers = len(self._jobs), len(self._workers)
-        if follows(batch[-1], self._jobs[0]):
-            return seconds < _GROUP_SECONDS and left > len(batch) * (workers - 1)
-        return seconds < _BATCH_SECONDS and left > len(batch) * workers
+        return seconds < _BATCH_SECONDS and len(self._jobs) > len(batch) * len(self._workers)
 
     def _work(self, worker: Worker, batch: list[Job]) -> None:
         done, started = 0, perf_counter()
         try:
-            for outcomes in worker.run(batch):
-                seconds = (perf_counter() - started) / len(outcomes)
-                for outcome in outcomes:
-                    self._note(outcome.node, seconds)
-                self._hand_in(outcomes)
-                done, started = done + len(outcomes), perf_counter()
+            for outcome in worker.run(batch):
+                self._note(outcome.node, perf_counter() - started)
+                self._hand_in([outcome])
+                done, started = done + 1, perf_counter()
         except WorkerError as error:
-            lost = next(in_groups(batch[done:]))
-            self._put_first(batch[done + len(lost) :])
-            if len(lost) == 1:
-                self._hand_in([failed(lost[0], str(error))])
-            else:  # Any job of the group may be to blame, so each is tried again by itself.
-                self._put_first([job._replace(fold=None) for job in lost])
+            self._put_first(batch[done + 1 :])
+            self._hand_in([failed(batch[done], str(error))])
             worker.start()
 
     def _hand_in(self, outcomes: list[Outcome]) -> None:

@@ -10,8 +10,7 @@ import warnings
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
-from fedet.simulation.folding import run_jobs
-from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for
+from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
 from fedet.simulation.workers.channel import Channel
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.shared_data import SharedData
@@ -51,9 +50,10 @@ def _serve(app: App, parent: Channel) -> None:
     model = LastModel()
     with quiet_flower(), warnings.catch_warnings(record=True) as caught:
         while True:
-            for outcomes in run_jobs(app, model.put_into(parent.receive())):
+            for job in model.put_into(parent.receive()):
+                outcome = run_job(app, job)
                 sys.stdout.flush()
-                parent.send((outcomes, list(map(_portable, caught))))
+                parent.send((outcome, list(map(_portable, caught))))
                 caught.clear()
 
 

@@ -1,0 +1,304 @@
+"""A client's round: from a `Request` to a `Reply`, on named tensors."""
+
+import dataclasses
+import logging
+import os
+import time
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedet._version import __version__
+from fedet.algorithms import is_custom
+from fedet.algorithms.base import Algorithm, check_algorithm
+from fedet.aliases import Stage, Tensors
+from fedet.checks import whole
+from fedet.client import programs
+from fedet.client.algorithm import ClientHalf
+from fedet.client.node import Node
+from fedet.client.state import ClientState, Store
+from fedet.client.work import Work
+from fedet.data.batch import source_for
+from fedet.data.files import load_arrays
+from fedet.data.names import Names
+from fedet.data.seeding import derive_seed
+from fedet.data.source import Source, arrange
+from fedet.device import Device, Limits
+from fedet.device.readiness import cap_threads, require_ready
+from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, ProgramError
+from fedet.runtime.cache import LoadedProgram, ProgramLike
+from fedet.runtime.metrics import Metric, check_metrics
+from fedet.wire import run_config
+from fedet.wire.config import RoundConfig, resembled, unread
+from fedet.wire.protocol import EVAL_LOSS, Details, Reply, Request, Terms, WantsError
+from fedet.wire.schema import schema_of
+from fedet.wire.tensors import listing
+
+_log = logging.getLogger("flwr")
+_NO_DATA = {
+    "train": "This client has no examples to train on. Give it some with train=.",
+    "evaluate": "This client has no examples to score. Give it some with test=.",
+}
+
+
+class LocalClient:
+    """One client's program, data and state. `ExecuTorchClient` documents the arguments.
+
+    Attributes:
+        device: The one that the client itself names.
+        latest: The state after its last training.
+        last_details: What it said of itself in its last reply.
+        has_own_code: Whether code of the user's may read any key of the config.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        program: ProgramLike | None,
+        train: Any,
+        test: Any,
+        *,
+        personal: str | Iterable[str],
+        metrics: Mapping[str, Metric] | None,
+        algorithm: Algorithm | None,
+        client_id: int | str | None,
+        device: Device | None,
+        store: Store | None,
+        method: str | None,
+        threads: int | None,
+    ) -> None:
+        self.device, self._store, self._id, self._threads = device, store, client_id, threads
+        self._algorithm, self._has_own_program = check_algorithm(algorithm), program is not None
+        device = node.choose(device)
+        found = programs.find(program, node, device)
+        threads = self._allowed_threads(device.limits if device else None)
+        self.program = LoadedProgram.of(found, method=method, threads=threads)
+        self.schema = schema_of(self.program, personal)
+        self._metrics = check_metrics(metrics, has_accuracy=self.program.manifest.accuracy)
+        self.data = {"train": self._source(train), "evaluate": self._source(test)}
+        self.latest: Tensors = {}
+        self.last_details: Details | None = None
+        self.has_own_code = is_custom(self._algorithm)
+
+    def named(self, request: Request) -> Request:
+        """`request` with its arrays under the program's names, if it is for this program."""
+        if request.terms.program not in (None, self.program.digest):
+            raise ProgramError(
+                f"The server trains the program with digest {request.terms.program!s:.12}, but "
+                f"this client has {self.program.digest:.12}. Give both the same .pte file.",
+                code="other-program",
+            )
+        if not request.by_position:
+            return request
+        arrays = self.schema.named(list(request.arrays.values()))
+        return dataclasses.replace(request, arrays=arrays, by_position=False)
+
+    def answer(self, request: Request, node: Node) -> Reply:
+        """Train or evaluate. The reply's arrays must not be written to."""
+        started, stage, device = time.monotonic(), request.stage, node.choose(self.device)
+        sent = self.schema.to_state(self.schema.ordered(request.arrays))
+        request, settings = self._settings(request, node)
+        limits = self.admit(stage, request.terms, node)
+        client_id, state = node.id if self._id is None else self._id, self.state(node)
+        half = ClientHalf(self._algorithm, request, node, state, client_id)
+        names = self._names(request.terms, node, stage)
+        # A request's personal entries are only where a client starts from.
+        model, threads = sent | self.personal(state), self._allowed_threads(limits)
+        with self.program.use(model, threads=threads) as trainer:
+            node.gate.has_used_data = True
+            work = Work(
+                trainer=trainer,
+                data=self._examples(stage, names),
+                train_data=lambda: self._examples("train", names),
+                start={name: sent[name] for name in self.schema.weights},
+                personal=sorted(self.schema.personal & self.schema.trainable),
+                settings=settings,
+                limits=limits,
+                metrics=self._metrics,
+                seed=self._seed(settings, sent, client_id),
+                budget=node.gate.budget if node.gate.required.record_dp else None,
+                clock=node.clock,
+            )
+            if stage == "train":
+                reply, details = self._train(request, half, work, state)
+            else:
+                reply, details = self._evaluate(half, work)
+        if not (self.has_own_code or node.has_mods) and settings.others and request.terms.version:
+            details["unread"] = list(settings.others)
+        reply.details = self.last_details = self.details(request.terms, node, **details)
+        if device is not None:
+            device.programs.touch(self.program.digest)
+            self._log(device, request, settings, reply, time.monotonic() - started)
+            self._keep_passing_model(request, settings, sent, node, half.name)
+        return reply
+
+    def admit(self, stage: Stage, terms: Terms, node: Node) -> Limits | None:
+        """The device's limits, if it agrees to do this work now."""
+        device = node.choose(self.device)
+        if lost := schema_of(self.program, terms.personal).personal - self.schema.personal:
+            raise ConfigError(
+                f"The server takes {listing(sorted(lost))} to be personal, but the client does not "
+                "keep them. Give both the same personal= patterns.",
+                code="personal",
+            )
+        node.gate.admit(stage, device, None if self._has_own_program else self.program.digest)
+        if device is None:
+            return None
+        device.programs.admit(self.program.source)
+        require_ready(limits := device.limits)
+        return limits
+
+    def keep_model(self, request: Request, node: Node, algorithm: str) -> None:
+        """Have the device serve the request's model, with this client's own tensors."""
+        if (device := node.choose(self.device)) is None:
+            return
+        sent = self.schema.to_state(self.schema.ordered(request.arrays))
+        state = ClientState(self._store_of(node), self.program.digest)
+        own = state.of_algorithm(algorithm, "").get("personal", {}) if algorithm else {}
+        model = sent | self.personal(state) | own
+        with self.program.use(model):
+            pass  # The trainer refuses a value that no application could load.
+        names = self._run_names(request.terms) | getattr(self.data["train"], "names", Names())
+        device.keep_model(self.program, model, names, request.terms.release)
+
+    def details(self, terms: Terms, node: Node, **others: Any) -> Details:
+        """What this client says of itself."""
+        return Details(
+            version=__version__,
+            program=self.program.digest,
+            personal=sorted(self.schema.personal) or None,
+            algorithm=terms.algorithm.name if terms.algorithm else "",
+            device=node.choose(self.device) is not None,
+            **others,
+        )
+
+    def state(self, node: Node) -> ClientState:
+        under_dp = node.gate.required.record_dp is not None
+        return ClientState(self._store_of(node), self.program.digest, under_dp=under_dp)
+
+    def personal(self, state: ClientState) -> Tensors:
+        stored = state.personal() if self.schema.personal else {}
+        return {name: array for name, array in stored.items() if name in self.schema.personal}
+
+    def _train(
+        self, request: Request, half: ClientHalf, work: Work, state: ClientState
+    ) -> tuple[Reply, dict[str, Any]]:
+        uploads, trained = half.train(work), work.trainer.state_dict()
+        if personal := self.schema.personal:
+            state.keep_personal({n: array for n, array in trained.items() if n in personal})
+        self.latest, (count, metrics) = trained, work.summary()
+        details = {
+            "steps": sum(fit.steps for fit in work.fits),
+            "skipped": sum(fit.skipped for fit in work.fits),
+            "stopped_early": bool(work.stop_reason),
+            "stop_reason": work.stop_reason,
+            "weight": half.weight,
+        }
+        arrays = self.schema.mirror(request.arrays, self.latest) | uploads
+        return Reply(arrays=arrays, count=count, metrics=metrics), details
+
+    def _evaluate(self, half: ClientHalf, work: Work) -> tuple[Reply, dict[str, Any]]:
+        score = half.evaluate(work)
+        metrics = {name: float(v) for name, v in {EVAL_LOSS: score.loss, **score.metrics}.items()}
+        undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
+        count = int(score.num_tokens or score.num_examples)
+        weight = score.weight if score.weight and score.weight != count else None
+        details = {"undefined": undefined or None, "weight": weight}
+        return Reply(count=count, metrics=metrics), details
+
+    def _settings(self, request: Request, node: Node) -> tuple[Request, RoundConfig]:
+        """Under another server than fedet's, the client must see to it that each key has effect."""
+        if request.terms.version or request.stage != "train":
+            return request, RoundConfig.parse(request.config)
+        config = run_config.beneath(request.config, node.run_config, self.program.manifest)
+        settings = RoundConfig.parse(config)
+        for key in () if self.has_own_code or node.has_mods else settings.others:
+            if resembled(key):
+                raise unread([key])
+            text = f"Nothing on this client reads the config key {key!r:.80}."
+            warnings.warn(text, FedetWarning, stacklevel=2)
+        return dataclasses.replace(request, config=config), settings
+
+    def _names(self, terms: Terms, node: Node, stage: Stage) -> Names:
+        """How to read tables. What only the tables know, fedet's server puts to a vote."""
+        names = self._run_names(terms)
+        for source in filter(None, (self.data["train"], self.data[stage])):
+            try:
+                own = source.names.arranged(names)
+            except DataError as error:
+                raise DataError(str(error), code="columns") from error
+            if own and (names | own) != names and node.is_own_app and terms.version:
+                raise WantsError("columns", columns=own.to_json())
+            names = names | own if own else names
+        return names
+
+    def _run_names(self, terms: Terms) -> Names:
+        names = self.program.manifest.names
+        return names if terms.columns is None else names | Names.from_json(terms.columns)
+
+    def _examples(self, stage: Stage, names: Names) -> Source:
+        if not self.data[stage]:
+            raise DataError(_NO_DATA[stage], code="no-data")
+        return arrange(self.data[stage], names)
+
+    def _source(self, data: Any) -> Source | None:
+        manifest = self.program.manifest
+        if isinstance(data, str | os.PathLike):
+            data = load_arrays(data, y=manifest.target_name)
+        return None if data is None else source_for(data, manifest.inputs)
+
+    def _store_of(self, node: Node) -> Store:
+        if self._store is not None:
+            return self._store
+        device = node.choose(self.device)
+        return node.store if device is None else device.state
+
+    def _allowed_threads(self, limits: Limits | None) -> int | None:
+        """The client's threads, within the device's limit. The pool is also shrunk to that."""
+        if limits is not None:
+            cap_threads(limits)
+        if self._threads is None or limits is None or limits.threads is None:
+            return self._threads
+        return min(whole("threads", self._threads, 1), limits.threads)
+
+    def _seed(self, settings: RoundConfig, sent: Tensors, client_id: int | str) -> int:
+        moment = settings.server_round
+        if moment is None:
+            # A stock legacy server does not say which round it is, but its weights differ.
+            moment = zlib.crc32(np.ascontiguousarray(sent[self.schema.shared[0]]).data)
+        return derive_seed(settings.seed, moment, client_id)
+
+    def _log(
+        self, device: Device, request: Request, settings: RoundConfig, reply: Reply, seconds: float
+    ) -> None:
+        assert reply.details is not None
+        if reason := reply.details.stop_reason:
+            _log.info("Training stopped after %d steps: %s.", reply.details.steps, reason)
+        device.rounds.add(
+            request.stage,
+            outcome="stopped" if reason else "done",
+            reason=reason or None,
+            program=self.program.digest,
+            server_round=settings.server_round,
+            examples=reply.count,
+            loss=next(iter(reply.metrics.values()), None),
+            steps=reply.details.steps,
+            seconds=seconds,
+        )
+
+    def _keep_passing_model(
+        self, request: Request, settings: RoundConfig, sent: Tensors, node: Node, algorithm: str
+    ) -> None:
+        """Only fedet's two apps pass on a run's result. Otherwise, keep each model once trained."""
+        if node.is_own_app and request.terms.version:
+            return
+        is_first = request.stage == "train" and settings.server_round == 1
+        if is_first or all(np.array_equal(a, self.program.initial[n]) for n, a in sent.items()):
+            return
+        try:
+            self.keep_model(request, node, algorithm)
+        except FedetError as error:
+            _log.warning("The device goes on serving its earlier model. %s", error)

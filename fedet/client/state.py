@@ -1,0 +1,91 @@
+"""Where a client keeps tensors between rounds, and what it keeps there."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from fedet.algorithms.weights import flatten, nest
+from fedet.aliases import Tensors
+from fedet.errors import DeclinedError
+
+_LASTING = "personal"
+_MARK, _RUN = "fedet/under-dp", "fedet/run"
+
+
+@runtime_checkable
+class Store(Protocol):
+    """One client's named sets of tensors. A dict is a store that lasts as long as the process.
+
+    Keys are a program's digest and a fixed word, such as `3fa1….personal`.
+    """
+
+    def get(self, key: str, /) -> Tensors | None: ...
+
+    def __setitem__(self, key: str, tensors: Tensors, /) -> None: ...
+
+
+class ClientState:
+    """What a client keeps in a store for one program. docs/formats.md gives the names.
+
+    Args:
+        under_dp: Mark new state as trained under DP, and use no state without that mark. Otherwise
+            what was learnt with no noise would reach the update, and no ε would cover it.
+    """
+
+    def __init__(self, store: Store, digest: str, *, under_dp: bool = False) -> None:
+        self._store, self._digest, self._under_dp = store, digest, under_dp
+
+    def personal(self) -> Tensors:
+        return self._get("personal")
+
+    def own_model(self, algorithm: str) -> Tensors:
+        """What the client has in place of the global tensors: by patterns, or by its algorithm."""
+        return self.personal() | self.of_algorithm(algorithm, "").get(_LASTING, {})
+
+    def keep_personal(self, tensors: Tensors) -> None:
+        # Tensors that were personal in an earlier run are kept, since a later one may need them.
+        self._put("personal", self.personal() | tensors)
+
+    def residual(self, run: str) -> Tensors:
+        """What top-k has yet to send. That of another run is a change to another model."""
+        stored = self._get("residual")
+        return stored if bytes(stored.pop(_RUN, b"")) == run.encode() else {}
+
+    def keep_residual(self, run: str, tensors: Tensors) -> None:
+        self._put("residual", tensors | {_RUN: np.frombuffer(run.encode(), np.uint8)})
+
+    def of_algorithm(self, name: str, run: str) -> dict[str, Any]:
+        """A copy of an algorithm's state. If another run left it, only `"personal"` is kept."""
+        stored, prefix = self._get("algorithm"), f"{name}/"
+        own = {k.removeprefix(prefix): a.copy() for k, a in stored.items() if k.startswith(prefix)}
+        state = nest(own)
+        if not state or stored[name].tobytes() == run.encode():
+            return state
+        return {key: value for key, value in state.items() if key == _LASTING}
+
+    def keep_for_algorithm(self, name: str, run: str, state: Mapping[str, Any]) -> None:
+        stored = self._get("algorithm")
+        if not state and name not in stored:
+            return
+        tensors = {k: array for k, array in stored.items() if k.partition("/")[0] != name}
+        tensors[name] = np.frombuffer(run.encode(), np.uint8)
+        tensors |= {f"{name}/{k}": np.array(a) for k, a in flatten(state, "client.state").items()}
+        self._put("algorithm", tensors)
+
+    def _get(self, kind: str) -> Tensors:
+        stored = dict(self._store.get(f"{self._digest}.{kind}") or {})
+        if stored.pop(_MARK, None) is not None or not self._under_dp or not stored:
+            return stored
+        if kind == "personal" or any(key.split("/")[1:2] == [_LASTING] for key in stored):
+            raise DeclinedError(
+                "This client has personal tensors that were trained without record-level DP, and "
+                f"ε would not cover them. Move state/{self._digest}/{kind}.safetensors out of "
+                "its device's folder, or give it a new store.",
+                code="state",
+            )
+        return {}
+
+    def _put(self, kind: str, tensors: Tensors) -> None:
+        mark = {_MARK: np.ones(1, np.uint8)} if self._under_dp else {}
+        self._store[f"{self._digest}.{kind}"] = tensors | mark
