@@ -22,8 +22,8 @@ from fedet.client.node import Node
 from fedet.client.state import ClientState, Store
 from fedet.client.work import Work
 from fedet.data.batch import source_for
-from fedet.data.files import load_arrays
 from fedet.data.names import Names
+from fedet.data.parts import examples_at
 from fedet.data.seeding import derive_seed
 from fedet.data.source import Source, arrange
 from fedet.device import Device, Limits
@@ -247,7 +247,7 @@ class LocalClient:
     def _source(self, data: Any) -> Source | None:
         manifest = self.program.manifest
         if isinstance(data, str | os.PathLike):
-            data = load_arrays(data, y=manifest.target_name)
+            data = examples_at(data, manifest.target_name)
         return None if data is None else source_for(data, manifest.inputs)
 
     def _store_of(self, node: Node) -> Store:

@@ -4,11 +4,13 @@ from fedet.data.builtin import digits, fashion_mnist
 from fedet.data.files import load_arrays
 from fedet.data.names import Names
 from fedet.data.partitions import by_label, by_user, dirichlet, iid
+from fedet.data.parts import Newest
 from fedet.data.source import Subset
 from fedet.data.tables import from_partitioner, table
 
 __all__ = [
     "Names",
+    "Newest",
     "Subset",
     "by_label",
     "by_user",

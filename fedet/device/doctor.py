@@ -18,8 +18,8 @@ import numpy as np
 import psutil
 from rich.filesize import decimal
 
-from fedet.data import load_arrays
 from fedet.data.batch import conform, source_for
+from fedet.data.parts import examples_at
 from fedet.data.source import Source, Subset, leaves
 from fedet.device import readiness, sensors
 from fedet.device.folder import Device
@@ -203,10 +203,10 @@ class Doctor:
     def _scan(self) -> str:
         trainer = self._trainer
         targets = "y" if trainer is None else trainer.manifest.target_name
-        arrays = load_arrays(_given(self._examples), y=targets)
+        arrays = examples_at(_given(self._examples), targets)
         trainer = _given(trainer)
         inputs, size = trainer.manifest.inputs, trainer.manifest.batch_size
-        if not len(source := source_for(arrays, inputs)):
+        if arrays is None or not len(source := source_for(arrays, inputs)):
             raise DataError("The data has no examples.")
         for start in range(0, len(source), size):
             rows = np.arange(start, min(start + size, len(source)))
