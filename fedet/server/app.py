@@ -98,6 +98,11 @@ class FedetServerApp(ServerApp):
             raise FedetError("This ServerApp has no result, as it has not finished a run.")
         return self._result
 
+    @property
+    def plan(self) -> Plan:
+        """For `fedet fleet`, which runs it with a folder and a quorum of its own."""
+        return self._plan
+
     def start(self, grid: Grid, on_update: OnUpdate | None = None) -> Run:
         """The run on `grid`, for a caller that takes it a round at a time."""
         return Run(self._plan, _fleet(grid), on_update)

@@ -1,5 +1,6 @@
 """What a run needs of a grid, beyond what Flower's `Grid` declares."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -8,6 +9,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
+
+_log = logging.getLogger("flwr")
 
 
 class Answer(NamedTuple):
@@ -89,8 +92,11 @@ def online_nodes(grid: Grid) -> Sequence[int]:
 
 def wait_for_nodes(grid: Grid, count: int, timeout: float) -> Sequence[int]:
     """The ids of the nodes that are online, once there are `count` of them."""
-    deadline = time.monotonic() + timeout
+    deadline, next_word = time.monotonic() + timeout, time.monotonic() + 5
     while len(nodes := online_nodes(grid)) < count:
+        if time.monotonic() >= next_word:
+            _log.info("Waiting for nodes: %d of %d are online.", len(nodes), count)
+            next_word += 300
         if time.monotonic() >= deadline:
             raise FedetError(
                 f"The run needs {count} clients, but there are {len(nodes)} after {timeout:g} s. "
