@@ -26,7 +26,7 @@ lint: .venv/ready
 test-slow: .venv/ready
 	$(PYTEST) -m "slow and not online"
 
-# The part of test-slow that runs real nodes, and kills them and their SuperLink.
+# The part of test-slow that runs real nodes, and kills them and their server.
 test-faults: .venv/ready
 	$(BIN)/python -m pytest -m slow tests/deployment/test_faults.py tests/deployment/test_node.py
 
@@ -48,7 +48,7 @@ test-aarch64: .venv/ready
 	FEDET_DEVICE_ENV=$(CURDIR)/build/aarch64 $(BIN)/python -m pytest -m online \
 		tests/deployment/test_device_env.py -k "not stays_small"
 
-# A SuperLink and two nodes on loopback, with TLS.
+# A fleet of two nodes on loopback.
 fleet: .venv/ready
 	@$(BIN)/python examples/fleet/run.py $(ARGS)
 

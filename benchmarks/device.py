@@ -1,12 +1,14 @@
-"""What a whole device pays on the fleet example: `fedet node` beside Flower's SuperNode.
+"""What a fleet's devices and its server pay: `fedet node` beside Flower's SuperNode.
 
 python -m benchmarks.device [--env FOLDER] [PART...]
 """
 
 import argparse
+import asyncio
 import contextlib
 import itertools
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,6 +22,7 @@ import torch
 from torch import nn
 
 import fedet
+from benchmarks.crowd import Crowd, rest
 
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "examples" / "fleet"))
@@ -30,6 +33,7 @@ from prepare import prepare  # noqa: E402
 MIB = 2**20
 WARM_UP = 2  # Rounds. The first delivers the program.
 IDLE_SECONDS = 30
+TRAINING = "--personal", "norm.*", "--config", "local-epochs=2 lr=0.05 momentum=0.9"
 
 
 class Usage:
@@ -62,32 +66,37 @@ class Usage:
 
 @contextlib.contextmanager
 def running(env, nodes=2):
-    """A SuperLink with its state in memory, and the example's data for `nodes` nodes."""
+    """A fleet that is being served, and the example's data for `nodes` nodes."""
     with tempfile.TemporaryDirectory() as folder:
         prepare(Path(folder), nodes)
         with Fleet(folder, env) as fleet:
-            fleet.start_link(database=False)
+            fleet.serve()
             yield fleet
 
 
 def train(fleet, rounds, node="node0", *options, supernode=False):
-    """One node's `Usage`, and its CPU time and resident size at the end of each round."""
-    fleet.register(node)
-    fleet.start_node(node, *options, supernode=supernode)
-    usage, marks, run = Usage(fleet.processes[node].pid), [], f"run-{node}"
-    fleet.start_run({"rounds": rounds, "min-nodes": 1, "run-dir": fleet.folder / run})
+    """One node's `Usage`, and its CPU time, resident size and record at the end of each round."""
+    if supernode:
+        fleet.start_supernode(node)
+    else:
+        fleet.add(node)
+        fleet.start_node(node, *options)
+    usage, marks, run = (
+        Usage(fleet.processes[node].pid),
+        [],
+        len(list(fleet.hub.glob("runs/*"))) + 1,
+    )
+    scoring = [] if "--record-dp" in options else ["--evaluate-clients"]  # It gives no scores.
+    fleet.start_training("--rounds", rounds, "--fresh", *TRAINING, *scoring)
 
     def is_done():
         size = usage.resident()
-        marks.extend([(usage.cpu(), size)] * (len(fleet.rounds(run)) - len(marks)))
+        marks.extend((usage.cpu(), size, record) for record in fleet.rounds(run)[len(marks) :])
         return len(marks) == rounds
 
-    fleet.wait_until(is_done, 600 + 60 * rounds)
-    fleet.wait_for_run()
-    failures = [failure for record in fleet.rounds(run) for failure in record["failures"]]
-    if "--record-dp" in options:  # Such a node gives no scores.
-        failures = [failure for failure in failures if failure["stage"] == "train"]
-    if failures:
+    fleet.wait_until(is_done, 600 + 60 * rounds, needs="train")
+    fleet.processes["train"].wait(600)
+    if failures := [failure for *_, record in marks for failure in record["failures"]]:
         sys.exit(f"A round failed: {failures[0]}")
     return usage, marks
 
@@ -98,7 +107,7 @@ def beside_a_supernode(env, args):
         for node, supernode in (("node0", False), ("node1", True)):
             usage, marks = train(fleet, WARM_UP + args.rounds, node, supernode=supernode)
             cpu = (marks[-1][0] - marks[WARM_UP - 1][0]) / args.rounds
-            wall = statistics.mean(r["seconds"] for r in fleet.rounds(f"run-{node}")[WARM_UP:])
+            wall = statistics.mean(record["seconds"] for *_, record in marks[WARM_UP:])
             time.sleep(15)  # By then a node looks for requests at its slowest.
             before = usage.cpu()
             time.sleep(IDLE_SECONDS)
@@ -106,7 +115,7 @@ def beside_a_supernode(env, args):
             fleet.processes[node].terminate()
             fleet.processes[node].wait(60)
     peak, cpu, wall, idle = zip(*results, strict=True)
-    yield "Peak RSS", *(f"{size:.0f} MiB" for size in peak), "120 MiB"
+    yield "Peak RSS", *(f"{size:.0f} MiB" for size in peak), "115 MiB"
     for name, (own, stock), target in (("CPU for", cpu, 15), ("Wall time of", wall, 3)):
         yield (
             f"{name} a round",
@@ -162,22 +171,64 @@ def under_dp(env, args):
 def long_run(env, args):
     with running(env) as fleet:
         _, marks = train(fleet, args.long_rounds)
-    sizes = [size for _, size in marks[WARM_UP:]]
+    sizes = [size for _, size, _ in marks[WARM_UP:]]
     spread = f"{min(sizes):.1f} to {max(sizes):.1f} MiB"
     yield f"RSS over {args.long_rounds} rounds", spread, "", "within 5 MiB"
 
 
 def many_nodes(env, args):
     with running(env, args.nodes) as fleet:
-        for node in (f"node{index}" for index in range(args.nodes)):
-            fleet.register(node)
+        for node in fleet.add(*(f"node{index}" for index in range(args.nodes))):
             fleet.start_node(node)
-        fleet.start_run({"rounds": 10, "min-nodes": args.nodes})
-        fleet.wait_for_run(3600)
+        flags = "--rounds", 10, "--min-clients", args.nodes, "--evaluate-clients"
+        fleet.command("train", "model.pte", *flags, *TRAINING)
         rounds = fleet.rounds()
     whole = sum(len(r["participants"]) == args.nodes and not r["failures"] for r in rounds)
     outcome = f"{whole} with all, in {sum(record['seconds'] for record in rounds):.0f} s"
     yield f"10 rounds of {args.nodes} nodes", outcome, "", "10 with all"
+
+
+def server_at_rest(env, args):
+    def measure():
+        usage = Usage(fleet.processes["serve"].pid)
+        before = usage.cpu()
+        time.sleep(40)  # Each node looks for requests twice in this time.
+        return (usage.cpu() - before) / 40, usage.resident()
+
+    with running(env) as fleet:
+        share, size = asyncio.run(rest(fleet, args.idle_nodes, measure))
+    outcome = (
+        f"{args.idle_nodes / share:,.0f} ({share:.0%} and {size:.0f} MiB for {args.idle_nodes:,})"
+    )
+    yield "Idle nodes that one core of the server serves", outcome, "", "2,000"
+
+
+def server_in_rounds(env, args):
+    """The model has 15 values, so that the figures are those of the calls."""
+    batch = torch.randn(8, 4), torch.arange(8) % 3
+    program = fedet.export(nn.Linear(4, 3), nn.CrossEntropyLoss(), batch)
+    for count in args.crowds:
+        with running(env) as fleet, Crowd(fleet, count) as crowd:
+            program.save(fleet.folder / "model.pte")
+            usage, marks, rounds = Usage(fleet.processes["serve"].pid), [], max(1, 250 // count)
+            flags = "--min-clients", count, "--quorum", 1.0, "--evaluate-clients"
+            fleet.start_training("--rounds", rounds + 2, *flags)
+            for done in (1, rounds + 1):
+                fleet.wait_until(lambda n=done, f=fleet: len(f.rounds()) >= n, 3600, needs="train")
+                marks.append((usage.cpu(), crowd.calls))
+            records = fleet.rounds()
+        if any(len(record["participants"]) < count or record["failures"] for record in records):
+            sys.exit(f"A round went without some of the {count} nodes.")
+        cpu, calls = (
+            (after - before) / rounds / count for before, after in zip(*marks, strict=True)
+        )
+        yield (
+            f"The server's CPU for a round, for each of {count} nodes",
+            f"{cpu:.3f} s",
+            "",
+            "0.2 s",
+        )
+        yield f"Calls for a round, for each of {count} nodes", f"{calls:.1f}", "", "16"
 
 
 def install(env, args):
@@ -191,6 +242,8 @@ PARTS = {
     "dp": under_dp,
     "long": long_run,
     "many": many_nodes,
+    "idle": server_at_rest,
+    "crowd": server_in_rounds,
     "install": install,
 }
 
@@ -202,9 +255,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--long-rounds", type=int, default=500)
     parser.add_argument("--nodes", type=int, default=20)
+    parser.add_argument("--idle-nodes", type=int, default=2000)
+    parser.add_argument("--crowds", type=int, nargs="+", default=[50, 500])
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As in the systemd unit.
     with tempfile.TemporaryDirectory() as folder:
         env = args.env.resolve() if args.env else Path(folder) / "env"

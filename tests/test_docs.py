@@ -51,7 +51,6 @@ for _action, _target, _code in {steps!r}:
         _subprocess.run([_sys.executable, "-m", "pytest", "-q", _target], check=True)
 """
 STOP_JOBS = "trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT\n"
-AWAIT_SUPERLINK = "until (: </dev/tcp/127.0.0.1/8000) 2>/dev/null; do kill -0 $!; sleep 0.2; done\n"
 
 
 def steps_of(page):
@@ -70,7 +69,7 @@ def steps_of(page):
         elif directive == "pytest":
             steps.append(("pytest", f"test_line_{line}.py", code))
         elif directive == "shell":
-            steps.append(("shell", "", code + AWAIT_SUPERLINK * ("flower-superlink" in code)))
+            steps.append(("shell", "", code))
         elif directive.startswith("file "):
             steps.append(("write", directive.removeprefix("file "), code))
         else:

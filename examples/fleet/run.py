@@ -18,7 +18,7 @@ def main():
     parser.add_argument("--nodes", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--supernodes", action="store_true", help="use these, not `fedet node`")
-    parser.add_argument("--device-env", type=Path, help="run the nodes from this environment")
+    parser.add_argument("--device-env", type=Path, help="run the fleet from this environment")
     parser.add_argument("--folder", type=Path, help="keep the logs and state in this new folder")
     args = parser.parse_args()
     if min(args.nodes, args.rounds) < 1:
@@ -40,15 +40,18 @@ def train(folder, count, rounds, device_env, supernodes):
 
     prepare(folder, count)
     with Fleet(folder, device_env) as fleet:
-        fleet.start_link()
-        for node in (f"node{index}" for index in range(count)):
-            print(f"Starting {node} with id {fleet.register(node)}.", flush=True)
-            fleet.start_node(node, supernode=supernodes)
-        fleet.start_run({"rounds": rounds, "min-nodes": count})
-        for index in range(rounds):
-            fleet.wait_until(lambda index=index: len(fleet.rounds()) > index)
-            print(fedet.load_run(fleet.folder / "run").history[index], flush=True)
-        fleet.wait_for_run()
+        fleet.serve()
+        nodes = [f"node{index}" for index in range(count)]
+        if not supernodes:
+            fleet.add(*nodes)
+        for node in nodes:
+            print(f"Starting {node}.", flush=True)
+            fleet.start_supernode(node) if supernodes else fleet.start_node(node)
+        flags = "--rounds", rounds, "--min-clients", count, "--personal", "norm.*"
+        config = "--config", "local-epochs=2 lr=0.05 momentum=0.9"
+        print(fleet.command("train", "model.pte", *flags, *config, "--evaluate-clients"))
+        fleet.wait_until(lambda: all(device["release"] for device in fleet.status()["devices"]))
+        print(fleet.command("status"))
 
     # What an application on the first device would do.
     model = fedet.Device(folder / "node0" / "device").latest_model()

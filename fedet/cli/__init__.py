@@ -10,6 +10,7 @@ from fedet.cli.demo import demo
 from fedet.cli.device import device_app
 from fedet.cli.doctor import doctor
 from fedet.cli.export import export
+from fedet.cli.fleet import fleet_app
 from fedet.cli.inspect import inspect
 from fedet.cli.install import install
 from fedet.cli.new import new
@@ -23,6 +24,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (demo, doctor, export, inspect, install, new, node, profile, report):
     app.command()(command)
 app.add_typer(device_app, name="device")
+app.add_typer(fleet_app, name="fleet")
 
 
 def _print_version(asked: bool) -> None:

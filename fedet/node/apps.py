@@ -1,33 +1,45 @@
 """What a node runs: a `ClientApp` that is installed on the device, or one made from flags."""
 
+import contextlib
 import dataclasses
 import importlib
+import json
+import logging
 import re
+import resource
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from flwr.app import Context
 from flwr.clientapp import ClientApp
 
 from fedet.client.app import client_app
 from fedet.client.client import ExecuTorchClient
 from fedet.client.context import DEVICE_KEY, named_device
+from fedet.client.node import Node
+from fedet.data import Newest
 from fedet.errors import ConfigError
-from fedet.wire import flower
+from fedet.node import flower
+
+_log = logging.getLogger("flwr")
 
 
-def installed_app(reference: str) -> ClientApp:
-    """The app at `module:name`. The module may also be in the current folder."""
+def imported(reference: str) -> Any:
+    """The object at `module:name`. The module may also be in the current folder."""
     module, _, name = reference.rpartition(":")
     if not module or not name:
         raise ConfigError(f"--app is {reference!r}, but must be like my_app.client:app.")
     sys.path.append(str(Path.cwd()))
     try:
-        app = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except Exception as error:
         raise ConfigError(f"Cannot load the app {reference}: {error!r}.") from error
-    if not isinstance(app, ClientApp):
+
+
+def installed_app(reference: str) -> ClientApp:
+    if not isinstance(app := imported(reference), ClientApp):
         raise ConfigError(
             f"{reference} is a {type(app).__name__}, not a ClientApp. Make one with "
             "fedet.client_app(client_fn)."
@@ -36,35 +48,76 @@ def installed_app(reference: str) -> ClientApp:
 
 
 def app_on_files(
-    train: Path | None, test: Path | None, personal: Sequence[str], **protections: Any
+    train: Path | None,
+    test: Path | None,
+    rows: int | None,
+    personal: Sequence[str],
+    **protections: Any,
 ) -> ClientApp:
     """An app for the server's program. It opens the files for each request, so they may grow."""
-    train, test = (path and path.expanduser() for path in (train, test))
-    for path in (train, test):
+    paths = [path and path.expanduser() for path in (train, test)]
+    for path in paths:
         if path is not None and not path.exists():
-            raise ConfigError(f"There is no data at {path}.")
-    return client_app(
-        lambda _: ExecuTorchClient(train=train, test=test, personal=personal),
-        **protections,
-    )
+            _log.warning("There is no data at %s yet. The node waits for it.", path)
+    allow_open_files()  # Each mapped array holds its file open.
+
+    def client_fn(_: Context) -> ExecuTorchClient:
+        # A release must arrive even while the data is damaged, or is for another program.
+        is_release = (node := Node.answering()) and node.terms.release
+        train, test = (
+            path if path and path.exists() and not is_release else None for path in paths
+        )
+        newest = Newest(train, rows) if train and rows else train
+        return ExecuTorchClient(train=newest, test=test, personal=personal)
+
+    return client_app(client_fn, **protections)
+
+
+def app_on_node_config() -> ClientApp:
+    """What a SuperNode runs under `fedet fleet`: the node config names its data."""
+
+    def client_fn(context: Context) -> ExecuTorchClient:
+        train, test, personal = map(context.node_config.get, ("train", "test", "personal"))
+        return ExecuTorchClient(train=train, test=test, personal=str(personal or "").split())
+
+    return client_app(client_fn)
+
+
+def allow_open_files() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def read_pairs(flag: str, text: str) -> dict[str, Any]:
+    """A flag's text, such as `lr=0.1 optimizer=adam`. What is no JSON value is a string."""
+    found: dict[str, Any] = {}
+    for pair in re.findall(r"(?:\[.*?\]|[^\s,])+", re.sub(r"\s*=\s*", "=", text)):
+        key, _, value = pair.partition("=")
+        if not key or not value or key in found:
+            raise ConfigError(
+                f"Cannot read {flag} {text!r:.200}: {key!r:.80} has no value, or comes twice. It "
+                "takes name=value."
+            )
+        found[key] = value.strip("'")
+        with contextlib.suppress(ValueError):
+            found[key] = float(value)
+        with contextlib.suppress(ValueError):
+            found[key] = json.loads(value.lower() if value in ("True", "False") else value)
+    return found
 
 
 def read_settings(flag: str, text: str | None, kind: Any) -> Any:
     """Build the dataclass `kind` from a flag's text, such as `clipping-norm=1 epsilon=8`."""
     if text is None:
         return None
-    names, given = [field.name for field in dataclasses.fields(kind)], {}
+    names = [field.name for field in dataclasses.fields(kind)]
     try:
-        for pair in re.sub(r"\s*=\s*", "=", text).replace(",", " ").split():
-            key, _, value = pair.partition("=")
-            if (name := key.lower().replace("-", "_")) not in names or name in given:
-                raise ValueError(f"{key!r} is unknown, or comes twice")
-            given[name] = int(value) if value.isdecimal() else float(value)
-        return kind(**given)
+        given = read_pairs(flag, text.lower().replace("_", "-"))
+        return kind(**{key.replace("-", "_"): value for key, value in given.items()})
     except (TypeError, ValueError, ConfigError) as error:
         raise ConfigError(
-            f"Cannot read {flag} {text!r:.200}: {str(error).rstrip('.')}. It takes name=number "
-            f"for {', '.join(names).replace('_', '-')}."
+            f"{flag}: {str(error).rstrip('.')}. The names are {', '.join(names).replace('_', '-')}."
         ) from error
 
 

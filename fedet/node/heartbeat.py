@@ -6,9 +6,9 @@ import signal
 import threading
 import time
 
+from fedet.node import flower
 from fedet.node.connection import Connection
 from fedet.node.pacing import jittered, retry_pause
-from fedet.wire import flower
 
 _log = logging.getLogger("flwr")
 _LONGEST_INTERVAL = 1800  # Flower's limit.
@@ -20,7 +20,6 @@ class Heartbeat:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self.interval = connection.settings.heartbeat
         self._node = 0
         self._beating = threading.Lock()
         signal.signal(signal.SIGURG, self._make_way)
@@ -38,6 +37,8 @@ class Heartbeat:
             pause = min(pause, retry_pause(failures)) if failures else pause
             due = time.monotonic() + pause
             time.sleep(pause)
+            if time.monotonic() - self._connection.looked_at < 0.75 * self._connection.heartbeat:
+                continue
             with self._beating:
                 # Pause the main thread. An HTTP call releases the GIL dozens of times, and would
                 # otherwise wait for a whole training step each time.
@@ -52,18 +53,18 @@ class Heartbeat:
 
     def _allow_for(self, delay: float) -> None:
         """Lengthen the interval if a step delayed this thread, since later steps will too."""
-        if self.interval < (needed := min(2 * delay, _LONGEST_INTERVAL)):
-            self.interval = min(2 * needed, _LONGEST_INTERVAL)
+        if self._connection.heartbeat < (needed := min(2 * delay, _LONGEST_INTERVAL)):
+            self._connection.heartbeat = min(2 * needed, _LONGEST_INTERVAL)
             _log.warning(
                 "A step held up the heartbeat for %.0f s, so it is now %.0f s. To start with that, "
                 "pass --heartbeat.",
                 delay,
-                self.interval,
+                self._connection.heartbeat,
             )
 
     def _beat(self) -> bool:
         request = flower.heartbeat_pb2.SendNodeHeartbeatRequest(
-            node={"node_id": self._node}, heartbeat_interval=self.interval
+            node=flower.Node(node_id=self._node), heartbeat_interval=self._connection.heartbeat
         )
         # If the SuperLink has forgotten the node, the next look for a request finds out.
-        return not self._node or self._connection.try_once("SendNodeHeartbeat", request)
+        return not self._node or bool(self._connection.try_once("SendNodeHeartbeat", request))

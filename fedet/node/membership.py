@@ -1,17 +1,18 @@
 """Joining a SuperLink, staying online and leaving."""
 
+import contextlib
 import logging
 from http import HTTPStatus
 from pathlib import Path
 
+from fedet.node import flower
 from fedet.node.connection import CallError, Connection, UnreachableError
 from fedet.node.heartbeat import Heartbeat
 from fedet.node.pacing import Shutdown, retry_pause
 from fedet.node.saved_id import SavedId
-from fedet.wire import flower
 
 _log = logging.getLogger("flwr")
-# Long enough for a server, which looks every 3 s, to see that a node is offline.
+# Long enough for Flower's own server, which looks every 3 s, to see that a node is offline.
 _NOTICE_SECONDS = 5.0
 
 
@@ -32,24 +33,28 @@ class Membership:
             self._saved_id = SavedId(folder, connection.settings.address, connection.public_key)
         self._heartbeat = Heartbeat(connection)
         self._has_joined = False
-        self.id = 0
+        self.id = self._announced = 0
 
     def join(self) -> None:
-        """Returns once the node is online. A refusal is an error only on the first join."""
+        """Returns once the node is online anew, which tells the server that it holds no request.
+
+        A refusal is an error only on the first join.
+        """
         self._heartbeat.keep(0)
+        old = self.id or (self._saved_id.read() if self._saved_id else 0)
         self.id, refusals = 0, 0
         while not self.id:
+            failures = self._connection.failures
             try:
+                if old:
+                    self._end_session(old)
                 self.id = self._activate()
             except CallError as error:
-                if not refusals and self._end_old_session(error):
-                    # The node may have lost a request. If it rejoined at once, the server would
-                    # never see it offline, and would keep waiting for the reply.
-                    self._shutdown.sleep(_NOTICE_SECONDS)
-                    continue
+                if self._connection.failures > failures:  # The node may itself hold the key.
+                    old, self._has_joined = old or error.node, True
                 if not self._has_joined:
                     raise UnreachableError(self._explain(error)) from error
-                if not refusals:
+                if refusals == 1:
                     _log.warning("%s Trying until that changes.", self._explain(error))
                 refusals += 1
                 self._shutdown.sleep(retry_pause(refusals))
@@ -57,7 +62,9 @@ class Membership:
             self._saved_id.write(self.id)
         self._heartbeat.keep(self.id)
         self._has_joined = True
-        _log.info("Joined %s as node %d.", self._connection.settings.address, self.id)
+        if self.id != self._announced:
+            _log.info("Joined %s as node %d.", self._connection.settings.address, self.id)
+        self._announced = self.id
 
     def leave(self) -> None:
         self._heartbeat.keep(0)  # A beat that came after leaving would undo it.
@@ -75,33 +82,33 @@ class Membership:
                 if error.api_code != flower.api_errors.ApiErrorCode.PUBLIC_KEY_ALREADY_IN_USE:
                     raise
         request = flower.fleet_pb2.ActivateNodeRequest(
-            public_key=key, heartbeat_interval=self._heartbeat.interval
+            public_key=key, heartbeat_interval=self._connection.heartbeat
         )
         return int(call("ActivateNode", request).node_id)
 
     def _deactivate(self, node: int) -> bool:
         request = flower.fleet_pb2.DeactivateNodeRequest(node_id=node)
-        done = self._connection.try_once("DeactivateNode", request)
+        done = self._connection.try_once("DeactivateNode", request) is not None
         if done and self._saved_id:
             self._saved_id.write(0)
         return done
 
-    def _end_old_session(self, error: CallError) -> bool:
-        """Take this node offline, if it is refused because it was killed while online."""
-        if error.api_code != flower.api_errors.ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
-            return False
-        node = self._saved_id.read() if self._saved_id else 0
-        return bool(node) and self._deactivate(node)
+    def _end_session(self, node: int) -> None:
+        with contextlib.suppress(CallError):  # It may be offline already, or forgotten.
+            self._connection.call(
+                "DeactivateNode", flower.fleet_pb2.DeactivateNodeRequest(node_id=node)
+            )
+            self._shutdown.sleep(0 if self._connection.is_hub else _NOTICE_SECONDS)
 
     def _explain(self, error: CallError) -> str:
         address, codes = self._connection.settings.address, flower.api_errors.ApiErrorCode
         if error.api_code == codes.FLEET_NODE_ACTIVATION_FAILED:
             return (
                 f"The SuperLink at {address} refuses this node's key: it is not registered "
-                "(flwr supernode register), or another node with that key counts as online."
+                "(fedet fleet add), or another node with that key counts as online."
             )
         if error.api_code == codes.FLEET_SUPERNODE_REGISTRATION_DISABLED:
-            return f"The SuperLink at {address} wants a key. Pass --auth-supernode-private-key."
+            return f"{address} wants a key. Pass --join, or --auth-supernode-private-key."
         if error.status == HTTPStatus.UNAUTHORIZED:
             return (
                 f"The SuperLink at {address} refuses this node's signature. Check the clock: it "

@@ -5,9 +5,10 @@ import gc
 
 from fedet.runtime import cache
 
-_LARGE = 2**20
+_LARGE = 2**21
 _M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None)
+_uncollected = 0
 
 
 def settle() -> None:
@@ -20,7 +21,9 @@ def settle() -> None:
 
 def after_call(size: int) -> None:
     """httpx keeps a call's bytes in a cycle of references, which only a collection frees."""
-    if size > _LARGE:
+    global _uncollected
+    if (_uncollected := _uncollected + size) > _LARGE:
+        _uncollected = 0
         gc.collect()
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 _FIRST_RETRY, _LONGEST_RETRY = 0.5, 20.0
-_SHORTEST_POLL, _LONGEST_POLL = 0.05, 3.0
+_SHORTEST_POLL, _LONGEST_POLL = 0.05, 20.0
 _GRACE_SECONDS = 10
 
 _random = random.SystemRandom()  # If an app seeded this, all nodes would call at once.
@@ -29,7 +29,7 @@ def poll_pause(quiet_for: float, last_poll: float) -> float:
     One request soon follows another, so the pause grows with the time since the last. It also
     grows with the time that a look takes, which is how a busy SuperLink slows all its nodes.
     """
-    return jittered(min(max(quiet_for / 4, 4 * last_poll, _SHORTEST_POLL), _LONGEST_POLL))
+    return jittered(min(max(quiet_for / 6, min(4 * last_poll, 3.0), _SHORTEST_POLL), _LONGEST_POLL))
 
 
 class Stopped(KeyboardInterrupt):

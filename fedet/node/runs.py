@@ -6,8 +6,8 @@ from typing import Any
 
 from flwr.app import Context, RecordDict
 
+from fedet.node import flower
 from fedet.node.connection import CallError, Connection
-from fedet.wire import flower
 
 
 class Runs:
@@ -16,31 +16,25 @@ class Runs:
     def __init__(self, connection: Connection, node_config: Mapping[str, Any]) -> None:
         self._connection, self._node_config = connection, node_config
         self._contexts: dict[int, Context] = {}
-        self._ended: set[int] = set()
 
     def context(self, run_id: int, node: int) -> Context:
         if run_id not in self._contexts:
             context = self._new_context(run_id, node)
-            self.release_ended(node)
-            for ended in self._ended:
-                del self._contexts[ended]
-            self._ended.clear()
-            self._contexts[run_id] = context
+            going = {old: c for old, c in self._contexts.items() if not self._has_ended(old, node)}
+            self._contexts = going | {run_id: context}
         return self._contexts[run_id]
 
-    def release_ended(self, node: int) -> None:
-        """Note the runs that have ended. Their state stays for the series' next run."""
-        for run_id in self._contexts.keys() - self._ended:
-            try:
-                self._run(run_id, node)
-            except CallError as error:
-                if error.status == HTTPStatus.FORBIDDEN:
-                    self._ended.add(run_id)
+    def _has_ended(self, run_id: int, node: int) -> bool:
+        try:
+            self._run(run_id, node)
+        except CallError as error:
+            return error.status == HTTPStatus.FORBIDDEN
+        return False
 
     def _new_context(self, run_id: int, node: int) -> Context:
         run = self._run(run_id, node)
         request = flower.fab_pb2.GetFabRequest(
-            node={"node_id": node}, hash_str=run.fab_hash, run_id=run_id
+            node=flower.Node(node_id=node), hash_str=run.fab_hash, run_id=run_id
         )
         bundle = self._connection.call("GetFab", request).fab.content
         # Only the bundle's pyproject.toml is read, in memory, for the config's defaults.
@@ -50,5 +44,5 @@ class Runs:
         return Context(run_id, node, dict(self._node_config), state, config, run.series_id)
 
     def _run(self, run_id: int, node: int) -> flower.Run:
-        request = flower.run_pb2.GetRunRequest(node={"node_id": node}, run_id=run_id)
+        request = flower.run_pb2.GetRunRequest(node=flower.Node(node_id=node), run_id=run_id)
         return flower.serde.run_from_proto(self._connection.call("GetRun", request).run)

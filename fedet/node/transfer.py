@@ -5,13 +5,16 @@ from typing import Any
 
 from flwr.app import Message
 
-from fedet.node import memory
-from fedet.node.connection import Connection
+from fedet.node import flower, memory
+from fedet.node.connection import CallError, Connection
 from fedet.node.pacing import Shutdown
-from fedet.wire import flower
+from fedet.wire import packing
 
 # The SuperLink offers a request while the server is still uploading it. Flower would wait 1 s.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+# The SuperLink drops an upload of which no object arrives for 180 s. This takes 66 s at 64 kbit/s.
+_PIECE = 512 * 1024
+_TRIES = 5
 
 
 class Transfer:
@@ -19,18 +22,21 @@ class Transfer:
 
     Attributes:
         header: The request without its content.
+        reply_id: The id of the last reply that was sent.
     """
 
     def __init__(self, connection: Connection, header: Message, tree: Any) -> None:
         self._connection, self.header, self._tree = connection, header, tree
-        self._node = flower.node_pb2.Node(node_id=header.metadata.dst_node_id)
+        node = flower.Node(node_id=header.metadata.dst_node_id)
+        self._where: dict[str, Any] = {"node": node, "run_id": header.metadata.run_id}
+        self.reply_id = ""
         # Counted from now, since the clocks may differ. The SuperLink enforces the true deadline.
         self._deadline = time.monotonic() + header.metadata.ttl
 
     @classmethod
     def next(cls, connection: Connection, node: int) -> "Transfer | None":
         """The oldest request that waits for `node`, if any does."""
-        request = flower.fleet_pb2.PullMessagesRequest(node={"node_id": node})
+        request = flower.fleet_pb2.PullMessagesRequest(node=flower.Node(node_id=node))
         response = connection.call("PullMessages", request)
         if not response.messages_list:
             return None
@@ -44,63 +50,69 @@ class Transfer:
             memory.after_call(response.ByteSize())
             return response
 
-        def confirm(request: Any) -> Any:
-            return self._call("ConfirmMessageReceived", request)
-
-        where = self._node, self.header.metadata.run_id
-        message: Message = flower.inflation.pull_and_inflate_object_from_tree(
-            self._tree,
-            flower.object_calls.make_pull_object_fn_protobuf(pull, *where),
-            flower.object_calls.make_confirm_message_received_fn_protobuf(confirm, *where),
-            return_type=Message,
+        (tree,) = self._tree.children  # The root holds only what the header does.
+        ids = [part.object_id for part in flower.inflatable.iterate_object_tree(tree)]
+        contents = flower.inflation.pull_objects(
+            ids,
+            flower.object_calls.make_pull_object_fn_protobuf(pull, **self._where),
             max_time=self.header.metadata.ttl,
             max_tries_per_object=None,
             initial_backoff=_FIRST_PAUSE,
             backoff_cap=_LONGEST_PAUSE,
         )
-        flower.set_message_id(message, self.header.metadata.message_id)
-        return message
+        content: Any = flower.inflation.inflate_object_from_contents(tree.object_id, contents)
+        if len(ids) > 2 or not packing.is_packed(content):  # Otherwise the server deletes it.
+            request = flower.message_pb2.ConfirmMessageReceivedRequest(
+                **self._where, message_object_id=self._tree.object_id
+            )
+            self._call("ConfirmMessageReceived", request)
+        return flower.message_module.make_message(self.header.metadata, content)
 
     def send(self, reply: Message, seconds: float) -> bool:
         """Returns whether the SuperLink took the reply, which it does not once it is late."""
+        flower.array_module.FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE = _PIECE
         with flower.inflatable.no_object_id_recompute():
-            flower.set_message_id(reply, reply.object_id)
+            self.reply_id = vars(reply.metadata)["_message_id"] = reply.object_id
             header = flower.message_module.remove_content_from_message(reply)
             request = flower.fleet_pb2.PushMessagesRequest(
-                node=self._node,
+                node=self._where["node"],
                 messages_list=[flower.serde.message_to_proto(header)],
                 message_object_trees=[flower.inflatable.get_object_tree(reply)],
                 clientapp_runtime_list=[seconds],
             )
             response = self._call("PushMessages", request)
-            objects = flower.inflatable.get_all_nested_objects(reply)
-            wanted, session = set(response.objects_to_push), response.session_id
-            if not wanted and self._is_awaited(reply.object_id):
-                # The call was repeated, and the server has already collected the first one's
-                # header. With no session named, the SuperLink finds the one that call began.
-                wanted, session = set(objects), ""
+            # No object is wanted if the reply is late, but also if the call was repeated after
+            # the server took the first one's header. With no session named, the SuperLink finds
+            # the one which that call began.
+            wanted = set(response.objects_to_push)
+            if not wanted and not self._find(self.reply_id).object_found:
+                return False
+            return all(
+                self._push(object_id, part.deflate(), response.session_id if wanted else "")
+                for object_id, part in flower.inflatable.get_all_nested_objects(reply).items()
+                if object_id in wanted or not wanted
+            )
 
-            def push(object_id: str, content: bytes) -> None:
-                # "Not stored" is no failure: it is also the answer to a call that was repeated.
-                request = flower.message_pb2.PushObjectRequest(
-                    node=self._node,
-                    run_id=self.header.metadata.run_id,
-                    session_id=session,
-                    object_id=object_id,
-                    object_content=content,
-                )
-                self._call("PushObject", request)
-                memory.after_call(len(content))
-
-            flower.inflation.push_objects(objects, push, object_ids_to_push=wanted)
-        return bool(wanted)
-
-    def _is_awaited(self, object_id: str) -> bool:
-        request = flower.message_pb2.PullObjectRequest(
-            node=self._node, run_id=self.header.metadata.run_id, object_id=object_id
+    def _push(self, object_id: str, content: bytes, session: str) -> bool:
+        request = flower.message_pb2.PushObjectRequest(
+            **self._where, session_id=session, object_id=object_id, object_content=content
         )
-        response = self._call("PullObject", request)
-        return bool(response.object_found and not response.object_available)
+        memory.after_call(len(content))
+        for _ in range(_TRIES):
+            failures = self._connection.failures
+            if self._call("PushObject", request).stored:
+                return True
+            # The call was a repeat, or the database was locked, or the reply has been dropped.
+            is_repeat, found = self._connection.failures > failures, self._find(object_id)
+            if not found.object_found:
+                return is_repeat and object_id == self.reply_id  # Then the server has read it.
+            if found.object_available:
+                return True
+        raise CallError("The SuperLink does not store the reply.")
+
+    def _find(self, object_id: str) -> Any:
+        request = flower.message_pb2.PullObjectRequest(**self._where, object_id=object_id)
+        return self._call("PullObject", request)
 
     def _call(self, method: str, request: Any) -> Any:
         return self._connection.call(method, request, self._deadline)

@@ -1,51 +1,56 @@
-"""The `Fleet` of any Flower `Grid`, on its public calls to push and pull messages.
+"""The `Fleet` of any Flower `Grid`.
 
-Either call can block for minutes, and the SuperLink drops a reply when its request expires, even
-if it came in time. So threads make the calls, whatever the server is busy with, and the server
-only ever waits for an answer or a deadline.
+One thread makes the calls, whatever the server is busy with, since the SuperLink drops a reply
+whose node has gone offline or whose request has expired.
 
-Each pull asks for one reply. The SuperLink hands over a reply as soon as its upload starts, and a
-pull of several would lose them all to one that is never finished.
+The SuperLink hands out a request only once. A node that may have lost one joins anew, as it does
+after a crash. The server sees that, pings the node, and repeats the request if the ping's answer
+comes first. So no node does the same work twice.
 """
 
+import logging
 import math
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
-from flwr.app import Message
+import httpx
+from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.server.fleet import Answer, Channel
 from fedet.server.inbox import Inbox
-from fedet.wire import messages, packing
+from fedet.wire import link, messages, packing
 from fedet.wire.flower import RunNotRunningException
 
-# The seconds between two looks for one reply grow with the time since anything happened.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
-_PULLS = 4
-# A pull that takes longer than this, or than a tenth of the time left, makes way for others.
-_LONGEST_TURN = 30.0
-# How long a request waits for others to share its push, such as others that hold the program.
-_LONGEST_HOLD = 0.3
-# How long a reply that is being fetched at its deadline may still take.
+T = TypeVar("T")
+
+_log = logging.getLogger("flwr")
+# The seconds between two looks for replies grow with the time since anything happened.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.03, 1.0
+# A node is offline for 5 s when it joins anew.
+_TIME_TO_REJOIN = 7.0
+# How long after its deadline a request waits for a last look.
 _LONGEST_GRACE = 15.0
+_MOST_ASKS, _TRIES_OF_A_CALL, _REQUESTS_IN_A_PUSH = 6, 8, 25
+# Up to this size a request travels as one object, for which each node has a copy of the model.
+_LARGEST_WHOLE = 200 * 1024
 
 
 class SuperLinkFleet:
     """Nodes that keep their own state and their own time."""
 
     def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+        self.grid = cast(Grid, _PatientGrid(grid))
         self.population: int | None = None
         self.identity: dict[str, object] = {}
-        self._protocols: dict[int, int] = {}
+        self._courier = _Courier(grid)
 
     def open(self) -> Channel:
-        return _Polling(self.grid, self._protocols)
+        return _Channel(self._courier)
 
     def timeline(self) -> None:
         return None
@@ -58,237 +63,275 @@ class SuperLinkFleet:
         return None
 
 
+class _PatientGrid:
+    def __init__(self, grid: Grid) -> None:
+        self._grid = grid
+
+    def get_node_ids(self) -> Any:
+        return _repeated(self._grid.get_node_ids)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+
 @dataclass(eq=False)
 class _Pending:
     """A request that has no answer yet.
 
     Attributes:
-        message_id: Its id on the SuperLink, once it is there.
-        pulled_at: When the pull that is under way began.
+        message_id: Its id on the SuperLink, while a reply to that may come.
+        session: When its node had last joined, as of the request or the last ping.
+        reply: What the node has begun to upload, which it must finish by `upload_by`.
+        is_lost: Whether it must be sent again.
     """
 
     request: Message
-    sent_at: float
+    channel: "weakref.ref[_Channel]"
+    packer: packing.RequestPacker
     timeout: float
+    deadline: float
     message_id: str = ""
-    pulled_at: float | None = None
+    session: str | None = None
+    reply: link.Announced | None = None
+    upload_by: float = 0.0
+    is_lost: bool = True
+    asks: int = 0
+    offline_since: float = math.inf
+    pings: set[str] = field(default_factory=set)
 
     @property
     def node(self) -> int:
         return self.request.metadata.dst_node_id
 
     @property
-    def deadline(self) -> float:
-        return self.sent_at + self.timeout
+    def end(self) -> float:
+        return self.deadline if self.reply is None else self.upload_by
+
+    @property
+    def grace(self) -> float:
+        return min(self.timeout / 2, _LONGEST_GRACE)
 
 
-class _Polling:
-    """A `Channel`. One lock guards all its state, and no call to the grid holds that lock.
-
-    Args:
-        protocols: The protocol that each node gave in its last answer.
-    """
-
-    def __init__(self, grid: Grid, protocols: dict[int, int]) -> None:
-        self._grid, self._protocols = grid, protocols
-        self._changed = threading.Condition()
-        self._wake = threading.Event()
-        self._inbox = Inbox()
-        self._pending: dict[_Pending, None] = {}
-        self._unpushed: list[_Pending] = []
-        self._idle: dict[_Pending, None] = {}  # Pushed and not being pulled, the next one first.
-        self._pulling: set[_Pending] = set()
-        self._pushing = self._scheduling = False
-        self._last_news = self._next_pull = 0.0
-        self._first_deadline = math.inf
-        self._stopped: Exception | None = None
+class _Channel:
+    def __init__(self, courier: "_Courier") -> None:
+        self._courier = courier
+        self.inbox = Inbox()
+        self.pending: set[_Pending] = set()
 
     def send(self, requests: Sequence[Message], timeout: float) -> None:
-        with self._changed:
-            now = time.monotonic()
-            batch = [_Pending(request, now, timeout) for request in requests]
-            self._pending |= dict.fromkeys(batch)
-            self._unpushed += batch
-            self._first_deadline = min(self._first_deadline, now + timeout)
-            if not self._scheduling:
-                self._scheduling = True
-                _start(_schedule, weakref.WeakMethod(self._advance), self._wake)
-        self._wake.set()
+        shared = weakref.ref(self), packing.RequestPacker(), timeout, time.monotonic() + timeout
+        batch = [_Pending(request, *shared) for request in requests]
+        with self._courier.changed:
+            self.pending.update(batch)
+            self._courier.take(batch)
 
     def hurry(self, seconds: float) -> None:
-        with self._changed:
-            end = time.monotonic() + seconds
-            for pending in self._pending:
-                pending.timeout = min(pending.timeout, end - pending.sent_at)
-            self._first_deadline = min(self._first_deadline, end)
+        with self._courier.changed:
+            for pending in self.pending:
+                pending.deadline = min(pending.deadline, time.monotonic() + seconds)
 
     def receive(self) -> Answer | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._inbox or not self._pending)
-            if self._stopped:
-                raise self._stopped
-            return self._inbox.take() if self._inbox else None
+        courier = self._courier
+        with courier.changed:
+            while not (courier.stopped or self.inbox) and self.pending:
+                if not courier.changed.wait(0.2):
+                    for pending in list(self.pending):  # In case a call hangs.
+                        if max(pending.end, courier.last_call) + pending.grace < time.monotonic():
+                            courier.answer(pending, None)
+            if courier.stopped:
+                raise courier.stopped
+            return self.inbox.take() if self.inbox else None
 
-    def _advance(self) -> float | None:
-        """Start what is due. Returns the seconds until more may be, or None if all is done."""
-        with self._changed:
+
+class _Courier:
+    """Carries the requests of all a run's channels. No call to the grid holds `changed`."""
+
+    def __init__(self, grid: Grid) -> None:
+        self._grid, self._replies = grid, link.Replies(grid)
+        self.changed, self._wake = threading.Condition(), threading.Event()
+        self.stopped: BaseException | None = None
+        self.last_call = self._last_news = self._next_census = 0.0
+        self._is_running = False
+        self._pending: dict[_Pending, None] = {}
+        # What the SuperLink has yet to answer. Until it has, it keeps even a needless message.
+        self._asked: dict[str, weakref.ref[_Pending]] = {}
+        self._garbage: list[str] = []
+        self._sessions: dict[int, str] = {}
+        self._reads_packed: set[int] = set()
+
+    def take(self, batch: list[_Pending]) -> None:
+        self._pending |= dict.fromkeys(batch)
+        self.last_call = self._last_news = time.monotonic()
+        self._wake.set()
+        if not self._is_running:
+            self._is_running = True
+            threading.Thread(target=self._run, name="fedet-grid", daemon=True).start()
+
+    def answer(self, pending: _Pending, reply: Message | None) -> None:
+        with self.changed:
+            if self._pending.pop(pending, False) is False:
+                return
+            self._forget(pending)
+            self._last_news = time.monotonic()
+            # A node that fails may have been replaced by one that cannot read a packed request.
+            if reply is None or reply.has_error():
+                self._reads_packed.discard(pending.node)
+            if reply is not None and messages.is_from_fedet(reply):
+                self._reads_packed.add(pending.node)
+            if (channel := pending.channel()) is not None:
+                channel.pending.remove(pending)
+                self.changed.notify_all()
+                try:
+                    channel.inbox.put(Answer(pending.request, reply))
+                except OSError as error:
+                    reason = f"The server has no room for the reply in a temporary file: {error}"
+                    refusal = messages.error_reply(pending.request, reason)
+                    channel.inbox.put(Answer(pending.request, refusal))
+
+    def _fail(self, pending: _Pending, reason: str, code: str = "lost") -> None:
+        self.answer(pending, messages.error_reply(pending.request, reason, code))
+
+    def _forget(self, pending: _Pending) -> None:
+        """Have all that the SuperLink holds for a request deleted."""
+        reply = pending.reply and pending.reply.header.metadata.message_id
+        self._garbage += filter(None, [pending.message_id, reply, *pending.pings])
+        pending.message_id, pending.reply, pending.pings = "", None, set()
+
+    def _run(self) -> None:
+        while True:
+            self._wake.clear()
+            started = time.monotonic()
+            try:
+                self._lap()
+            except RunNotRunningException as error:
+                self.stopped = error
+            except Exception as error:  # Each request still has its deadline.
+                _log.warning("A call to the SuperLink failed, and is made again: %r", error)
+                self._wake.wait(_LONGEST_PAUSE)
+            with self.changed:
+                if self.stopped or not self._pending:
+                    self._is_running = False
+                    return
+            # Laps that find nothing take at most a fifth of the SuperLink's time.
             now = time.monotonic()
-            self._expire(now)
-            if not self._pending or self._stopped:
-                self._scheduling = False
-                return None
-            due = min(self._push_if_due(now), self._pull_if_due(now), self._first_deadline)
-            return min(max(due - now, 0.005), _LONGEST_PAUSE)
+            pause = min(max((now - self._last_news) / 5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._wake.wait(pause if self._last_news > started else max(pause, 4 * (now - started)))
 
-    def _expire(self, now: float) -> None:
-        if now < self._first_deadline:
+    def _lap(self) -> None:
+        """Judge each request by what was known before the look for its reply."""
+        with self.changed:
+            batch, now = list(self._pending), time.monotonic()
+        if now >= self._next_census or any(
+            not pending.asks and pending.node not in self._sessions for pending in batch
+        ):
+            nodes = self._call(self._grid.get_nodes)
+            self._sessions = {node.node_id: node.last_activated_at for node in nodes}
+            self._next_census = now + max(_LONGEST_PAUSE, 20 * (time.monotonic() - now))
+        for reply in self._call(self._replies.announced, self._asked) if self._asked else ():
+            self._note(reply)
+        due = [pending for pending in batch if self._advance(pending, now)]
+        next_look = time.monotonic() + 2 * _LONGEST_PAUSE
+        # A node is offered a request before its objects are there, so each push is a short one.
+        for start in range(0, len(due), _REQUESTS_IN_A_PUSH):
+            self._push(due[start : start + _REQUESTS_IN_A_PUSH])
+            if time.monotonic() > next_look:  # The first replies must not wait for the last push.
+                break
+        while self._garbage:
+            self._call(self._replies.delete, self._garbage.pop())
+
+    def _note(self, reply: link.Announced) -> None:
+        metadata = reply.header.metadata
+        asked = metadata.reply_to_message_id
+        pending = self._asked.pop(asked, lambda: None)()
+        if pending and asked == pending.message_id and metadata.src_node_id == pending.node:
+            pending.reply, pending.upload_by = reply, time.monotonic() + pending.timeout
+            self._last_news = time.monotonic()
             return
-        self._first_deadline = math.inf
-        for pending in list(self._pending):
-            end = pending.deadline
-            if pending.pulled_at is not None:
-                end += min(pending.timeout / 2, _LONGEST_GRACE)
-            if end <= now:
-                self._answer(pending, None)
-            else:
-                self._first_deadline = min(self._first_deadline, end)
+        self._garbage.append(metadata.message_id)
+        if pending and (asked == pending.message_id or asked in pending.pings):
+            pending.is_lost = True
+            if metadata.src_node_id != pending.node:  # The SuperLink knows better than the census.
+                self._sessions.pop(pending.node, None)
 
-    def _push_if_due(self, now: float) -> float:
-        if self._pushing or not self._unpushed:
-            return math.inf
-        first = self._unpushed[0]
-        due = first.sent_at + min(first.timeout / 10, _LONGEST_HOLD)
-        if now < due and (self._inbox or len(self._unpushed) < len(self._pending)):
-            return due
-        batch = [pending for pending in self._unpushed if pending in self._pending]
-        self._unpushed, self._pushing = [], True
-        _start(self._push, batch)
-        return math.inf
+    def _advance(self, pending: _Pending, now: float) -> bool:
+        """Answer a request if it can be. Returns whether there is something to send for it."""
+        if pending.reply is not None:
+            self._fetch(pending, pending.reply)
+        if pending not in self._pending:
+            return False
+        is_online = pending.node in self._sessions
+        pending.offline_since = math.inf if is_online else min(pending.offline_since, now)
+        if now >= pending.end or pending.channel() is None:
+            self.answer(pending, None)
+        elif not is_online:
+            if now - pending.offline_since >= _TIME_TO_REJOIN:
+                self._fail(pending, "The device went offline.")
+        elif pending.is_lost and pending.asks == _MOST_ASKS:
+            self._fail(pending, f"The device lost the request {_MOST_ASKS} times. Does it crash?")
+        else:
+            return pending.is_lost or pending.session != self._sessions[pending.node]
+        return False
 
-    def _pull_if_due(self, now: float) -> float:
-        if not self._idle:
-            return math.inf
-        pending = next(iter(self._idle))
-        turn = min((pending.deadline - now) / 10, _LONGEST_TURN)
-        ends = [each.pulled_at + turn for each in self._pulling if each.pulled_at is not None]
-        ends = sorted(end for end in ends if end > now)
-        if (due := max(self._next_pull, ends[0] if len(ends) >= _PULLS else 0)) > now:
-            return due
-        del self._idle[pending]
-        self._pulling.add(pending)
-        pending.pulled_at = now
-        self._next_pull = now + min(_SHORTEST_PAUSE, turn)  # Unless this pull ends before that.
-        _start(self._pull, pending, now)
-        return self._next_pull
+    def _fetch(self, pending: _Pending, announced: link.Announced) -> None:
+        try:
+            reply = self._call(self._replies.whole, announced)
+            if reply is not None and reply.has_content():
+                reply = Message(packing.unpack(reply.content, copy=True), reply_to=pending.request)
+        except LookupError:
+            pending.is_lost = True
+        except (httpx.HTTPError, RunNotRunningException):
+            raise
+        except Exception as error:
+            self._fail(pending, f"The reply could not be read. {error!s:.200}", "update")
+        else:
+            if reply is not None:
+                self.answer(pending, reply)
 
     def _push(self, batch: list[_Pending]) -> None:
-        refusal = "The SuperLink did not take the request."
-        ids = [""] * len(batch)
         try:
-            sent = self._for_the_wire(batch)
-            accepted = set(self._grid.push_messages(sent))
-            ids = [m.metadata.message_id if m.metadata.message_id in accepted else "" for m in sent]
+            sent = [self._for_the_wire(pending) for pending in batch]
+            accepted = set(self._call(self._grid.push_messages, sent))
+        except RunNotRunningException:
+            raise
         except Exception as error:
-            refusal = f"{refusal} {self._describe(error)}"
-        with self._changed:
-            self._pushing, self._last_news = False, time.monotonic()
-            for pending, message_id in zip(batch, ids, strict=True):
-                if not message_id:
-                    self._answer(pending, messages.error_reply(pending.request, refusal))
-                elif pending in self._pending:
-                    pending.message_id, self._idle[pending] = message_id, None
-            self._next_pull = min(self._next_pull, self._last_news + _SHORTEST_PAUSE)
-        self._wake.set()
-
-    def _for_the_wire(self, batch: list[_Pending]) -> list[Message]:
-        packer, sent = packing.RequestPacker(), []
-        for pending in batch:
-            content = pending.request.content
-            if self._protocols.get(pending.node, 0):
-                content = packer.pack(content)
-            # With this TTL, a node never starts on a request that the server has given up.
-            ttl = max(pending.deadline - time.monotonic(), 1e-3)
-            sent.append(messages.readdressed(pending.request, content, ttl))
-        return sent
-
-    def _pull(self, pending: _Pending, started: float) -> None:
-        try:
-            reply = self._reply_to(pending)
-        except Exception as error:
-            reason = f"The reply could not be read. {self._describe(error)}"
-            reply = messages.error_reply(pending.request, reason)
-        with self._changed:
-            now = time.monotonic()
-            self._pulling.discard(pending)
-            pending.pulled_at = None
-            if reply is not None:
-                self._answer(pending, reply)
-                self._last_news = self._next_pull = now
-            elif pending in self._pending:
-                self._idle[pending] = None
-                self._first_deadline = min(self._first_deadline, pending.deadline)
-                self._next_pull = now + self._gap(now, now - started, pending.deadline - now)
-        self._wake.set()
-
-    def _gap(self, now: float, last_pull: float, left: float) -> float:
-        """The seconds from a pull that found nothing to the next."""
-        pause = min(max((now - self._last_news) / 5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-        # Such pulls take at most half of the SuperLink's time, until all need a last look.
-        gap = max(pause / len(self._idle), min(last_pull, _LONGEST_PAUSE))
-        return min(gap, left / 2 / len(self._idle) - last_pull)
-
-    def _reply_to(self, pending: _Pending) -> Message | None:
-        for reply in self._grid.pull_messages([pending.message_id]):
-            if reply.metadata.reply_to_message_id != pending.message_id:
+            for pending in batch:
+                self._fail(pending, f"The SuperLink did not take the request: {error!r:.200}")
+            return
+        for pending, message in zip(batch, sent, strict=True):
+            if (message_id := message.metadata.message_id) not in accepted:
+                self._fail(pending, "The SuperLink did not take the request.")
                 continue
-            if reply.has_content():
-                return Message(packing.unpack(reply.content, copy=True), reply_to=pending.request)
-            if reply.metadata.src_node_id == pending.node:
-                return reply
-            if time.monotonic() < pending.deadline:  # Later, it would only say that time is up.
-                reason = f"The SuperLink says: {reply.error.reason}"
-                return messages.error_reply(pending.request, reason)
-        return None
+            self._asked[message_id] = weakref.ref(pending)
+            pending.session = self._sessions[pending.node]
+            if pending.is_lost:
+                self._forget(pending)
+                pending.message_id, pending.is_lost = message_id, False
+                pending.asks += 1
+            else:
+                pending.pings.add(message_id)
+        self._last_news = time.monotonic()
 
-    def _answer(self, pending: _Pending, reply: Message | None) -> None:
-        if pending not in self._pending:
-            return
-        del self._pending[pending]
-        self._idle.pop(pending, None)
-        self._pulling.discard(pending)
-        # A node that fails may have been replaced by one that cannot read a packed request.
-        if reply is None or reply.has_error():
-            self._protocols.pop(pending.node, None)
-        if reply is not None and (protocol := messages.is_from_fedet(reply)):
-            self._protocols[pending.node] = protocol
-        self._changed.notify_all()
+    def _for_the_wire(self, pending: _Pending) -> Message:
+        ttl = max(pending.end - time.monotonic(), 0) + pending.grace
+        if not pending.is_lost:
+            return Message(RecordDict(), pending.node, link.PING, ttl=ttl)
+        content = pending.request.content
+        if pending.node in self._reads_packed:
+            is_small = messages.size(content) <= _LARGEST_WHOLE
+            content = packing.pack_reply(content) if is_small else pending.packer.pack(content)
+        return messages.readdressed(pending.request, content, ttl)
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        result = _repeated(function, *arguments)
+        self.last_call = time.monotonic()
+        return result
+
+
+def _repeated(function: Callable[..., T], *arguments: Any) -> T:
+    """Flower's grid does not repeat a call after the 500 that a locked database gives."""
+    for failures in range(_TRIES_OF_A_CALL - 1):
         try:
-            self._inbox.put(Answer(pending.request, reply))
-        except OSError as error:
-            reason = f"The server has no room for the reply in a temporary file: {error}"
-            self._inbox.put(Answer(pending.request, messages.error_reply(pending.request, reason)))
-
-    def _describe(self, error: Exception) -> str:
-        """An error of one call fails its requests. One that says the run is over ends it."""
-        if isinstance(error, RunNotRunningException):
-            with self._changed:
-                self._stopped = error
-                self._changed.notify_all()
-        return f"{type(error).__name__}: {error}"
-
-
-def _schedule(
-    advance: Callable[[], Callable[[], float | None] | None], wake: threading.Event
-) -> None:
-    """Drive a channel through a weak reference, so that one which is dropped stops polling."""
-    while (step := advance()) is not None:
-        wake.clear()
-        seconds = step()
-        del step
-        if seconds is None:
-            return
-        wake.wait(seconds)
-
-
-def _start(function: Callable[..., None], *arguments: Any) -> None:
-    threading.Thread(target=function, args=arguments, name="fedet-grid", daemon=True).start()
+            return function(*arguments)
+        except httpx.HTTPError:
+            time.sleep(0.1 * 2**failures)
+    return function(*arguments)

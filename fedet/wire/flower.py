@@ -1,6 +1,5 @@
 """The one home of the names that fedet needs from Flower but Flower does not make public."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -35,34 +34,6 @@ __all__ = [
 ]
 
 _Record = TypeVar("_Record")
-
-# Only `fedet node` needs these modules, and they take 20 MB, so they load on first use.
-_NODE_MODULES = {
-    "address": "flwr.supercore.address",
-    "api_errors": "flwr.supercore.error",
-    "app_config": "flwr.common.config",
-    "asymmetric": "flwr.supercore.primitives.asymmetric",
-    "core_utils": "flwr.supercore.utils",
-    "fab_pb2": "flwr.proto.fab_pb2",
-    "fleet_client": "flwr.supernode.fleet_http_client",
-    "fleet_pb2": "flwr.proto.fleet_pb2",
-    "heartbeat_pb2": "flwr.proto.heartbeat_pb2",
-    "inflatable": "flwr.supercore.inflatable.inflatable_object",
-    "inflation": "flwr.supercore.inflatable.inflatable_utils",
-    "message_module": "flwr.app.message",
-    "message_pb2": "flwr.proto.message_pb2",
-    "node_auth": "flwr.supernode.node_auth_http_interceptor",
-    "node_pb2": "flwr.proto.node_pb2",
-    "object_calls": "flwr.supercore.inflatable.inflatable_protobuf_utils",
-    "run_pb2": "flwr.proto.run_pb2",
-    "runtime_version": "flwr.supercore.interceptors.http.runtime_version",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _NODE_MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(_NODE_MODULES[name])
 
 
 def filled(record: _Record, values: Mapping[str, Any]) -> _Record:

@@ -1,24 +1,40 @@
-"""Real SuperLinks and nodes on loopback, started by the example's own harness."""
+"""Real fleets on loopback, started by the example's own harness."""
 
-import functools
+import contextlib
 import importlib
+import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+
+from tests import fleet
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fleet"
 APP = Path(__file__).parent / "app"
 FEDET = Path(sysconfig.get_path("scripts")) / "fedet"
+PARTS = fleet.partitions()
+IN_ORDER = "--config", "lr=0.1 shuffle=false"
+
+sys.path.append(str(EXAMPLE))
+loopback = importlib.import_module("loopback")
 
 
-@pytest.fixture
-def new_fleet(tmp_path, monkeypatch):
-    """Builds a `Fleet` on the example's model and data, and sees that none of it is left."""
-    monkeypatch.syspath_prepend(EXAMPLE)
-    importlib.import_module("prepare").prepare(tmp_path)
-    return functools.partial(importlib.import_module("loopback").Fleet, tmp_path)
+@contextlib.contextmanager
+def served(folder, device_env=None):
+    """A fleet that is being served, with the tests' program as model.pte."""
+    fleet.program().save(folder / "model.pte")
+    with loopback.Fleet(folder, device_env) as running:
+        running.serve()
+        yield running
+
+
+def save(path, examples):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(path, x=examples[0], y=examples[1])
+    return path
 
 
 @pytest.fixture(autouse=True)

@@ -1,21 +1,17 @@
-"""One SuperLink behind the supplied nginx, with one run that executes the tests' functions."""
+"""A fleet with Flower's own SuperLink on its database, and one run that executes functions."""
 
 import pickle
 import shutil
-import socket
+import subprocess
 import sys
-from pathlib import Path
 
 import cloudpickle
 import numpy as np
-from loopback import HOST, Fleet, free_port
 
 import fedet
 from tests import fleet
-from tests.deployment.conftest import APP
+from tests.deployment.conftest import APP, PARTS, loopback
 
-NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-PARTS = fleet.partitions()
 NODES = ("files", "app1", "app2")
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -26,58 +22,67 @@ class Only:
 
     def __init__(self, grid, ids):
         self.grid, self.ids = grid, ids
-        self.push_messages, self.pull_messages = grid.push_messages, grid.pull_messages
-        self.run = grid.run
+
+    def __getattr__(self, name):
+        return getattr(self.grid, name)
 
     def get_node_ids(self):
         return [node for node in self.grid.get_node_ids() if node in self.ids]
 
 
-class SharedFleet(Fleet):
-    """Its nodes hold `PARTS`. The first runs on flags alone, and the others the tests' app."""
+class SharedFleet(loopback.Fleet):
+    """Its nodes hold `PARTS`.
+
+    The first runs on flags alone, and connects to Flower's SuperLink. The others run the tests'
+    app, and connect to `fedet fleet serve`.
+    """
 
     def open(self):
-        self.ids, self.proxy, self.jobs = {}, free_port(), self._home("run")
-        self.start_link(database=False)
-        self.start_proxy()
-        self.start_run({"colour": "blue"}, app=APP)
+        self.link_port, self.jobs = loopback.free_port(), self._home("run")
+        self.ids = self.add(*NODES)
+        self.serve()
+        self.start(
+            "link", self.bin / "flower-superlink", "--host", "127.0.0.1", "--port", self.link_port,
+            "--database", self.hub / "link.db", "--ssl-ca-certfile", self.hub / "ca.crt",
+            "--ssl-certfile", self.hub / "server.pem", "--ssl-keyfile", self.hub / "server.pem",
+            "--enable-supernode-auth", "--disable-runtime-dependency-installation",
+        )  # fmt: skip
+        (self._home("flwr") / "config.toml").write_text(
+            f'[superlink]\ndefault = "fleet"\n[superlink.fleet]\n'
+            f'address = "127.0.0.1:{self.link_port}"\nroot-certificates = "{self.hub}/ca.crt"\n'
+        )
+        self.wait_until(lambda: loopback.listens(self.link_port), needs="link")
+        self.start_run("colour='blue'")
         for node, part in zip(NODES, PARTS, strict=True):
-            self.add(node, part)
+            self.give(node, part)
             self.start_own(node)
 
-    def add(self, node, part):
+    def flwr(self, *arguments):
+        command = [self.bin / "flwr", *arguments]
+        return subprocess.check_output(command, env=self._environment("flwr"), text=True)
+
+    def start_run(self, config):
+        config += f" run-dir='{self.jobs}'"
+        self.start("flwr", self.bin / "flwr", "run", APP, "-c", config, "--stream")
+
+    def wait_until(self, condition, seconds=600, *, needs="link"):
+        super().wait_until(condition, seconds, needs=needs if needs in self.processes else "serve")
+
+    def give(self, node, part):
         for split in ("train", "test"):
             (folder := self._home(node) / "data" / split).mkdir(parents=True)
             for name, array in zip("xy", part, strict=True):
                 np.save(folder / name, array)
-        self.ids[node] = self.register(node)
-
-    def start_proxy(self):
-        site = (APP.parents[2] / "deploy" / "nginx.conf").read_text()
-        site = site.replace("listen 8443", f"listen {HOST}:{self.proxy}")
-        site = site.replace(":8000/", f":{self.port}/").replace("/etc/fedet", str(self.folder))
-        home = self._home("nginx")
-        kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-        paths = "".join(f"{kind}_temp_path {kind};" for kind in kinds)
-        (home / "nginx.conf").write_text(
-            "daemon off; master_process off; pid pid; events {}\n"
-            f"http {{ access_log access.log; {paths}\n{site}}}"
-        )
-        self.start("nginx", Path(NGINX), "-p", home, "-c", "nginx.conf", "-e", "stderr")
-        self.wait_until(self._proxy_listens, needs="nginx")
-
-    def _proxy_listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((HOST, self.proxy)) == 0
 
     def start_own(self, node):
         data = self._home(node) / "data"
         if node == "files":
             options = "--train", data / "train", "--test", data / "test"
+            options += "--superlink", f"127.0.0.1:{self.link_port}"
         else:
             shutil.copytree(APP / "jobs_app", data.with_name("jobs_app"), dirs_exist_ok=True)
-            options = "--app", "jobs_app.client:app"
-        self.start_node(node, *options, "--heartbeat", 10, "--idle-seconds", 4, port=self.proxy)
+            options = "--app", "jobs_app.client:app", "--node-config", f"data='{data}'"
+        self.start_node(node, *options, "--heartbeat", 10, "--idle-seconds", 4)
 
     def submit(self, function):
         (self.jobs / "next").write_bytes(cloudpickle.dumps(function))
@@ -94,7 +99,12 @@ class SharedFleet(Fleet):
     def begin(self, nodes=NODES, program=None, **options):
         """Start `server_app` on these nodes. `outcome` then gives its result."""
         ids, program = [self.ids[node] for node in nodes], program or fleet.program()
-        options = {"rounds": 1, "config": fleet.IN_ORDER, "timeout": 200} | options
+        options = {
+            "rounds": 1,
+            "config": fleet.IN_ORDER,
+            "timeout": 200,
+            "deliver": False,
+        } | options
 
         def job(grid, context):
             server = fedet.server_app(program, min_clients=len(ids), **options)

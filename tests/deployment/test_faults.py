@@ -1,95 +1,114 @@
-"""Real processes, ended by SIGKILL."""
+"""Real processes that are killed, and real connections that are cut."""
 
-import math
-import shlex
+import contextlib
+import functools
+import random
+import select
+import socket
+import socketserver
+import threading
+import time
 
+import psutil
 import pytest
 
 import fedet
-from fedet.data import load_arrays
-from tests.deployment.conftest import FEDET
+from tests import fleet
+from tests.deployment.conftest import FEDET, PARTS, loopback, save, served
 
 pytestmark = pytest.mark.slow
 
-NODES = ("node0", "node1")
+SERVER_KILLS, RUN_KILLS, NODE_KILLS, CUTS = 3, 2, 10, 185
 
 
-def start_node(fleet, node):
-    data = fleet.folder / node / "data"
-    flags = "--train", data / "train", "--test", data / "test", "--personal", "norm.*"
-    fleet.start_node(node, *flags, "--heartbeat", 10)
+class Cutter(socketserver.ThreadingTCPServer):
+    """A relay that now and then drops a connection with its next bytes, in either direction."""
+
+    daemon_threads = True
+
+    def __init__(self, port, seed):
+        super().__init__((loopback.HOST, 0), None)
+        self.target, self.random, self.cuts = port, random.Random(seed), 0
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, near, _):
+        with (
+            contextlib.suppress(OSError),
+            socket.create_connection((loopback.HOST, self.target)) as far,
+        ):
+            passed = 0
+            while ready := select.select([near, far], [], [], 60)[0]:
+                if not (data := ready[0].recv(2**16)):
+                    return
+                passed += 1
+                # The first few pieces are TLS's handshake, and hold no call.
+                if passed > 4 and self.cuts < CUTS and self.random.random() < 0.06:
+                    self.cuts += 1
+                    return
+                (far if ready[0] is near else near).sendall(data)
 
 
-def start(fleet):
-    fleet.start_link()
-    ids = [fleet.register(node) for node in NODES]
-    for node in NODES:
-        start_node(fleet, node)
-    return ids
+def test_200_faults_stall_no_round_and_lose_nothing(tmp_path):
+    chance, nodes = random.Random(0), dict(zip("abc", PARTS, strict=True))
+    victims = ["serve"] * SERVER_KILLS + ["run"] * RUN_KILLS + chance.choices("abc", k=NODE_KILLS)
+    chance.shuffle(victims)
+    (tmp_path / "mine.py").write_text(
+        "import os, fedet\n"
+        f"app = fedet.server_app('model.pte', rounds=1000, config={fleet.IN_ORDER}, quorum=1.0,\n"
+        "    min_clients=3, on_round=lambda _: os.path.exists('enough'))"
+    )
+    with served(tmp_path) as running, Cutter(running.port, 0) as cutter:
+        ids = running.add(*nodes)
+        for node, part in nodes.items():
+            relay = "--superlink", f"{loopback.HOST}:{cutter.server_address[1]}"
+            running.start_node(node, "--train", save(tmp_path / node / "x.npz", part), *relay)
+        running.start(
+            "train", FEDET, "fleet", "train", running.hub, "--app", "mine:app", cwd=tmp_path
+        )
+
+        def await_a_round():
+            done = len(running.rounds())
+            # A lost message that went unnoticed would hold the round for an hour.
+            running.wait_until(lambda: len(running.rounds()) > done, 120, needs="train")
+
+        for victim in victims:
+            await_a_round()
+            time.sleep(chance.uniform(0, 0.3))
+            if victim == "serve":
+                running.serve()
+            elif victim == "run":
+                (process,) = psutil.Process(running.processes["serve"].pid).children()
+                process.kill()
+            else:
+                running.start(victim, FEDET, "node", "--device", "device")
+        while cutter.cuts < CUTS:
+            await_a_round()
+        (tmp_path / "enough").touch()
+        assert running.processes["train"].wait(120) == 0, running.log("train")
+        devices = [fedet.Device(tmp_path / node / "device") for node in nodes]
+        running.wait_until(lambda: all(device.release for device in devices), 120)
+        cutter.shutdown()
+
+    state, parts = fleet.state_of(fleet.mlp()), {ids[node]: part for node, part in nodes.items()}
+    for number, record in enumerate(running.rounds(), start=1):
+        assert (record["round"], record["updated"], record["failures"]) == (number, True, [])
+        start = functools.partial(fleet.loaded, fleet.mlp, state)
+        state = fleet.fedavg(start, [parts[node] for node in record["participants"]], 1)[0]
+    for device in devices:
+        fleet.assert_close(device.latest_model().state_dict(), state, 1e-4)
 
 
-def rounds_in_personal_state(fleet, node):
-    """The personal normalisation layer counts the steps that it has seen, 2 epochs a round."""
-    state = fedet.Device(fleet.folder / node / "device").latest_model().state_dict()
-    rows = len(load_arrays(fleet.folder / node / "data" / "train")[1])
-    return state["norm.num_batches_tracked"] / (2 * math.ceil(rows / 32))
-
-
-def test_a_node_killed_mid_round_rejoins_with_its_personal_state(new_fleet):
-    with new_fleet() as fleet:
-        # The owner's check holds node1 inside its first message after round 1.
-        device, busy = fleet.folder / "node1" / "device", fleet.folder / "busy"
-        history = shlex.quote(str(fleet.folder / "run" / "history.jsonl"))
-        hold = f"touch {shlex.quote(str(busy))}; sleep 25; false"
-        hold = f"! grep -qs participants {history} || {{ {hold}; }}"
-        device.mkdir()
-        (device / "device.toml").write_text(f"ready = '''{hold}'''")
-
-        survivor, victim = start(fleet)
-        fleet.start_run({"rounds": 1000})
-        fleet.wait_until(busy.exists)
-        fleet.kill("node1")
-        fleet.wait_until(lambda: len(fleet.rounds()) >= 2)
-        second = fleet.rounds()[1]
-        assert (second["updated"], second["participants"]) == (True, [survivor])
-        assert {failure["client"] for failure in second["failures"]} == {victim}
-        assert rounds_in_personal_state(fleet, "node1") == 1
-
-        (device / "device.toml").unlink()
-        start_node(fleet, "node1")
-        fleet.wait_until(lambda: victim in fleet.rounds()[-1]["participants"])
-    assert rounds_in_personal_state(fleet, "node1") in (2, 3)  # The next round may have begun.
-
-
-def test_after_the_superlink_is_killed_a_new_run_resumes(new_fleet):
-    with new_fleet() as fleet:
-        ids = sorted(start(fleet))
-        fleet.start_run({"rounds": 30})
-        fleet.wait_until(fleet.rounds)
-        fleet.kill("link")
-        before = fleet.rounds()
-
-        fleet.start_link()
-        fleet.start_run({"rounds": len(before) + 1, "resume": True})
-        fleet.wait_for_run()
-        *old, new = fleet.rounds()
-        assert old == before, fleet.log("flwr")
-    assert (new["round"], new["participants"]) == (len(before) + 1, ids)
-    assert new["train_loss"] < before[0]["train_loss"] / 2
-    assert new["bytes_down"] < before[0]["bytes_down"]
-    saved = fedet.load_run(fleet.folder / "run")
-    assert (saved.round, saved.history[-1].participants) == (new["round"], tuple(ids))
-
-
-def test_a_node_with_no_key_waits_for_its_superlink_and_joins_one_that_has_forgotten_it(new_fleet):
-    with new_fleet() as fleet:
-        address = f"127.0.0.1:{fleet.port}"
-        fleet.start("node", FEDET, "node", "--insecure", "--superlink", address, "--train", ".")
-        fleet.wait_until(lambda: "Cannot reach" in fleet.log("node"), needs="node")
+def test_a_node_with_no_key_waits_for_its_superlink_and_joins_one_that_has_forgotten_it(tmp_path):
+    with loopback.Fleet(tmp_path) as running:
+        flags = "--insecure", "--superlink", f"127.0.0.1:{running.port}", "--train", "."
+        running.start("node", FEDET, "node", *flags)
+        running.wait_until(lambda: "Cannot reach" in running.log("node"), needs="node")
         for joins in (1, 2):
-            flags = "--insecure", "--host", "127.0.0.1", "--port", fleet.port
-            fleet.start("link", FEDET.with_name("flower-superlink"), *flags)
-            fleet.wait_until(lambda n=joins: fleet.log("node").count("Joined") == n, needs="node")
-        fleet.processes["node"].terminate()
-        assert fleet.processes["node"].wait(15) == 0
-    assert "Traceback" not in fleet.log("node")
+            flags = "--insecure", "--host", "127.0.0.1", "--port", running.port
+            running.start("link", FEDET.with_name("flower-superlink"), *flags)
+            running.wait_until(
+                lambda n=joins: running.log("node").count("Joined") == n, needs="node"
+            )
+        running.processes["node"].terminate()
+        assert running.processes["node"].wait(15) == 0
+    assert "Traceback" not in running.log("node")

@@ -1,62 +1,116 @@
-"""The example app under `flwr run`."""
+"""The `fedet fleet` commands, from nothing to a model on a device."""
 
+import functools
+import importlib
+import os
 import re
+import signal
+import ssl
 import subprocess
 import sys
 
 import pytest
 
 import fedet
-from fedet.data import load_arrays
-from tests.deployment.conftest import EXAMPLE
+from tests import fleet
+from tests.deployment.conftest import EXAMPLE, IN_ORDER, PARTS, loopback, save, served
 from tests.device_env import device_env
 
 
-@pytest.mark.online
-def test_both_kinds_of_node_train_with_no_pytorch(new_fleet, tmp_path_factory):
-    environment = device_env(tmp_path_factory)
-    assert not list(environment.glob("lib/*/site-packages/torch*"))
-    with new_fleet(environment) as fleet:
-        fleet.start_link()
-        ids = sorted(fleet.register(node) for node in ("node0", "node1"))
-        fleet.start_node("node0")
-        for node in ("node1", "stranger"):
-            fleet.start_node(node, supernode=True)
-        fleet.start_run({"rounds": 2})
-        fleet.wait_for_run()
-        fleet.wait_until(lambda: fleet.processes["stranger"].poll() is not None, needs="link")
-        assert fleet.processes["stranger"].returncode != 0
-        assert "Failed to activate" in fleet.log("stranger")
-
-    first, second = fleet.rounds()
-    assert (first["participants"], second["participants"]) == (ids, ids)
-    assert not first["failures"] + second["failures"]
-    assert second["metrics"]["accuracy"] > 0.9
-    program = (fleet.folder / "model.pte").read_bytes()
-    assert first["bytes_down"] - second["bytes_down"] >= 2 * len(program)
-    assert not (fleet.folder / "stranger" / "device").exists()
-    for node in (fleet.folder / "node0", fleet.folder / "node1"):
-        assert [path.read_bytes() for path in (node / "device" / "cache").iterdir()] == [program]
-        score = (
-            fedet.Device(node / "device").latest_model().evaluate(load_arrays(node / "data/test"))
-        )
-        reported = [scores["loss"] for scores in second["client_scores"].values()]
-        assert pytest.approx(score.loss, abs=1e-5) in reported
+def by_name(running):
+    return {device["name"]: device for device in running.status()["devices"]}
 
 
 @pytest.mark.slow
-def test_the_same_app_in_simulation(new_fleet):
-    with new_fleet() as fleet:
-        fleet.start_link(simulation=True)
-        resources = "num-supernodes=3 client-resources-num-cpus=1 init-args-num-cpus=1"
-        fleet.start_run({"rounds": 2, "min-nodes": 3}, "--federation-config", resources)
-        fleet.wait_for_run()
-        assert [len(record["participants"]) for record in fleet.rounds()] == [3, 3], fleet.log(
-            "flwr"
+def test_the_life_of_a_fleet(tmp_path):
+    def serves(node, number):
+        device = fedet.Device(tmp_path / node / "device")
+        running.wait_until(lambda: device.release and device.release.number == number, 100)
+        return device.latest_model().state_dict()
+
+    test = save(tmp_path / "test.npz", fleet.examples(200, seed=9))
+    with served(tmp_path) as running:
+        train = functools.partial(running.command, "train")
+        running.add("a", "b", "late")
+
+        # A run waits for data, and outlives its command.
+        for node in "ab":
+            running.start_node(node, "--train", "days")
+        running.start_training(
+            "--rounds", 2, "--min-clients", 2, "--quorum", 1.0, "--test", test, *IN_ORDER
         )
-    first, second = fleet.rounds()
+        running.wait_until(lambda: all(by_name(running)[node]["problem"] for node in "ab"), 100)
+        assert "no examples" in by_name(running)["a"]["problem"]
+        running.processes["train"].send_signal(signal.SIGINT)
+        assert running.processes["train"].wait(30) == 130
+        with pytest.raises(RuntimeError, match="Run 1 is still going"):
+            train("model.pte")
+        for node, part in zip("ab", PARTS, strict=False):
+            save(tmp_path / node / "new" / "1.npz", part).parent.rename(tmp_path / node / "days")
+        assert "It is release 1." in running.command("watch")
+        first = fleet.fedavg(fleet.mlp, PARTS[:2], 2)[0]
+        fleet.assert_close(serves("a", 1), first)
+
+        # The next starts from the release. One that scores worse is held back, and one that fails.
+        assert "It is release 2." in train("model.pte", "--rounds", 6, *IN_ORDER)
+        fleet.assert_close(serves("b", 2), fleet.fedavg(fleet.mlp, PARTS[:2], 8)[0])
+        assert "not released" in train("model.pte", "--fresh", "--rounds", 1, "--config", "lr=1e-6")
+        with pytest.raises(RuntimeError, match=r"(?s)Run 4 failed.*same personal="):
+            train("model.pte", "--personal", "head.*")
+
+        # Another program, a roll-back from it, and a device that was off for all of this.
+        fleet.program(fleet.normed).save(tmp_path / "other.pte")
+        train("other.pte", "--rounds", 1, "--algorithm", "scaffold", "--compression", "int8")
+        running.command("release", "--run", 5)
+        assert "bn.running_mean" in serves("a", 3)
+        running.command("release", 1)
+        running.start_node("late", "--train", "days")
+        for node in ("a", "late"):
+            fleet.assert_close(serves(node, 1), first)
+        running.wait_until(lambda: {d["release"] for d in by_name(running).values()} == {1}, 100)
+
+        running.command("revoke", "b")
+        assert running.processes["b"].wait(15) == 1
+        assert "has revoked this device's key" in running.log("b")
+        running.add("b")
+        running.start_node("b", "--heartbeat", 20)
+        running.wait_until(lambda: by_name(running)["b"]["release"] == 1, 100)
+        assert by_name(running)["b"]["version"] == fedet.__version__
+        certificate = functools.partial(ssl.get_server_certificate, (loopback.HOST, running.port))
+        old = certificate()
+        os.utime(running.hub / "server.pem", (0, 0))
+        running.wait_until(lambda: certificate() != old, 30)
+        with pytest.raises(RuntimeError, match="Another `fedet fleet serve`"):
+            running.command("serve")
+        running.processes["serve"].terminate()
+        assert running.processes["serve"].wait(30) == 0
+    assert "Traceback" not in running.log("serve")
+
+
+@pytest.mark.online
+def test_both_kinds_of_node_train_with_no_pytorch(tmp_path, tmp_path_factory):
+    environment = device_env(tmp_path_factory)
+    assert not list(environment.glob("lib/*/site-packages/torch*"))
+    importlib.import_module("prepare").prepare(tmp_path)
+    with loopback.Fleet(tmp_path, environment) as running:
+        running.serve()
+        running.add("node0")
+        running.start_node("node0")
+        running.start_supernode("node1")
+        flags = "--rounds", 2, "--min-clients", 2, "--quorum", 1.0, "--evaluate-clients"
+        config = "--personal", "norm.*", "--config", "local-epochs=2 lr=0.05 momentum=0.9"
+        running.command("train", "model.pte", *flags, *config)
+        running.wait_until(lambda: all(d["release"] for d in by_name(running).values()), 200)
+
+    first, second = running.rounds()
+    assert (len(first["participants"]), len(second["participants"])) == (2, 2)
+    assert not first["failures"] + second["failures"]
     assert second["metrics"]["accuracy"] > 0.9
-    assert second["bytes_down"] < first["bytes_down"]
+    for node in (tmp_path / "node0", tmp_path / "node1"):
+        examples = fedet.data.load_arrays(node / "data/test")
+        score = fedet.Device(node / "device").latest_model().evaluate(examples)
+        reported = [scores["loss"] for scores in second["client_scores"].values()]
+        assert pytest.approx(score.loss, abs=1e-5) in reported
 
 
 @pytest.mark.slow

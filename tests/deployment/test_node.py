@@ -1,6 +1,6 @@
-"""`fedet node` on a real SuperLink, through the supplied nginx. All share one fleet."""
+"""`fedet node` on a real SuperLink, under `flwr run`. All share one fleet."""
 
-import importlib
+import json
 import re
 import time
 
@@ -12,34 +12,37 @@ from flwr.server import strategy as legacy
 
 import fedet
 from fedet.algorithms import FedBuff, Scaffold
+from fedet.fleet.hub import Hub
+from fedet.node import joining
 from tests import fleet
-from tests.deployment.conftest import APP, EXAMPLE, FEDET
+from tests.deployment.conftest import FEDET, PARTS
+from tests.deployment.shared import SharedFleet
 from tests.fleet import assert_close
 
 pytestmark = pytest.mark.slow
 
-PARTS = fleet.partitions()
 NAMES = list(fleet.mlp().state_dict())
 
 
 @pytest.fixture(scope="module")
 def link(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(EXAMPLE)
-        shared = importlib.import_module("tests.deployment.shared")
-        if shared.NGINX is None:
-            pytest.skip("needs nginx")
-        with shared.SharedFleet(tmp_path_factory.mktemp("fleet")) as link:
-            link.open()
-            yield link
+    with SharedFleet(tmp_path_factory.mktemp("fleet")) as link:
+        link.open()
+        yield link
 
 
 def lines(text):
     return re.sub(r"\x1b\[\d+m", "", text).strip().splitlines()
 
 
-def calls(link, name):
-    return (link.folder / "nginx" / "access.log").read_text().count(f"/{name} ")
+def calls(link):
+    """Those that the node "files" has made with a message."""
+    return len(re.findall(r"/v1/fleet/(?:push-|pull-object|confirm)", link.log("link")))
+
+
+def test_flowers_own_tools_see_the_fleet(link):
+    listed = json.loads(link.flwr("supernode", "list", "--format", "json"))["nodes"]
+    assert {int(node["node-id"]) for node in listed} == set(link.ids.values())
 
 
 def test_plain_rounds_give_pytorchs_numbers_and_mods_see_names(link):
@@ -50,12 +53,14 @@ def test_plain_rounds_give_pytorchs_numbers_and_mods_see_names(link):
     assert not (link.folder / "app1" / "apps").exists()  # Where Flower installs a server's code.
 
 
-def test_a_packed_reply_is_three_objects(link):
-    link.train(["files"])
-    before = calls(link, "push-object")
-    link.train(["files"], rounds=3)
-    # A new server knows nothing of the node, so the first reply has two objects for each tensor.
-    assert calls(link, "push-object") - before <= (2 * len(NAMES) + 5) + 3 + 3
+def test_a_small_request_and_its_reply_take_six_calls(link):
+    counts = []
+    for rounds in (1, 1, 5):
+        before = calls(link)
+        link.train(["files"], rounds=rounds)
+        counts.append(calls(link) - before)
+    # A few more may find an object that is not there yet.
+    assert 4 * 6 <= counts[2] - counts[1] + 4 <= 4 * 9
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,8 @@ def test_beside_a_stock_supernode_a_base_comes_once_in_pieces_and_outlasts_a_kil
     first, second = map(wide, (2, 4))
     size, nodes = first.base.size, ["reader", "stock-reader"]
     for node, part in zip(nodes, PARTS, strict=False):
-        link.add(node, part)
+        link.give(node, part)
+    link.ids = link.add("reader")
     link.start_own("reader")
 
     # The owner's check comes after each piece is written, and holds the node there.
@@ -113,11 +119,11 @@ def test_beside_a_stock_supernode_a_base_comes_once_in_pieces_and_outlasts_a_kil
     link.kill("reader")
     (device / "device.toml").unlink()
     link.start_own("reader")
-    link.start_node("stock-reader", supernode=True, port=link.proxy)
-    with pytest.raises(RuntimeError, match="Nothing was trained"):
-        link.outcome()
+    link.start_supernode("stock-reader")
+    link.ids = {device["name"]: int(device["id"]) for device in link.status()["devices"]}
+    assert link.outcome().history[0].bytes_down < size + 2**22 + 2**20
 
-    for program, pieces in ((first, 2 * size - 2**22), (second, 0)):
+    for program, pieces in ((first, size), (second, 0)):
         result = link.train(nodes, program)
         alone = fedet.simulate(program, PARTS[:2], rounds=1, config=fleet.IN_ORDER, workers=0)
         assert_close(result.state_dict, alone.state_dict)
@@ -144,13 +150,16 @@ def test_a_failed_request_costs_that_request_alone(link):
     (link.folder / "app1" / "fail").write_text("raise")
     (link.folder / "app2" / "fail").write_text("exit")
     first, second = link.train(rounds=2).history
-    reasons = {"app1": "ZeroDivisionError: division by zero", "app2": "SystemExit: 3"}
+    reasons = dict.fromkeys(
+        ["app1", "app2"], "The client failed. The cause is in the device's log."
+    )
+    assert "ZeroDivisionError" in link.log("app1") and "SystemExit: 3" in link.log("app2")
     assert (link.failures(first), link.failures(second)) == (reasons, {})
 
 
 def test_the_timeout_bounds_the_round_and_a_late_reply_is_dropped(link):
     link.hold("app1", 7)
-    (record,) = link.train(["files", "app1"], timeout=6).history
+    (record,) = link.train(["files", "app1"], timeout=4).history
     assert link.failures(record) == {"app1": "No reply came in time."}
     link.wait_until(lambda: "no longer waits" in link.log("app1"), 60)
 
@@ -159,10 +168,10 @@ def test_a_network_that_is_lost_mid_round(link):
     begun = link.hold("app1", 2), link.hold("app2", 0)
     link.begin(["app1", "app2"])
     link.wait_until(lambda: all(check() for check in begun))
-    link.kill("nginx")
+    link.kill("serve")
     link.wait_until(lambda: "Cannot reach" in link.log("app1"))
     time.sleep(2)
-    link.start_proxy()
+    link.serve()
     result = link.outcome()
     assert_close(result.state_dict, fleet.fedavg(fleet.mlp, PARTS[1:], 1)[0])
     assert link.log("app1").count("Cannot reach") == 1
@@ -187,7 +196,7 @@ def test_sigterm_ends_a_fit_and_frees_the_key_at_once(link):
     assert lines(link.log("app1"))[-1].endswith("Stopped.")
     link.start_own("app1")
     (reason,) = link.failures(link.outcome().history[0]).values()
-    assert reason == "The node was stopped." or "Node Unavailable" in reason
+    assert reason == "The node was stopped." or "went offline" in reason
     assert link.train(["app1"]).history[0].updated
     assert "refuses" not in link.log("app1")
 
@@ -200,29 +209,27 @@ def test_a_long_fit_stays_online_while_a_killed_node_rejoins_and_mistakes_are_re
     link.kill("app2")
     link.start_own("app2")
 
-    (other := link.folder / "other").mkdir()
-    importlib.import_module("keys").write_certificates(other)
-    trusting = "--root-certificates", link.folder / "ca.crt", "--auth-supernode-private-key"
-    twin = link.folder / "files" / "key"
+    Hub.create(other := link.folder / "other", "127.0.0.1", 1, None)
+    trusting = "--root-certificates", link.hub / "ca.crt", "--auth-supernode-private-key"
+    twin = link.folder / "app1" / "device" / "node.key"
+    joining.make_key(other)
     mistakes = {
         "certificate is not trusted": ["--root-certificates", other / "ca.crt"],
         "wants a key": trusting[:2],
         "Cannot reach": ["--insecure", "--max-retries", 0],
-        "it is not registered": [*trusting, link._key("stranger")],
+        "it is not registered": [*trusting, other / "node.key"],
         "another node with that key": [*trusting, twin],
-        "on this machine": [*trusting, twin, "--device", twin.with_name("device")],
+        "on this machine": [*trusting, twin, "--node-config", f"fedet-device='{twin.parent}'"],
     }
     for text, flags in mistakes.items():
-        address = f"127.0.0.1:{link.port if '--insecure' in flags else link.proxy}"
+        address = f"127.0.0.1:{link.port}"
         link.start(text, FEDET, "node", "--train", ".", "--superlink", address, *flags)
         assert link.processes[text].wait(100) == 1
         (line,) = lines(link.log(text))
         assert line.startswith("error: ") and text in line
 
     (record,) = link.outcome().history
-    assert list(link.failures(record)) == ["app2"]
-    assert "The SuperLink says: Error: Node Unavailable" in link.failures(record)["app2"]
-    assert link.train(["app2"]).history[0].updated
+    assert (len(record.participants), record.failures) == (3, ())
     assert "refuses" not in link.log("app2")
 
 
@@ -237,8 +244,8 @@ def test_the_app_gets_each_runs_config_and_state(link):
         link.submit(job)
         assert link.outcome() == {"colour": "blue", "shape": "round", "count": count}
     (link.jobs / "end").touch()
-    link.wait_for_run()
-    link.start_run({"shape": "square"}, app=APP)
+    link.processes["flwr"].wait(100)
+    link.start_run("shape='square'")
     link.submit(job)
     assert link.outcome() == {"colour": "red", "shape": "square", "count": 1}
 

@@ -62,5 +62,5 @@ def test_the_node_config(tmp_path):
 
 def test_pauses_grow_to_a_limit_and_differ():
     assert pacing.retry_pause(1) <= 0.5 < pacing.retry_pause(3) < pacing.retry_pause(10**6) <= 20
-    assert pacing.poll_pause(0, 0) < pacing.poll_pause(0, 0.1) < pacing.poll_pause(1e9, 0) <= 3
+    assert pacing.poll_pause(0, 0) < pacing.poll_pause(0, 0.1) < pacing.poll_pause(1e9, 0) <= 20
     assert len({pacing.retry_pause(5) for _ in range(10)}) == 10

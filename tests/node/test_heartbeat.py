@@ -7,9 +7,7 @@ SCRIPT = """
 import ctypes, time
 from types import SimpleNamespace
 from fedet.node.heartbeat import Heartbeat
-from fedet.wire import flower
 
-flower.heartbeat_pb2
 step, beats = 0, []
 
 def try_once(method, request):
@@ -19,7 +17,8 @@ def try_once(method, request):
     beats.append((step - began, request.heartbeat_interval))
     return True
 
-Heartbeat(SimpleNamespace(settings=SimpleNamespace(heartbeat=0.1), try_once=try_once)).keep(7)
+settings = SimpleNamespace(heartbeat=0.1)
+Heartbeat(SimpleNamespace(settings=settings, heartbeat=0.1, looked_at=0, try_once=try_once)).keep(7)
 for step in range(1, 30):
     ctypes.PyDLL(None).usleep(300_000)
     if len(beats) == 3:

@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 
+import httpx
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Message, RecordDict
@@ -14,10 +15,11 @@ from flwr.supercore.object_store import ObjectStoreFactory
 from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import InMemoryGrid
 
-from fedet.server.superlink import SuperLinkFleet
+from fedet.server import superlink
 from fedet.wire import messages, packing
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import TaskIdentity, set_message_id
+from fedet.wire.link import PING
 
 
 class Link:
@@ -39,22 +41,30 @@ class Link:
             state.activate_node(node, 1000)
         self.grid = InMemoryGrid(factory)
         self.grid.set_run(run)
-        self.channel = SuperLinkFleet(self.grid).open()
+        self.channel = superlink.SuperLinkFleet(self.grid).open()
 
     def ask(self, nodes, timeout=60):
         content = RecordDict({"arrays": to_record({"w": np.ones(3)})})
         self.channel.send([Message(content, node, "train") for node in nodes], timeout)
 
-    def answer(self, node, **records):
-        """Returns the request."""
+    def take(self, node):
         for _ in range(3000):
             for request in self.state.get_message_ins(node, 1):
-                reply = Message(RecordDict(records), reply_to=request)
-                set_message_id(reply, str(uuid.uuid4()))
-                self.state.store_message_res(reply)
                 return request
             time.sleep(0.01)
         raise AssertionError("No request came.")
+
+    def answer(self, node, request=None, **records):
+        """Returns the request."""
+        request = request or self.take(node)
+        reply = Message(RecordDict(records), reply_to=request)
+        set_message_id(reply, str(uuid.uuid4()))
+        self.state.store_message_res(reply)
+        return request
+
+    def rejoin(self, node):
+        self.state.deactivate_node(node)
+        self.state.activate_node(node, 1000)
 
 
 @pytest.fixture
@@ -66,17 +76,18 @@ def test_a_request_expires_when_the_server_gives_up(link):
     link.ask(link.nodes[:1], timeout=0.3)
     assert link.channel.receive().reply is None
     assert link.channel.receive() is None
-    time.sleep(0.05)
+    time.sleep(0.2)
     assert not link.state.get_message_ins(link.nodes[0], 1)
 
 
-def test_the_superlinks_own_reason_is_the_failure(link):
+def test_a_node_that_stays_offline_fails(link, monkeypatch):
+    monkeypatch.setattr(superlink, "_TIME_TO_REJOIN", 0.1)
     link.ask(link.nodes[:2])
     link.answer(link.nodes[0])
     link.state.deactivate_node(link.nodes[1])
     replies = {r.metadata.dst_node_id: reply for r, reply in iter(link.channel.receive, None)}
     assert replies[link.nodes[0]].has_content()
-    assert "SuperLink says: Error: Node Unavailable" in replies[link.nodes[1]].error.reason
+    assert "went offline" in replies[link.nodes[1]].error.reason
 
 
 @pytest.mark.parametrize("call", ["push_messages", "pull_messages"])
@@ -88,19 +99,52 @@ def test_the_timeout_bounds_a_call_that_hangs(link, call):
     released.set()
 
 
-def test_a_half_sent_reply_holds_up_no_other(link):
-    released, pull, stuck = threading.Event(), link.grid.pull_messages, []
+@pytest.mark.parametrize("call", ["push_messages", "pull_messages", "get_node_ids"])
+def test_a_call_that_fails_is_made_again(link, call):
+    stock, errors = getattr(link.grid, call), [httpx.HTTPError("500")] * 2
 
-    def pull_messages(ids):
-        stuck.append(ids)
-        return released.wait(60) and [] if ids == stuck[0] else pull(ids)
+    def fails_twice(*arguments):
+        if errors:
+            raise errors.pop()
+        return stock(*arguments)
 
-    link.grid.pull_messages = pull_messages
-    link.ask(link.nodes)
-    for node in link.nodes:
-        link.answer(node)
-    assert all(link.channel.receive().reply.has_content() for _ in link.nodes[1:])
-    released.set()
+    setattr(link.grid, call, fails_twice)
+    assert set(superlink.SuperLinkFleet(link.grid).grid.get_node_ids()) == set(link.nodes)
+    link.ask(link.nodes[:1])
+    link.answer(link.nodes[0])
+    assert link.channel.receive().reply.has_content() and not errors
+
+
+def test_a_node_that_rejoins_is_asked_again_only_if_it_lost_its_request(link):
+    loser, keeper = link.nodes[:2]
+    link.ask([loser, keeper])
+    link.take(loser)
+    kept = link.take(keeper)
+    link.rejoin(loser)
+    link.rejoin(keeper)
+    ping = link.take(keeper)
+    link.answer(keeper, kept)
+    link.answer(keeper, ping)
+    kinds = [link.answer(loser).metadata.message_type for _ in range(2)]
+    assert [ping.metadata.message_type, *kinds] == [PING, PING, "train"]
+    assert [a.reply.has_content() for a in iter(link.channel.receive, None)] == [True, True]
+    assert not link.state.get_message_ins(keeper, 1)
+
+
+def test_a_request_that_crashes_its_node_is_given_up(link, monkeypatch):
+    monkeypatch.setattr(superlink, "_MOST_ASKS", 1)
+    link.ask(link.nodes[:1])
+    link.take(link.nodes[0])
+    link.rejoin(link.nodes[0])
+    link.answer(link.nodes[0])
+    assert "Does it crash?" in link.channel.receive().reply.error.reason
+
+
+def test_a_hurried_channel_keeps_what_has_come(link):
+    link.ask(link.nodes[:2])
+    link.answer(link.nodes[0])
+    link.channel.hurry(0.2)
+    assert [a.reply is None for a in iter(link.channel.receive, None)] == [False, True]
 
 
 def test_replies_that_came_in_time_wait_for_a_busy_server(link):
@@ -116,10 +160,10 @@ def test_replies_that_came_in_time_wait_for_a_busy_server(link):
 
 
 def test_only_a_node_that_says_it_can_gets_packed_requests(link):
-    new, released, stock = nodes = link.nodes[:3]
+    new, other, stock = nodes = link.nodes[:3]
     said = {
-        new: {messages.DETAILS: ConfigRecord({"version": "0.2.0"})},
-        released: {"other": ConfigRecord({"fedet-program": "0" * 64})},
+        new: {messages.DETAILS: ConfigRecord({"version": "1"})},
+        other: {"other": ConfigRecord({"fedet-program": "0" * 64})},
         stock: {},
     }
     for expected in ([False, False, False], [True, False, False]):

@@ -9,7 +9,7 @@ import httpx
 from flwr.app import ConfigRecord, Message, RecordDict
 
 import fedet
-from fedet.wire import flower
+from fedet.node import flower
 
 
 def data(context):
@@ -18,7 +18,7 @@ def data(context):
 
 def lose_answer(method):
     """The next such call reaches the SuperLink, but its answer does not come back."""
-    client = flower.fleet_client.FleetHttpClient
+    client = flower.FleetHttpClient
     call = getattr(client, method)
 
     def once(self, request):

@@ -1,0 +1,162 @@
+"""Setting a run up, and carrying it out in a process of its own."""
+
+import dataclasses
+import logging
+import os
+import shutil
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, RecordDict
+from flwr.serverapp import strategy as strategies
+from sqlalchemy.exc import OperationalError
+
+import fedet
+from fedet import algorithms
+from fedet.errors import ConfigError, FedetError
+from fedet.fleet import flower, releases
+from fedet.fleet.devices import REPORTS, Reports
+from fedet.fleet.hub import Hub
+from fedet.fleet.link import Link
+from fedet.fleet.runs import TRAINING, Progress, Run, Training
+from fedet.node import apps
+from fedet.runtime import bindings
+from fedet.server.app import FedetServerApp
+from fedet.server.options import Options
+from fedet.server.plan import Plan
+
+_NAMED = {
+    name.lower(): kind
+    for name, kind in (vars(strategies) | vars(algorithms)).items()
+    if name.startswith("Fed") or name in ("Bulyan", "Krum", "MultiKrum", *algorithms.BUILT_IN)
+    if "Xgb" not in name
+}
+
+
+def submit(hub: Hub, training: Training, path: Path | None, test: Path | None, fresh: bool) -> Run:
+    """Check a run and leave it for `serve`, with its own copy of the program and the test data."""
+    if training.app:
+        program = _own_app(training).plan.program.source
+    elif path is None:
+        raise ConfigError("Name the program to train, as a .pte file, or an --app.")
+    else:
+        program = fedet.load(path)
+    if path and fedet.load(path).digest != program.digest:
+        raise ConfigError(f"The app {training.app} trains another program than {path}.")
+    with hub.lock("change"):
+        if (last := Run.latest(hub)) and last.outcome is None:
+            raise ConfigError(
+                f"Run {last.number} is still going. Follow it with `fedet fleet watch`, or end it "
+                "with `fedet fleet stop`."
+            )
+        known = releases.Releases.of(hub)
+        taken = [last.number if last else 0, *(release.run for release in known.releases)]
+        run, served = Run(hub, max(taken) + 1), known.served
+        if served and served.program == program.digest and not fresh:
+            training.start = served.run
+        shutil.rmtree(run.folder, ignore_errors=True)  # A command that failed may have left it.
+        program.save(run.program)
+        if test is not None:
+            run.examples(test)
+            (shutil.copytree if test.is_dir() else shutil.copyfile)(test.expanduser(), run.test)
+            os.sync()
+        Progress(rounds=_server(run, training).plan.rounds).write(run.progress)
+        training.write(run.folder / TRAINING)
+    return run
+
+
+def _server(run: Run, training: Training) -> FedetServerApp:
+    reports = Reports.read_or_new(run.folder / REPORTS)
+    own = _own_app(training).plan.options if training.app else Options(**_arguments(training))
+
+    def note(record: fedet.RoundRecord) -> object:
+        for failure in record.failures:
+            reports.nodes[failure.client].complain(failure.reason)
+        reports.write(run.folder / REPORTS)
+        done = record.round - (not record.updated)
+        Progress(round=done, rounds=plan.rounds, summary=str(record)).write(run.progress)
+        return own.on_round and own.on_round(record)
+
+    options = dataclasses.replace(
+        own, run_dir=run.folder, resume=True, deliver=False, on_round=note
+    )
+    options.quorum = own.quorum or 0.5
+    if run.test.exists():
+        options.test = run.examples(run.test)
+    if own.initial is None and training.start:
+        options.initial = releases.model_of(Run(run.hub, training.start)).arrays
+    plan = Plan(run.program, options)
+    return FedetServerApp(plan)
+
+
+def _own_app(training: Training) -> FedetServerApp:
+    app = apps.imported(training.app or "")
+    if not isinstance(app, FedetServerApp):
+        raise ConfigError(
+            f"{training.app} is a {type(app).__name__}. --app takes what fedet.server_app returns."
+        )
+    return app
+
+
+def _arguments(training: Training) -> dict[str, Any]:
+    def build(flag: str, kind: Any, **settings: Any) -> Any:
+        try:
+            return kind(**{name.replace("-", "_"): value for name, value in settings.items()})
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"Cannot use {flag}: {error}") from error
+
+    arguments = training.options | {"secagg": fedet.SecAgg() if training.secagg else None}
+    for text in training.algorithms:
+        name, _, settings = text.strip().partition(" ")
+        if name.lower() not in _NAMED:
+            raise ConfigError(f"--algorithm is {name!r:.80}, but must be one of {sorted(_NAMED)}.")
+        built = build(name, _NAMED[name.lower()], **apps.read_pairs("--algorithm", settings))
+        if (
+            role := "algorithm" if isinstance(built, algorithms.Algorithm) else "strategy"
+        ) in arguments:
+            raise ConfigError(f"{training.algorithms} do not go together: a run has one {role}.")
+        arguments[role] = built
+    if training.central_dp:
+        dp = apps.read_pairs("--central-dp", training.central_dp)
+        if dp.keys() & {"target-epsilon", "target_epsilon"}:
+            dp.setdefault("rounds", arguments["rounds"])
+        dp["strategy"] = arguments.get("strategy")
+        arguments["strategy"] = build("--central-dp", fedet.central_dp, **dp)
+    return arguments
+
+
+def _main(run: Run) -> None:
+    def exit_with_the_server() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=exit_with_the_server, daemon=True).start()
+    log = logging.getLogger("flwr")
+    log.handlers = [logging.StreamHandler()]  # With no colours.
+    log.addFilter(lambda line: line.levelno > logging.INFO or "/flwr/" not in line.pathname)
+    log.setLevel(logging.INFO)
+    bindings.prefer_lean()
+    try:
+        training = run.training
+        os.chdir(training.folder if training.app else run.folder)
+        grid = Link(run.hub).start_run("training")
+        context = Context(grid.run.run_id, 1, {}, RecordDict(), {})
+        (server := _server(run, training))(grid, context)
+        releases.conclude(run, server.plan.options.test)
+    except flower.RunNotRunningException:
+        with run.hub.lock("change"):
+            run.end("stopped", "Its Flower run was stopped.")
+    except OperationalError:
+        raise  # The database was busy. The server starts this process again.
+    except Exception as error:
+        if not isinstance(error, FedetError):
+            traceback.print_exc()
+        with run.hub.lock("change"):
+            run.end("failed", str(error) if isinstance(error, FedetError) else repr(error))
+
+
+if __name__ == "__main__":
+    _main(Run(Hub(Path(sys.argv[1])), int(sys.argv[2])))
