@@ -1,0 +1,79 @@
+"""What a real run keeps by default, on the server and on the devices."""
+
+import pytest
+
+import fedet
+from tests import fleet
+from tests.fleet import assert_close, assert_same, mlp, normed
+from tests.real import serve
+
+PARTS = fleet.partitions()
+
+
+@pytest.fixture
+def folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    return [tmp_path / str(index) for index in range(3)]
+
+
+def delivered(**options):
+    def client_fn(context):
+        data = PARTS[context.node_config["partition-id"]]
+        return fedet.ExecuTorchClient(None, data, data, **options)
+
+    return fedet.client_app(client_fn)
+
+
+def served(folder):
+    return fedet.Device(folder).latest_model().state_dict()
+
+
+def test_a_run_saves_itself_and_gives_each_device_its_result(folders):
+    result, _ = serve(delivered(), folders, rounds=2)
+    assert_close(result.state_dict, fleet.fedavg(mlp, PARTS, 2)[0])
+    assert_same(fedet.load_run(result.run_dir).state_dict, result.state_dict)
+    for folder in folders:
+        assert_same(served(folder), result.state_dict)
+
+
+def test_with_keep_best_the_devices_get_the_best_model(folders):
+    options = {"config": lambda number: {"lr": 0.1 if number < 3 else 90}, "test": PARTS[2]}
+    result, _ = serve(delivered(), folders, rounds=3, keep_best="loss", **options)
+    assert result.best.round == 2
+    assert_same(served(folders[0]), result.best.state_dict)
+
+
+@pytest.mark.parametrize("build", [mlp, normed], ids=["same program", "new program"])
+def test_a_run_that_does_not_end_leaves_the_devices_their_model(folders, build):
+    def crash(_):
+        raise InterruptedError
+
+    trained, _ = serve(delivered(), folders)
+    with pytest.raises(InterruptedError):
+        serve(delivered(), folders, fleet.program(build), on_round=crash)
+    assert_same(served(folders[0]), trained.state_dict)
+
+
+def test_each_node_has_a_folder_of_its_own_by_default(folders, tmp_path):
+    serve(delivered(personal="head.*"), [None] * 3, personal="head.*")
+    heads = [served(folder)["head.bias"] for folder in tmp_path.glob("state/fedet/nodes/*")]
+    expected = fleet.fedavg(mlp, PARTS, 1, personal=["head.bias"])[1]
+    assert sorted(head[0] for head in heads) == pytest.approx(
+        sorted(own["head.bias"][0] for own in expected), abs=1e-6
+    )
+
+
+def test_what_top_k_left_over_does_not_enter_another_run(folders):
+    first, second = (serve(delivered(), folders, compression="topk:0.1")[0] for _ in range(2))
+    assert_close(second.state_dict, first.state_dict, 1e-7)
+
+
+def test_a_round_ends_soon_after_its_quorum(folders):
+    app = delivered()
+
+    def one_is_silent(request, context):
+        return None if context.node_config["partition-id"] == 2 else app(request, context)
+
+    result, _ = serve(one_is_silent, folders, quorum=2, timeout=3600, min_clients=3, deliver=False)
+    assert_close(result.state_dict, fleet.fedavg(mlp, PARTS[:2], 1)[0])
+    assert [failure.code for failure in result.history[0].failures] == ["lost"]
