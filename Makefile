@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo fleet lint clean
+.PHONY: demo docs fleet lint clean
 .PHONY: test test-slow test-faults test-online test-pretrained test-long test-aarch64
 .PHONY: benchmark benchmark-scaling benchmark-device benchmark-language benchmark-simulation
 .PHONY: benchmark-inference benchmark-streaming benchmark-record-dp
@@ -15,6 +15,11 @@ demo: .venv/ready
 # In the files' own order, since the slowest files have the fewest tests.
 test: .venv/ready
 	$(PYTEST) --no-loadscope-reorder
+
+# The manual as a site. A broken link fails the build.
+docs: .venv/ready
+	$(BIN)/python docs/write_api.py
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -11,11 +11,9 @@ the line before a block changes that:
 Set-up that readers need not see goes in a comment whose first line is `<!-- test: setup`.
 """
 
-import importlib
-import inspect
 import os
-import pkgutil
 import re
+import runpy
 import socket
 import subprocess
 import sys
@@ -25,11 +23,8 @@ from pathlib import Path
 
 import pytest
 
-import fedet
-from fedet.cli import app
-
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 PIECE = re.compile(
     r"^<!-- test: setup\n(?P<setup>.*?)^-->"
@@ -137,27 +132,6 @@ def test_a_broken_sample_is_found_at_its_line(tmp_path):
     assert "ValueError: 3" in done.stderr
 
 
-API = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
-
-
-def test_the_reference_has_every_public_name():
-    rows = set(re.findall(r"^\| `([\w. ]+)", API, re.MULTILINE))
-    wanted = {*fedet.__all__, *(f"fedet {c.callback.__name__}" for c in app.registered_commands)}
-    wanted |= {f"fedet {group.name}" for group in app.registered_groups}
-    for part in ("algorithms", "data", "optim", "program", "testing"):
-        package = f"fedet.{part}"
-        names = set(importlib.import_module(package).__all__) - set(fedet.__all__)
-        wanted |= {f"{package}.{name}" for name in names}
-    assert wanted - rows == {"__version__"}
-    assert {row for row in rows - wanted if row.partition(".")[0] not in fedet.__all__} == set()
-    for cls in (fedet.Device, fedet.ExecuTorchClient, fedet.Program, fedet.Trainer):
-        for member in (name for name in vars(cls) if not name.startswith("_")):
-            assert re.search(rf"[`.]{member}[`(]", API), f"{cls.__name__}.{member}"
-
-
-def test_the_reference_has_the_true_signatures():
-    for name, written in re.findall(r"^\| `([\w.]+)(\(.*?\))`", API, re.MULTILINE):
-        target = pkgutil.resolve_name(name if name.startswith("fedet.") else f"fedet.{name}")
-        parameters = inspect.signature(target).parameters.values()
-        bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-        assert name + written == name + str(inspect.Signature(bare))
+def test_the_reference_is_that_of_the_docstrings():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "Run `make docs`."

@@ -46,7 +46,7 @@ class AlgorithmSpec(BaseModel, frozen=True, extra="forbid"):
 
 
 class Terms(BaseModel):
-    """The keys that fedet's server adds to a request's config. docs/config.md describes them."""
+    """The keys that fedet's server adds to a request's config. docs/formats.md describes them."""
 
     model_config = ConfigDict(
         alias_generator=lambda name: _PREFIX + name.replace("_", "-"),
@@ -141,7 +141,7 @@ def zeros(uploads: dict[str, Shape]) -> Tensors:
 
 
 class Details(BaseModel):
-    """What one of fedet's clients says of itself. docs/config.md describes the fields."""
+    """What one of fedet's clients says of itself. docs/formats.md describes the fields."""
 
     model_config = ConfigDict(populate_by_name=True)
 
