@@ -20,6 +20,14 @@ from benchmarks.models import MODELS, OTHERS
 LR, BATCHES = 1e-4, 16
 
 
+def builder(name):
+    if name in MODELS | OTHERS:
+        return (MODELS | OTHERS)[name]
+    from benchmarks.workloads import WORKLOADS  # ONNX Runtime's environment lacks torchvision.
+
+    return WORKLOADS[name]
+
+
 def call(model, x):
     return model(**x) if isinstance(x, dict) else model(x)
 
@@ -35,7 +43,7 @@ class Eager:
 
     def __init__(self, name, size, cache, momentum):
         torch.manual_seed(0)
-        self.model, self.loss, make = (MODELS | OTHERS)[name]()
+        self.model, self.loss, make = builder(name)()
         self.momentum = momentum
         self.size, self.data, self.file = size, make(size * BATCHES), cache / f"{name}-{size}"
         self.example = rows(self.data, torch.arange(size))
@@ -68,14 +76,17 @@ class Eager:
             loss.item()
 
     def evaluate(self, passes):
+        modes = {module: module.training for module in self.model.modules()}
         self.model.eval()
         with torch.no_grad():
             for start in [*range(0, self.size * BATCHES, self.size)] * passes:
                 x, y = rows(self.data, slice(start, start + self.size))
                 output = call(self.model, x)
                 self.loss(output, y).item()
-                (getattr(output, "logits", output).argmax(1) == y).sum().item()
-        self.model.train()
+                if self.loss is torch.nn.functional.cross_entropy or hasattr(output, "logits"):
+                    (getattr(output, "logits", output).argmax(1) == y).sum().item()
+        for module, mode in modes.items():
+            module.training = mode
 
 
 class Compiled(Eager):
@@ -113,7 +124,8 @@ class Fedet(Eager):
         return self.trainer.named_gradients()
 
     def train(self, steps):
-        self.trainer.fit(self.data, epochs=steps, max_steps=steps, lr=LR, momentum=self.momentum)
+        options = {"lr": LR, "momentum": self.momentum, "cache_bytes": 0}  # Whole steps only.
+        self.trainer.fit(self.data, epochs=steps, max_steps=steps, **options)
 
     def evaluate(self, passes):
         for _ in range(passes):
@@ -281,7 +293,7 @@ PEERS = {
 
 class Worker:
     def __init__(self, kind):
-        self.kind = kind
+        self.kind, self.clock = kind, time.process_time
         # Its lazy imports are no part of a model's memory.
         torch.optim.SGD([torch.zeros(1)]).step()
 
@@ -314,13 +326,14 @@ class Worker:
 
     def load(self, threads):
         self.peer.load(threads)
+        self.clock = time.process_time if threads == 1 else time.perf_counter
         if self.is_quick:  # Otherwise a first step's own costs are lost in it anyway.
             self.peer.train(1)
 
     def time(self, action, count):
-        start = time.perf_counter()
+        start = self.clock()
         getattr(self.peer, action)(count)
-        return (time.perf_counter() - start) / count
+        return (self.clock() - start) / count
 
 
 def serve(kind):

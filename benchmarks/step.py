@@ -15,6 +15,7 @@ import torch
 from benchmarks import tables
 from benchmarks.models import MODELS, OTHERS
 from benchmarks.peers import PEERS
+from benchmarks.workloads import BATCHES, WORKLOADS
 
 GRADIENT_TOLERANCE = 5e-3
 """On the norm of all gradients. One ReLU that rounds the other way is worth about 1e-3."""
@@ -114,7 +115,7 @@ def interleave(peers, action, rounds):
 
 
 def measure(peers, model, size, options):
-    facts, working = {}, []
+    facts, working, own = {}, [], model in WORKLOADS and "of each workload"
     for peer in peers:
         try:
             facts[peer.name] = peer.prepare(model, size, options.cache, options.momentum)
@@ -127,11 +128,13 @@ def measure(peers, model, size, options):
     for threads in options.threads:
         for peer in working:
             peer.ask("load", threads)
-        row = {"model": model, "batch": size, "threads": threads, "facts": facts}
+        row = {"model": model, "batch": own or size, "threads": threads, "facts": facts}
         row["train"] = interleave(working, "train", options.rounds)
-        if (size, threads) == (options.batches[0], options.threads[0]):
+        if (own or size == options.batches[0]) and threads == options.threads[0]:
             row["evaluate"] = interleave(
-                [p for p in working if p.name in ("eager", "fedet")], "evaluate", 5
+                [p for p in working if p.name in ("eager", "fedet")],
+                "evaluate",
+                min(options.rounds, 5),
             )
         medians = {name: f"{statistics.median(s) * 1e3:.2f} ms" for name, s in row["train"].items()}
         print(model, f"batch {size}, {threads} thread(s):", medians, file=sys.stderr)
@@ -141,6 +144,10 @@ def measure(peers, model, size, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=[*MODELS, *OTHERS], default=list(MODELS))
+    parser.add_argument(
+        "--workloads", nargs="*", choices=WORKLOADS, metavar="NAME",
+        help="in place of --models, those of devices at their own batch sizes (default: all)",
+    )  # fmt: skip
     usual = [name for name in list(PEERS)[2:] if name != "fedet+pack"]
     parser.add_argument("--peers", nargs="*", choices=list(PEERS)[2:], default=usual)
     parser.add_argument("--batches", nargs="+", type=int, default=[32, 8])
@@ -161,12 +168,14 @@ def main():
         )
         for name in ("eager", "fedet", *options.peers)
     ]
+    cases = [(model, size) for size in options.batches for model in options.models]
+    if options.workloads is not None:
+        cases = [(name, BATCHES[name]) for name in options.workloads or WORKLOADS]
     results = {"peak": matrix_peak(), "rows": []}
     try:
-        for size in options.batches:
-            for model in options.models:
-                results["rows"] += measure(peers, model, size, options)
-                (options.cache / "results.json").write_text(json.dumps(results))
+        for model, size in cases:
+            results["rows"] += measure(peers, model, size, options)
+            (options.cache / "results.json").write_text(json.dumps(results))
     finally:
         for peer in peers:
             peer.stop()

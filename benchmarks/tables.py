@@ -64,7 +64,7 @@ def _rest(rows):
 
 def _groups(results):
     def key(row):
-        return -row["batch"], row["threads"]
+        return -row["batch"] if isinstance(row["batch"], int) else 0, row["threads"]
 
     return [list(rows) for _, rows in itertools.groupby(sorted(results["rows"], key=key), key)]
 

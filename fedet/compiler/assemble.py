@@ -17,6 +17,7 @@ from fedet.compiler.frozen import build_base
 from fedet.compiler.ir.graph import Node, needed
 from fedet.compiler.ir.sizes import Varying, number, spread
 from fedet.compiler.passes.pooled_loss import ROWS, SUMS
+from fedet.compiler.passes.prefix import FEATURES, split_prefix
 from fedet.compiler.passes.sparse import with_sparse_gradients
 from fedet.compiler.per_example.clipping import COUNTED, NORM, SCALE, Clipping
 from fedet.compiler.problems import Problems
@@ -71,10 +72,18 @@ def assemble(
     shapes = [tuple(tensor.shape) for tensor in task.parameters.values()]
     used = [name not in manifest.unused for name in task.parameters]
     emit_optimizers(container, shapes, used, delegate=delegate)
+    arguments = [*step, *(a for key in weights for a in state if a.key == key)]
+    batched = {spec.name for spec in manifest.features if spec.batched}
     if sparse := with_sparse_gradients(training):
-        arguments = [*step, *(a for key in weights for a in state if a.key == key)]
         emit_method(container, m.SPARSE, arguments, {}, sparse.branches, delegate=delegate)
         container.add_constant_method(m.TABLES, sparse.tables)
+    elif (
+        len(training) == 1 and not task.recompute and (split := split_prefix(training[0], batched))
+    ):
+        front = [(training[0].graph, [split.features])]
+        emit_method(container, m.PREFIX, [*batch, *mapped], {}, front, delegate=delegate)
+        arguments.insert(len(batch), Argument(FEATURES, split.features.shape, torch.float32))
+        emit_method(container, m.REST, arguments, {}, [split.rest], delegate=delegate)
 
     rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]

@@ -20,7 +20,7 @@ from fedet.compiler.eager import (
 from fedet.compiler.task import Task
 from fedet.errors import FedetError, ProgramError
 from fedet.program import Manifest, Program
-from fedet.program.manifest import EVALUATE, PREDICT
+from fedet.program.manifest import EVALUATE, PREDICT, REST, SPARSE
 from fedet.runtime.bindings import quiet
 from fedet.runtime.session import Session, draw
 
@@ -83,8 +83,8 @@ class Checker:
             outputs = [] if training else list(results.items())[1:]
             if self._manifest.loss_only:
                 results = {k: v for k, v in results.items() if not k.startswith("output ")}
-            tables = self._session.tables if training else ()
-            results |= {f"{name}, by rows": results[name] for name in results if tables}
+            if training and self._session.methods.keys() & {SPARSE, REST}:
+                results |= {f"{name}, in the quicker step": results[name] for name in results}
             return results | {f"predicted {name}": output for name, output in outputs}
 
         def again() -> Arrays:
@@ -164,15 +164,20 @@ class Checker:
         batch = [tensor.numpy() for tensor in self._task.batch(rows)]
         session.restore(state)
         if not training:
-            features = batch[: len(manifest.features)]
+            x = batch[: len(manifest.features)]
             count = 1 + len(manifest.outputs) * (not manifest.loss_only)
             results = session.infer(EVALUATE, batch, noise)[:count]
-            return results + session.infer(PREDICT, features, noise)
+            return results + session.infer(PREDICT, x, noise)
         results = self._with_buffers(session.forward_backward(batch, noise))
         results += session.gradients().values()
-        if session.tables:
+        if session.methods.keys() & {SPARSE, REST}:
             session.restore(state)
-            outputs, gradients, look_ups = session.sparse_backward(batch, noise)
+            features = None
+            if REST in session.methods:  # From a batch in another order, as in a later epoch.
+                pairs = zip(manifest.inputs, batch, strict=True)
+                turned = [array[::-1].copy() if spec.batched else array for spec, array in pairs]
+                features = session.prefix(turned)[::-1].copy()
+            outputs, gradients, look_ups = session.backward_apart(batch, noise, features)
             gradients |= {name: np.zeros_like(state[name]) for name in session.tables}
             for name, index, rows_used in look_ups:
                 np.add.at(gradients[name], index, rows_used)

@@ -14,7 +14,8 @@ from fedet.program import Manifest
 from fedet.runtime.blocks import blocks
 from fedet.runtime.inference import rows_span
 from fedet.runtime.options import FitOptions
-from fedet.runtime.session import draw
+from fedet.runtime.prefix import Features
+from fedet.runtime.session import Session, draw
 
 ORDER, NOISE = range(2)
 
@@ -25,6 +26,8 @@ class Batch(NamedTuple):
     arrays: list[np.ndarray]
     noise: list[np.ndarray]
     rows: int
+    features: np.ndarray | None = None
+    """What the program's frozen first layers make of the rows, if that is being kept."""
 
 
 def random_stream(seed: int | None, purpose: int) -> np.random.Generator:
@@ -66,6 +69,12 @@ class Batches:
         self.total = min(asked, options.max_steps or asked)
         self.allowed = min(self.total, (options.max_epochs or asked) * len(self._starts))
         self.skipped = 0
+        self._features: Features | None = None
+
+    def keep_features(self, session: Session) -> None:
+        """Run frozen first layers once, if examples come again and are sure to be the same."""
+        if self.allowed > len(self._starts) and self._source.may_read_ahead():
+            self._features = Features.within(session, self.examples, self._options.cache_bytes)
 
     @functools.cached_property
     def _noise(self) -> np.random.Generator:
@@ -91,12 +100,14 @@ class Batches:
 
     def _read(self, rows: np.ndarray) -> Iterator[Batch]:
         """The checked batches of `rows`, each with its own dropout masks."""
-        manifest, source = self._manifest, self._source
+        manifest, source, left = self._manifest, self._source, rows
         for batches, _ in blocks(source, rows, self._size, manifest.inputs):
             for arrays, count in batches:
                 position = manifest.position(arrays, count)
                 noise = draw(manifest.noise, position, self._noise) if manifest.noise else []
-                yield Batch(arrays, noise, count)
+                own, left = left[:count], left[count:]
+                features = self._features.of(own, arrays) if self._features else None
+                yield Batch(arrays, noise, count, features)
 
     def warn_of_skipped(self) -> None:
         if self.skipped:

@@ -119,10 +119,16 @@ def mean_gradients(
     loss, total = 0.0, 0
     sums: Tensors = {}
     for batch in batches:
-        outputs = session.forward_backward(batch.arrays, batch.noise)
+        if batch.features is None:
+            outputs, latest = (
+                session.forward_backward(batch.arrays, batch.noise),
+                session.gradients(),
+            )
+        else:
+            outputs, latest, _ = session.backward_apart(batch.arrays, batch.noise, batch.features)
         if not (weight := _weight(session, batch, outputs)):
             continue  # Every target is ignored, so the mean loss is 0 / 0.
-        outputs, latest = _finite(outputs), session.gradients()
+        outputs = _finite(outputs)
         if batch.rows == rows:
             return Mean(outputs[0].item(), {name: latest[name] for name in names}, weight)
         loss, total = loss + weight * outputs[0].item(), total + weight
@@ -141,7 +147,7 @@ def mean_gradients(
 
 def _sparse_mean(session: Session, batch: Batch, *, names: Sequence[str]) -> tuple[Mean, LookUps]:
     """`mean_gradients` of one batch, with look-ups in place of the tables' gradients."""
-    outputs, gradients, look_ups = session.sparse_backward(batch.arrays, batch.noise)
+    outputs, gradients, look_ups = session.backward_apart(batch.arrays, batch.noise)
     if not (weight := _weight(session, batch, outputs)):
         return Mean(0.0, {name: np.zeros_like(gradients[name]) for name in names}, 0), []
     loss = _finite(outputs)[0].item()

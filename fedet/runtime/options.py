@@ -39,6 +39,7 @@ class FitOptions:
     shuffle: bool = True
     drop_last: bool = False
     seed: int | None = None
+    cache_bytes: int = 2**26
 
     record_dp: RecordDP | None = None
     transform: TransformLike | None = None
@@ -58,8 +59,8 @@ class FitOptions:
     eps: float = 1e-8
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "accumulate"):
-            setattr(self, name, whole(name, getattr(self, name), 1))
+        for name, low in (("epochs", 1), ("accumulate", 1), ("cache_bytes", 0)):
+            setattr(self, name, whole(name, getattr(self, name), low))
         for name, low in (("steps", 1), ("max_steps", 1), ("max_epochs", 1), ("seed", 0)):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, whole(name, count, low))

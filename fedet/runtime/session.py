@@ -10,7 +10,7 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import DataError, ProgramError
 from fedet.program import Manifest, Program
-from fedet.program.manifest import BUFFERS, CLIP, POOL, SGD, SPARSE, TABLES, NoiseSpec
+from fedet.program.manifest import BUFFERS, CLIP, POOL, PREFIX, REST, SGD, SPARSE, TABLES, NoiseSpec
 from fedet.runtime import bindings
 from fedet.runtime.lean_module import LeanModule
 
@@ -32,9 +32,10 @@ class Session:
     """Runs checked batches. What it returns is native memory, valid until the next call.
 
     Attributes:
+        methods: The signatures of those that `fedet.export` wrote.
         has_optimizers: Whether the program can step its own weights.
         optimizer_states: Memory that those methods may use again, by the method's name.
-        tables: For each look-up that `sparse_backward` returns, the name of its table.
+        tables: For each look-up that `backward_apart` returns, the name of its table.
     """
 
     def __init__(self, program: Program, manifest: Manifest, *, trace: bool = False) -> None:
@@ -44,7 +45,7 @@ class Session:
         self._frozen: list[np.ndarray] = []
         if program.base and manifest.base:
             self._frozen = [*map(_as_input, program.base.tensors(manifest.base))]
-        methods = {} if manifest.is_stock else program.signatures
+        self.methods = methods = {} if manifest.is_stock else program.signatures
         self.has_optimizers = SGD in methods
         self.optimizer_states: dict[str, list[np.ndarray]] = {}
         self.tables = [*map(str, methods[TABLES].outputs)] if TABLES in methods else []
@@ -110,16 +111,24 @@ class Session:
             outputs = self._guard(lambda module: module.forward_backward(method, inputs))
         return self._keep_buffers(outputs)
 
-    def sparse_backward(
-        self, batch: list[np.ndarray], noise: list[np.ndarray]
+    def prefix(self, batch: list[np.ndarray]) -> np.ndarray:
+        """What the frozen first layers make of each row."""
+        return self.run(PREFIX, batch, lambda: self._frozen, PREFIX)[0]
+
+    def backward_apart(
+        self, batch: list[np.ndarray], noise: list[np.ndarray], features: np.ndarray | None = None
     ) -> tuple[list[np.ndarray], Tensors, LookUps]:
-        """The results of `forward_backward`, the gradients of all but `tables`, and look-ups."""
+        """The results of `forward_backward`, the gradients of all but `tables`, and look-ups.
+
+        It is a step from the ``features`` of `prefix`, or else that for a program with `tables`.
+        """
 
         def weights() -> list[np.ndarray]:
             return [*self._frozen, *(self._state[name] for name in self._names)]
 
+        method, given = (SPARSE, batch) if features is None else (REST, [*batch, features])
         buffers = [self._state[name] for name in self._buffer_names]
-        results = self.run(SPARSE, batch + buffers + noise, weights, SPARSE)
+        results = self.run(method, given + buffers + noise, weights, method)
         rows = len(results) - 2 * len(self.tables)
         dense = rows - len(self._dense)
         return (

@@ -146,6 +146,8 @@ class Trainer:
             accumulate: The batches in a step, weighted by rows. An epoch's last may have fewer.
             seed: Decides the order of the examples and the dropout masks. The default is 0 in a
                 trainer's first call, 1 in its second, and so on.
+            cache_bytes: The memory that may go to keeping the results of frozen first layers from
+                one epoch to the next.
             record_dp: Train with DP-SGD, whose noised gradient is what the transforms get. Its
                 batches are secret Poisson samples, whatever ``seed`` and ``shuffle`` say.
             transform: From `fedet.optim`, or a function of ``(gradients, step)``.
@@ -253,7 +255,9 @@ class Trainer:
     def _batches(self, source: Source, options: FitOptions) -> Iterator[Batches]:
         """The steps of a `fit`. Private ones count even if it fails, since a transform saw them."""
         if options.record_dp is None:
-            yield Batches(source, self._manifest, options)
+            plain = Batches(source, self._manifest, options)
+            plain.keep_features(self._session)
+            yield plain
             return
         batches = PoissonBatches(source, self._manifest, options, self._spent)
         try:

@@ -45,7 +45,7 @@ def test_the_tables_train_as_in_pytorch(ranker, options, is_sparse, monkeypatch)
     model, x, y, program = ranker
     trainer, model = fedet.Trainer(program), copy.deepcopy(model)
     assert set(trainer._session.tables) == {"items.weight", "bias.weight", "users"}
-    monkeypatch.delattr(Session, "forward_backward" if is_sparse else "sparse_backward")
+    monkeypatch.delattr(Session, "forward_backward" if is_sparse else "backward_apart")
     trainer.fit((x, y), epochs=2, lr=0.02, lr_schedule="linear", shuffle=False, **options)
 
     optimizer = torch.optim.SGD(model.parameters(), **options)

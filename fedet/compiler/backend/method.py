@@ -12,7 +12,18 @@ from fedet.compiler.backend.container import Container, tensor_value
 from fedet.compiler.backend.kernels import kernel_for
 from fedet.compiler.backend.schedule import Step, own_outputs, schedule
 from fedet.compiler.internals import pte_schema as pte
-from fedet.compiler.ir.graph import INPUT, ITEM, LOOKUP, PRODUCTS, VIEW, Graph, Node, aten, evaluate
+from fedet.compiler.ir.graph import (
+    CONVOLUTION,
+    INPUT,
+    ITEM,
+    LOOKUP,
+    PRODUCTS,
+    VIEW,
+    Graph,
+    Node,
+    aten,
+    evaluate,
+)
 from fedet.compiler.ir.sizes import Shape, Varying, is_static, largest, numel
 
 ACTIVE = "active"
@@ -287,23 +298,17 @@ class _Writer(Code):
 
 def _account(summary: Summary, step: Step, instruction: int) -> None:
     nodes = [node for node in step.nodes if node.op not in (VIEW, ITEM, LOOKUP)]
-    work = {
-        node: numel(node.shape) * 2 * largest(node.args[-2].shape[-1])
-        if node.op in PRODUCTS
-        else max(numel(n.shape) for n in (node, *node.operands)) * _computes(node)
-        for node in nodes
-    }
-    if not work:
+    if not nodes:
         return
-    summary.flops += sum(work.values())
-    heaviest = max(work, key=work.__getitem__)
+    summary.flops += (flops := sum(map(work, nodes)))
+    heaviest = max(nodes, key=work)
     operator = _name(heaviest)
     summary.labels[instruction] = (
         heaviest.origin,
         f"XNNPACK {operator}" if step.delegated else operator,
     )
     if step.delegated:
-        summary.delegated_flops += sum(work.values())
+        summary.delegated_flops += flops
         scratch = xnnpack.scratch_bytes(step.nodes, step.writes)
         summary.delegate_bytes = max(summary.delegate_bytes, scratch)
 
@@ -312,6 +317,11 @@ def _name(node: Node) -> str:
     return node.op if isinstance(node.op, str) else node.op.overloadpacket.__name__
 
 
-def _computes(node: Node) -> bool:
+def work(node: Node) -> int:
+    """Its floating-point operations at the largest batch."""
+    if node.op in PRODUCTS or node.op is CONVOLUTION:
+        terms = node.args[1].shape[1:] if node.op is CONVOLUTION else node.args[-2].shape[-1:]
+        return 2 * numel(node.shape) * numel(terms)
     name = _name(node)
-    return not (name.endswith("_copy") or name in ("cat", "index_select", "full"))
+    moves = name.endswith("_copy") or name in ("cat", "index_select", "full", "view")
+    return 0 if moves or not node.operands else max(numel(x.shape) for x in (node, *node.operands))

@@ -75,7 +75,7 @@ class _Geometry:
         groups, outputs, inputs, _ = weight.shape
         inverse = invert(self.table[taps].reshape(-1), size)
         per_input = groups * inverse.size * largest(map_.shape[2])
-        chunk = min(2 * patches.TILE // per_input, inputs)
+        chunk = min(max(2 * patches.TILE // per_input, 1), inputs)
         chunk = inputs if len(taps) == 1 or layout.channels_last else chunk
         # Scattering moves a row for each input channel, and gathering one for each output channel.
         scatters = len(taps) == 1 or (2 * inputs <= outputs and chunk * len(taps) >= outputs)
@@ -189,22 +189,18 @@ def _time(layout: Layout, table: np.ndarray, weight: Shape, batch: int) -> float
     (groups, outputs, inputs, _), table = weight, table[_used_taps(table)]
     if inputs == outputs == 1 < groups:
         return depthwise.time(layout, table, groups, batch)
-    (taps, windows), gathers = table.shape, len(table) > 1
-    elements = groups * inputs * table.size * batch
+    (taps, windows), elements = table.shape, groups * inputs * table.size * batch
+    if taps == 1:
+        return 0
     if not layout.channels_last:
-        return elements * gathers * (per_element(batch) + PACK * 2 / 3)
-    tiles = math.ceil(windows / patches.most_windows(layout, groups * inputs, taps, batch, groups))
+        return elements * (per_element(batch) + PACK * 2 / 3)
+    run = max(inputs, min(inputs * math.sqrt(taps) / 2, RUN / PASS / 2))  # Gathered in two steps.
     unused = min(MULTIPLY * (paid_columns(outputs, stacked=groups > 1) - outputs), PACK)
-    run = max(inputs, min(inputs * math.sqrt(taps) / 2, RUN / PASS / 2))
-    broadcasts = (
-        2 * groups * outputs * windows * batch * max(per_element(groups * outputs) - 2 * PASS, 0)
-    )
-    weights = groups * outputs * inputs * taps * PACK * (1 + tiles)
-    return (
-        elements * unused
-        + broadcasts
-        + gathers * (elements * (per_element(run) + PACK / 3) + weights)
-    )
+    tiles = math.ceil(windows / patches.most_windows(layout, groups * inputs, taps, batch, groups))
+    weights = inputs * taps * PACK * (1 + tiles)
+    broadcasts = 2 * windows * batch * max(per_element(groups * outputs) - 2 * PASS, 0)
+    each = per_element(run) + PACK / 3 + unused
+    return elements * each + groups * outputs * (weights + broadcasts)
 
 
 def _geometry(
@@ -224,14 +220,15 @@ def _convolution(out: Result, x: Value, weight: Value, bias: Value | None, *opti
     if y := native.convolution(out.shape, x, weight, bias, *options):
         return y
     (geometry, grouped), rank = _geometry(x, out.shape, weight, options), x.ndim - 2
-    planes = geometry.layout.planes(x, rank)
-    if fast := winograd.for_output(geometry.layout, x, out.shape, weight, *options):
-        result = fast.correlate(planes, weight)
+    layout, planes = geometry.layout, geometry.layout.planes(x, rank)
+    if layout.channels_last and (rows := depthwise.by_rows(out.shape, x, weight, *options)):
+        y = rows
+    elif fast := winograd.for_output(layout, x, out.shape, weight, *options):
+        y = from_planes(fast.correlate(planes, weight), out.shape)
     elif options[3]:
-        result = geometry.transpose(planes, grouped)[0]
+        y = from_planes(geometry.transpose(planes, grouped)[0], out.shape)
     else:
-        result, bias = geometry.correlate(planes, grouped, bias), None
-    y = from_planes(result, out.shape)
+        return from_planes(geometry.correlate(planes, grouped, bias), out.shape)
     return y if bias is None else y + bias.reshape(bias.shape[0], *(1,) * rank)
 
 

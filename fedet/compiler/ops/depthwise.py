@@ -11,14 +11,19 @@ from typing import Any
 import numpy as np
 
 from fedet.compiler.ir.panels import paid_columns
+from fedet.compiler.ir.sizes import Shape, numel
 from fedet.compiler.ir.value import Value
-from fedet.compiler.ops import patches
-from fedet.compiler.ops.indexing import spread, take, zero_extended
-from fedet.compiler.ops.layout import MULTIPLY, PACK, PASS, Layout, per_element
+from fedet.compiler.ops import native, patches
+from fedet.compiler.ops.indexing import spread, table, take, zero_extended
+from fedet.compiler.ops.layout import CHANNELS_LAST, MULTIPLY, PACK, PASS, Layout, per_element
+from fedet.compiler.ops.masks import is_finite_float32
 from fedet.compiler.ops.matmul import product_of
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.shapes import concat
+from fedet.compiler.ops.windows import per_axis, sliding
 
+_PRODUCTS, _MOST_PRODUCTS = 2**19, 2**21
+"""The floats that `by_rows` makes at a time, and the most that one row of windows may need."""
 _RUN = 28
 """Windows at a time. A longer run multiplies by more zeros, and a shorter one has more overhead."""
 
@@ -71,6 +76,38 @@ def correlate(
             pairs = Value.of(pairs.reshape(grad.shape[0], band.size).transpose().dense())
             slope += spread(pairs, 0, band.reshape(-1), len(table)).transpose()
     return concat(parts, 1), slope
+
+
+def by_rows(shape: Shape, x: Value, weight: Value, *options: Any) -> Value | None:
+    """The forward pass with the channels last, where only whole rows are gathered.
+
+    Each position is multiplied by all the taps of its row. XNNPACK's own convolution, with fixed
+    weights of 1, then adds up those products that belong to a window.
+    """
+    stride, padding, dilation = (per_axis(option, x.ndim - 2) for option in options[:3])
+    (batch, channels), space, across = x.shape[:2], x.shape[2:], weight.shape[-1]
+    is_depthwise = weight.shape[:2] == (options[5], 1) and options[5] > 1 and not options[3]
+    if not (is_depthwise and native.is_activation(x) and is_finite_float32(x)) or stride[-1] > 2:
+        return None
+    rows = sliding(
+        space[:-1], shape[2:-1], weight.shape[2:-1], stride[:-1], padding[:-1], dilation[:-1]
+    )
+    down, order = len(rows), CHANNELS_LAST.order(x.ndim)
+    each = down * across * numel((batch, space[-1], channels))
+    if each > _MOST_PRODUCTS:
+        return None
+    image = Value.of(x.dense(order)).reshape(batch, math.prod(space[:-1]), space[-1], 1, channels)
+    kernel = Value.of(weight.dense([*order[1:-1], 0, 1])).reshape(1, down, 1, across, channels)
+    ones, parts = table(x.graph, np.ones((channels, 1, down, across))), []
+    window = [down, stride[-1] * across], [0, padding[-1] * across], [1, dilation[-1] * across + 1]
+    for run in np.array_split(rows.T, math.ceil(rows.shape[1] / max(_PRODUCTS // each, 1))):
+        inside = table(x.graph, (run >= 0).reshape(*run.shape, 1, 1, 1))
+        factors = Value.of((kernel * inside).dense()).reshape(1, run.size, 1, across, channels)
+        terms = take(image, 1, run.clip(0).reshape(-1), shared=False) * factors
+        terms = terms.reshape(batch, run.size, space[-1] * across, channels).permute(0, 3, 1, 2)
+        size = batch, channels, len(run), shape[-1]
+        parts.append(native.layer_of(size, terms, ones, None, *window, False, 0, channels))
+    return concat(parts, 2).reshape(*shape)
 
 
 def _sum_of_products(a: Value, b: Value, axes: list[int], *, average: bool = False) -> Value:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedet.compiler.ir.sizes import Shape, numel
+from fedet.compiler.ir.sizes import Shape, largest, numel
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.matmul import matmul, with_bias
 from fedet.compiler.ops.shapes import merged, split
@@ -78,8 +78,11 @@ BATCH_LAST, CHANNELS_LAST = LAYOUTS = Layout(False), Layout(True)
 def fastest(x: Value, time: Callable[[Layout], float]) -> Layout:
     """The layout with the least ``time``, counting that to bring ``x`` and its gradient there."""
 
+    rows = largest(x.shape[0])
+    moving = 2 * numel(x.shape) * max(PACK, per_element(rows) if rows > 1 else 0)
+
     def total(layout: Layout) -> float:
-        return time(layout) + 2 * PACK * numel(x.shape) * (not x.is_laid_out(layout.order(x.ndim)))
+        return time(layout) + moving * (not x.is_laid_out(layout.order(x.ndim)))
 
     return min(LAYOUTS, key=total)
 

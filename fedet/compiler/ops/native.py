@@ -37,15 +37,21 @@ def convolution(
     shape: Shape, x: Value, weight: Value, bias: Value | None, *options: Any
 ) -> Value | None:
     """Takes the result's shape, and then the arguments of ``aten.convolution``."""
-    stride, padding, dilation, transposed, output_padding, groups = options
-    rank, graph = x.ndim - 2, x.graph
-    pairs = zip(per_axis(output_padding, rank), per_axis(stride, rank), strict=True)
+    rank = x.ndim - 2
+    pairs = zip(per_axis(options[4], rank), per_axis(options[0], rank), strict=True)
     is_plain = rank <= 2 and all(more < step for more, step in pairs) and is_static(x.shape[1:])
     if not (is_plain and is_activation(x) and packs(weight, shape)):
         return None
     if bias and not is_weight(bias):
         y = convolution(shape, x, weight, None, *options)
         return y and y + bias.reshape(bias.shape[0], *(1,) * rank)
+    return layer_of(shape, x, weight, bias, *options)
+
+
+def layer_of(shape: Shape, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    """The same, for a call that XNNPACK is known to take."""
+    stride, padding, dilation, transposed, output_padding, groups = options
+    rank, graph = x.ndim - 2, x.graph
     window = _in_2d(stride, rank, 1), _in_2d(padding, rank, 0), _in_2d(dilation, rank, 1)
     extra = _in_2d(output_padding, rank, 0) if transposed else None
     kernel = _as_image(_swapped(weight, groups) if transposed else weight).dense(_CHANNELS_LAST)
