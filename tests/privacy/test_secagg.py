@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -247,3 +249,22 @@ def test_the_fewest_clients_are_enough(settings):
 def test_bad_settings_are_refused(options):
     with pytest.raises(fedet.ConfigError, match=next(iter(options))):
         fedet.SecAgg(**options)
+
+
+@pytest.mark.parametrize("clients", [120, 200, 2000])
+@pytest.mark.parametrize("options", [{}, {"threshold": 0.5, "corrupt": 0.05, "dropouts": 0.2}])
+def test_the_default_neighbours_meet_the_conditions_of_bell_et_al(clients, options):
+    def chance(marked, least):
+        ways = (
+            math.comb(marked, hits) * math.comb(clients - 1 - marked, neighbours - hits)
+            for hits in range(least, neighbours + 1)
+        )
+        return sum(ways) / math.comb(clients - 1, neighbours)
+
+    secagg = fedet.SecAgg(**options)
+    shares, threshold = secagg.sizes(clients)
+    neighbours, cut = shares - 1, (secagg.corrupt + secagg.dropouts) ** (shares // 2)
+    assert chance(round(secagg.corrupt * clients), threshold) + cut < 2**-40 / clients
+    assert chance(round(secagg.dropouts * clients), shares - threshold) < 2**-20 / clients
+    # Making the shares takes their number times the threshold, and all else is linear in them.
+    assert math.prod(secagg.sizes(2000)) < 1.5 * math.prod(secagg.sizes(200))
