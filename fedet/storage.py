@@ -91,12 +91,13 @@ def write_tensors(
     version: int,
     info: Mapping[str, Any] | None = None,
     only_if_changed: bool = False,
+    secret: bool = False,
 ) -> None:
     """Write named tensors and a JSON-able `info` as one safetensors file, atomically.
 
     Contiguous tensors go from their own memory to the file, with no copy. `kind` and `version` say
     what the file is, so that `read_tensors` can refuse another. With `only_if_changed`, a sound
-    file that already has the same checksum is left alone.
+    file that already has the same checksum is left alone. Only its owner can read a `secret` one.
     """
     arrays = {name: _storable(name, array) for name, array in tensors.items()}
     header = json.dumps(
@@ -104,7 +105,7 @@ def write_tensors(
     )
     metadata = {_HEADER_KEY: header, _DIGEST_KEY: _digest(header, arrays)}
     if not (only_if_changed and _holds(Path(path), metadata, arrays)):
-        with _replacing(Path(path)) as temporary:
+        with _replacing(Path(path), 0o600 if secret else 0o666) as temporary:
             save_file(arrays, temporary, metadata)
 
 
@@ -153,7 +154,7 @@ def read_tensors(
 
 
 @contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
+def _replacing(target: Path, mode: int = 0o666) -> Iterator[Path]:
     """Yields a temporary file, which takes the place of `target` once it is on the disk.
 
     It has a folder of its own, since safetensors makes a further temporary file beside it.
@@ -164,7 +165,7 @@ def _replacing(target: Path) -> Iterator[Path]:
         _make_folder(target.parent)
         _remove_leftovers(target.parent, name)
         temporary.parent.mkdir()
-        temporary.touch()
+        temporary.touch(mode)
         usual_mode = temporary.stat().st_mode
         yield temporary
         if temporary.stat().st_mode != usual_mode:  # safetensors lets only the owner read.

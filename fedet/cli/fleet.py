@@ -125,7 +125,11 @@ def train(
     compression: Annotated[str | None, Option(help="int8, topk or topk:FRACTION.")] = None,
     secagg: Annotated[bool, Option("--secagg", help="Aggregate through SecAgg+.")] = False,
     central_dp: Annotated[
-        str | None, Option(help="As in 'clients=100 clipping-norm=1 target-epsilon=2'.")
+        str | None,
+        Option(
+            help="As in 'clients-per-round=100 max-participations=2 min-separation=50 "
+            "clipping-norm=1 target-epsilon=2'."
+        ),
     ] = None,
     quorum: Annotated[
         str, Option(help="The replies that a round needs: a count, or a share such as 1.0.")

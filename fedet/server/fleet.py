@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from flwr.app import Message
@@ -90,17 +91,25 @@ def online_nodes(grid: Grid) -> Sequence[int]:
     return nodes if isinstance(nodes, range) and nodes.step > 0 else sorted(nodes)
 
 
-def wait_for_nodes(grid: Grid, count: int, timeout: float) -> Sequence[int]:
-    """The ids of the nodes that are online, once there are `count` of them."""
+def wait_for_nodes(
+    grid: Grid, count: int, timeout: float, may_ask: Callable[[int], bool] | None = None
+) -> Sequence[int]:
+    """The ids of the nodes that are online, once there are `count`. With `may_ask`, just those."""
+
+    def find() -> Sequence[int]:
+        nodes = online_nodes(grid)
+        return list(islice(filter(may_ask, nodes), count)) if may_ask else nodes
+
+    within = " within the limits on participation" if may_ask else ""
     deadline, next_word = time.monotonic() + timeout, time.monotonic() + 5
-    while len(nodes := online_nodes(grid)) < count:
+    while len(nodes := find()) < count:
         if time.monotonic() >= next_word:
-            _log.info("Waiting for nodes: %d of %d are online.", len(nodes), count)
+            _log.info("Waiting for nodes: %d of %d are online%s.", len(nodes), count, within)
             next_word += 300
         if time.monotonic() >= deadline:
             raise FedetError(
-                f"The run needs {count} clients, but there are {len(nodes)} after {timeout:g} s. "
-                "Connect more, or ask for fewer."
+                f"The run needs {count} clients{within}, but there are {len(nodes)} after "
+                f"{timeout:g} s. Connect more, or ask for fewer."
             )
         time.sleep(0.2)
     return nodes

@@ -1,5 +1,6 @@
 """Runs that would not be the ones that were asked for. They are refused before round 1."""
 
+import bisect
 import math
 import warnings
 from collections.abc import Iterable
@@ -60,6 +61,19 @@ def check_population(plan: Plan, clients: int) -> None:
         secagg.check(clients)
 
 
+def check_turns(plan: Plan, clients: int | None) -> None:
+    """Refuse a simulation that would run out of clients that it may ask."""
+    if not (clients and (dp := plan.dp) and (limits := dp.limits)):
+        return
+    later = range(1, plan.rounds - len(dp.ledger) + 1)  # The budget may end the run sooner.
+    rounds = len(dp.ledger) + bisect.bisect(later, False, key=lambda n: not dp.affords(n))
+    if rounds and clients < (needed := limits.clients_for(rounds, dp.fewest_online)):
+        raise ConfigError(
+            f"{rounds} rounds of {dp.fewest_online} clients need {needed} clients in all under "
+            f"{limits}, but there are {clients}. Loosen the limits, or lower clients_per_round."
+        )
+
+
 def _check_strategy(plan: Plan) -> None:
     info, options, algorithm = plan.strategy, plan.options, plan.options.algorithm
     if hasattr(info.inner, "q_param") and info.setting("evaluate_fn") is None:
@@ -98,7 +112,7 @@ def _check_privacy(plan: Plan) -> None:
             f"{info.name}'s own aggregation further than that. Wrap FedAvg, FedProx or a server "
             "optimiser, or a subclass that does not override the aggregation."
         )
-    clips_on_server = dp and not dp.clips_on_clients and dp.population is None
+    clips_on_server = dp and not dp.clips_on_clients and not dp.accounting
     if secagg and (clips_on_server or (info.family and not info.family.is_mean)):
         raise ConfigError(
             f"{type(info.layers[0]).__name__ if clips_on_server else info.name} needs each "

@@ -14,7 +14,7 @@ from fedet.server import evaluation, refusals
 from fedet.server.aggregation import Aggregate, Aggregation
 from fedet.server.algorithm import ServerHalf
 from fedet.server.exchange import Exchange, Tally
-from fedet.server.fleet import Channel, Fleet, online_nodes
+from fedet.server.fleet import Channel, Fleet, online_nodes, wait_for_nodes
 from fedet.server.flower import strategy_state
 from fedet.server.flower.drivers import Driver, LegacyDriver
 from fedet.server.history import RoundRecord, weighted_means
@@ -51,12 +51,14 @@ class Rounds:
         self.model = GlobalModel(plan.program, plan.schema, initial if theirs is None else theirs)
         self.half, self.screen = ServerHalf(plan), Screen(plan)
         self.requests = Requests(plan, self.driver, self.half)
-        self._has_strong_masks = True
+        self._node_timeout, self._has_strong_masks = node_timeout, True
         self._untrained: set[str] = set(plan.schema.shared)
 
     def start(self) -> None:
         """Prepare round 1."""
         strategy_state.check_fresh(self.plan.strategy)
+        if self.plan.dp:
+            self.plan.dp.choose_noise(self.plan.rounds)
         arrays = self.half.start(self.model.arrays, len(online_nodes(self.fleet.grid)))
         self.model.arrays = self.model.checked(arrays)
         self.driver.start(self.model.arrays)
@@ -64,12 +66,18 @@ class Rounds:
     def train(self, number: int) -> RoundRecord:
         """Move the model, or leave it and say why. The record has no scores yet."""
         plan, dp = self.plan, self.plan.dp
+        if dp and dp.limits:
+            dp.require_budget()
+            wait_for_nodes(self.fleet.grid, dp.fewest_online, self._node_timeout, dp.may_ask)
         requests = self.requests.sample("train", number, self.model.arrays)
         if not requests and not (dp and dp.sample_rate):
             return RoundRecord(round=number, updated=False, epsilon=plan.epsilon)
         if dp:
             dp.begin(len(requests), len(online_nodes(self.fleet.grid)))
         exchange = self.exchange("train", self.fleet.open())
+        if dp and dp.limits and number == 1:
+            kind = "correlated between rounds" if dp.noise.is_correlated else "independent"
+            exchange.tally.notes.append(f"The noise of this run is {kind}.")
         total = Aggregation(plan, self.driver, number, requests, self._before(requests))
         try:
             with self._only_noise_if_private(exchange.tally):

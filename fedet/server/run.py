@@ -69,6 +69,7 @@ class Run:
     def finish(self) -> RunResult:
         """Run the remaining rounds. It is an error if the run then has nothing to show."""
         try:
+            refusals.check_turns(self._plan, self._fleet.population)
             while len(self.history) < self._plan.rounds and (record := self.step()):
                 _log.info("%s", record)
                 if self.report(record) or self._is_hopeless():
@@ -136,6 +137,7 @@ class Run:
         checkpoint, self.history, best = saved
         evaluated, self._fruitless = checkpoint.state["evaluated"], None
         rounds.load_state_dict(checkpoint.arrays, checkpoint.state)
+        self._folder.restore_noise()
         scored = self.history if evaluated else self.history[:-1]
         moving = checkpoint.moving if evaluated else None
         self._best.resume(checkpoint.state["keep_best"], best, scored, moving)
@@ -195,7 +197,7 @@ class Run:
         return {
             "program digest": plan.program.digest,
             "strategy": "FedBuff" if plan.fedbuff else plan.strategy.describe(),
-            "privacy accounting": "on" if plan.dp and plan.dp.population else None,
+            "privacy accounting": plan.dp and plan.dp.accounting,
             "algorithm": spec and spec.name,
             "seed": plan.options.seed,
             "set of personal tensors": sorted(plan.schema.personal),

@@ -1,5 +1,6 @@
 """Saves a run in its folder after each round, and puts it back."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from fedet.server.run_dir import migrations
 from fedet.server.run_dir.checkpoint import Checkpoint
 from fedet.server.run_dir.history import HistoryWriter
 from fedet.server.run_dir.journal import Journal, Mark
+from fedet.storage import read_tensors, write_tensors
 
 
 class RunDir:
@@ -32,6 +34,7 @@ class RunDir:
         self._saved = 0  # The rounds whose complete records are in the journal.
         self._best_saved: int | None = None
         self._has_fixed = False
+        self._noise_saved: Path | None = None
         self.history = HistoryWriter(folder, plan)
         self._lock = filelock.FileLock(folder / ".lock", thread_local=False)
         try:
@@ -77,11 +80,27 @@ class RunDir:
             "journal": list(mark),
             "best": best and {"round": best.round, "name": best.name, "score": best.score},
         }
+        dp, noise = self._plan.dp, self._noise_path()
+        if dp and noise and noise != self._noise_saved:
+            write_tensors(noise, dp.noise.buffers, kind="noise", version=1, secret=True)
         Checkpoint(
             arrays=arrays, moving=moving, names=list(initial), identity=identity, state=state
         ).write(self._folder)
+        if dp and dp.noise.is_correlated:
+            self._keep_noise(noise)
         self.save_best(best)
         self._journal.prune()
+
+    def restore_noise(self) -> None:
+        """Give the DP policy its buffers, once it has the rest of its state."""
+        if (dp := self._plan.dp) and (noise := self._noise_path()):
+            if not noise.exists():
+                raise ConfigError(
+                    f"Cannot resume: the correlated noise needs {noise}, which is removed when a "
+                    "budget is spent. Use the run's own budget, or start a new run from its model."
+                )
+            dp.noise.buffers = read_tensors(noise, kind="noise", version=1)[0]
+            self._noise_saved = noise
 
     def save_best(self, best: BestModel | None) -> None:
         if best is not None and best.round != self._best_saved:
@@ -110,6 +129,20 @@ class RunDir:
         best = files.read_best(self._folder, saved)
         # The file may be of another moment than the checkpoint.
         return saved, history, best if best and best.round == state["best"]["round"] else None
+
+    def _noise_path(self) -> Path | None:
+        """Each round's buffers have their own name, so those of the checkpoint are always there."""
+        if (dp := self._plan.dp) and dp.noise.is_correlated and not dp.is_spent:
+            return self._folder / f"noise-{len(dp.ledger)}.safetensors"
+        return None
+
+    def _keep_noise(self, kept: Path | None) -> None:
+        """Remove all other buffers, and those that a killed run was writing."""
+        for path in set(self._folder.glob("noise-[0-9]*.safetensors")) - {kept}:
+            path.unlink()
+        for path in self._folder.glob(".noise-*.tmp"):
+            shutil.rmtree(path)
+        self._noise_saved = kept
 
     def _check(self, saved: Checkpoint, identity: Mapping[str, Any]) -> None:
         for key, value in identity.items():
