@@ -35,11 +35,6 @@ def lines(text):
     return re.sub(r"\x1b\[\d+m", "", text).strip().splitlines()
 
 
-def calls(link):
-    """Those that the node "files" has made with a message."""
-    return len(re.findall(r"/v1/fleet/(?:push-|pull-object|confirm)", link.log("link")))
-
-
 def test_flowers_own_tools_see_the_fleet(link):
     listed = json.loads(link.flwr("supernode", "list", "--format", "json"))["nodes"]
     assert {int(node["node-id"]) for node in listed} == set(link.ids.values())
@@ -53,14 +48,13 @@ def test_plain_rounds_give_pytorchs_numbers_and_mods_see_names(link):
     assert not (link.folder / "app1" / "apps").exists()  # Where Flower installs a server's code.
 
 
-def test_a_small_request_and_its_reply_take_six_calls(link):
+def test_a_small_reply_is_three_objects_and_its_request_needs_no_confirming(link):
     counts = []
     for rounds in (1, 1, 5):
-        before = calls(link)
         link.train(["files"], rounds=rounds)
-        counts.append(calls(link) - before)
-    # A few more may find an object that is not there yet.
-    assert 4 * 6 <= counts[2] - counts[1] + 4 <= 4 * 9
+        counts.append(len(re.findall("/v1/fleet/(push-object|confirm)", link.log("link"))))
+    # A new server knows nothing of the node, so each run's first request is not packed.
+    assert (counts[2] - counts[1]) - (counts[1] - counts[0]) == 4 * 3
 
 
 @pytest.mark.parametrize(
