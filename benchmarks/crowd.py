@@ -24,10 +24,10 @@ from fedet.wire.link import REPORT_HEADER
 
 def connect(fleet, name, shutdown, kind):
     """A node's connection and its id, once it has joined."""
-    home = fleet.folder / name
-    flags = joining.accept(fleet.folder / "invites" / f"{name}.invite", home, False)
-    files = {"root_certificates": home / joining.AUTHORITY, "private_key": home / joining.KEY}
-    connection = kind(Settings(address=flags["superlink"], **files), shutdown)
+    invite = joining.Invite.read(fleet.folder / "invites" / f"{name}.invite")
+    (path := fleet.folder / "light.key").write_text(invite.key)
+    files = {"root_certificates": fleet.hub / "ca.crt", "private_key": path}
+    connection = kind(Settings(address=invite.address, **files), shutdown)
     key = connection.public_key
     request = flower.fleet_pb2.ActivateNodeRequest(public_key=key, heartbeat_interval=30)
     return connection, connection.call("ActivateNode", request).node_id

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from typing import NamedTuple
 
 from fedet.fleet import flower, releases
 from fedet.fleet.devices import Reports
@@ -14,7 +15,15 @@ from fedet.server.history import Failure
 from fedet.server.superlink import SuperLinkFleet
 
 _MOST_GROUPS = 16  # Each holds a copy of the model.
-_TIMEOUT, _PAUSE_AFTER_FAILURE = 6 * 3600, 60
+_TIMEOUT = 6 * 3600
+# The pause between two tries for one device doubles, until it joins anew or the release changes.
+_FIRST_PAUSE, _LONGEST_PAUSE = 5, 3600
+
+
+class _Try(NamedTuple):
+    occasion: tuple[str, int]
+    at: float
+    pause: float
 
 
 class Delivery:
@@ -24,7 +33,7 @@ class Delivery:
         self._hub, self._link, self._reports = hub, link, reports.nodes
         self._fleet: SuperLinkFleet | None = None
         self._groups: dict[threading.Thread, list[int]] = {}
-        self._not_before: dict[tuple[int, int], float] = {}
+        self._tries: dict[int, _Try] = {}
         self._model_of = functools.lru_cache(1)(lambda run: releases.model_of(Run(hub, run)))
 
     def step(self) -> None:
@@ -35,13 +44,19 @@ class Delivery:
         if release is None or len(self._groups) == _MOST_GROUPS:
             return
         busy, now = {node for nodes in self._groups.values() for node in nodes}, time.monotonic()
-        due = [
-            node
-            for node in self._link.online()
-            if node not in busy
-            and self._reports[node].release != release.number
-            and self._not_before.get((node, release.number), 0) <= now
-        ]
+        due = []
+        for node, since in self._link.online().items():
+            if self._reports[node].release == release.number:
+                self._tries.pop(node, None)
+            elif node not in busy:
+                last, occasion = self._tries.get(node), (since, release.number)
+                if last is None or last.occasion != occasion:
+                    self._tries[node] = _Try(occasion, now, _FIRST_PAUSE)
+                elif now >= last.at + last.pause:
+                    self._tries[node] = _Try(occasion, now, min(2 * last.pause, _LONGEST_PAUSE))
+                else:
+                    continue
+                due.append(node)
         if due:
             self._fleet = self._fleet or SuperLinkFleet(self._link.start_run("releases"))
             arguments = self._fleet, due, self._model_of(release.run), release.number
@@ -66,4 +81,3 @@ class Delivery:
                 self._reports[node].version = answer.version[:40]
             elif answer.code != "lost":  # Otherwise it was slower than its group, or is offline.
                 self._reports[node].complain(f"It did not take release {number}. {answer.reason}")
-                self._not_before[node, number] = time.monotonic() + _PAUSE_AFTER_FAILURE

@@ -56,7 +56,7 @@ def add(hub: Hub, names: Sequence[str], out: Path, public_key: bytes | None) -> 
             "with a letter or a digit first."
         )
     link, authority = Link(hub), hub.authority.read_text()
-    with hub.lock("change"):
+    with hub.lock("devices"):
         counts = Counter(name.lower() for name in [*names, *enrolled(link)])
         if taken := [name for name in names if counts[name.lower()] > 1]:
             raise ConfigError(
@@ -85,7 +85,7 @@ def add(hub: Hub, names: Sequence[str], out: Path, public_key: bytes | None) -> 
 
 def revoke(hub: Hub, names: Sequence[str]) -> None:
     link = Link(hub)
-    with hub.lock("change"):
+    with hub.lock("devices"):
         nodes = enrolled(link)
         if unknown := [name for name in names if name not in nodes]:
             raise ConfigError(f"The fleet has no device {unknown[0]!r:.80}. `status` lists them.")

@@ -37,9 +37,11 @@ class Link:
         with hub.lock("database"):  # Flower migrates it on opening.
             self.state: Any = self.factory.state()
 
-    def online(self) -> list[int]:
-        query = "SELECT node_id FROM node WHERE status = 'online' AND online_until > :now"
-        return [row["node_id"] % 2**64 for row in self.state.query(query, {"now": time.time()})]
+    def online(self) -> dict[int, str]:
+        """When each node that is online joined. Flower's own way is too slow to ask often."""
+        query = "SELECT node_id, last_activated_at AS since FROM node WHERE online_until > :now"
+        rows = self.state.query(query, {"now": time.time()})
+        return {row["node_id"] % 2**64: row["since"] for row in rows}
 
     def start_run(self, purpose: str) -> Grid:
         """The grid of a new Flower run, which ends any other of that purpose. One to a process."""

@@ -78,7 +78,8 @@ def model_of(run: Run) -> Model:
     scores = {} if record.client_loss is None else {"loss": record.client_loss}
     algorithm = (saved.settings["algorithm"] or {}).get("class")
     parts = arrays, saved.table_names, algorithm, scores | record.client_metrics
-    return Model(fedet.load(run.program), *parts, is_whole=not saved.settings["personal"])
+    is_personal = saved.settings["personal"] or (run.test.exists() and record.loss is None)
+    return Model(fedet.load(run.program), *parts, is_whole=not is_personal)
 
 
 def release(run: Run, scores: dict[str, float]) -> int:

@@ -99,13 +99,13 @@ def _listen(hub: Hub) -> socket.socket:
 
 def _repeat(chore: Callable[[], None]) -> None:
     while True:
-        started = time.monotonic()
+        started = time.thread_time()
         try:
             chore()
         except Exception as error:
             _log.error("%s This is tried again.", error)
             time.sleep(10)
-        time.sleep(min(max(20 * (time.monotonic() - started), 0.25), 5))
+        time.sleep(min(max(20 * (time.thread_time() - started), 0.25), 5))
 
 
 class _Runner:
@@ -119,13 +119,7 @@ class _Runner:
         if (run := Run.latest(self._hub)) is None or run.outcome:
             return
         print(f"Run {run.number} is going. Its log is {run.log}.", flush=True)
-        command = [
-            sys.executable,
-            "-m",
-            "fedet.fleet.training",
-            str(run.hub.folder),
-            str(run.number),
-        ]
+        command = [sys.executable, "-Pm", "fedet.fleet.training", str(run.folder)]
         with run.log.open("ab") as log:  # The process ends when its stdin closes.
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             with subprocess.Popen(command, start_new_session=True, **pipes) as process:

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from flwr.app import Context, RecordDict
 from flwr.serverapp import strategy as strategies
 from sqlalchemy.exc import OperationalError
@@ -84,12 +85,17 @@ def _server(run: Run, training: Training) -> FedetServerApp:
         own, run_dir=run.folder, resume=True, deliver=False, on_round=note
     )
     options.quorum = own.quorum or 0.5
+    plan = Plan(run.program, options)
     if run.test.exists():
         options.test = run.examples(run.test)
     if own.initial is None and training.start:
-        options.initial = releases.model_of(Run(run.hub, training.start)).arrays
-    plan = Plan(run.program, options)
-    return FedetServerApp(plan)
+        # All of `initial` travels in each round, so leave out what the program already holds.
+        options.initial = {
+            name: array
+            for name, array in releases.model_of(Run(run.hub, training.start)).arrays.items()
+            if name in plan.schema.shared or not np.array_equal(array, plan.program.initial[name])
+        }
+    return FedetServerApp(Plan(run.program, options))
 
 
 def _own_app(training: Training) -> FedetServerApp:
@@ -159,4 +165,5 @@ def _main(run: Run) -> None:
 
 
 if __name__ == "__main__":
-    _main(Run(Hub(Path(sys.argv[1])), int(sys.argv[2])))
+    folder = Path(sys.argv[1])
+    _main(Run(Hub(folder.parents[1]), int(folder.name)))

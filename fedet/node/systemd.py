@@ -56,7 +56,7 @@ def install(arguments: Sequence[str], folder: Path, fixed: Sequence[str]) -> str
     """
     folder, is_root = folder.absolute(), os.geteuid() == 0
     name, is_node = f"fedet-{arguments[0]}", arguments[0] == "node"
-    words = [sys.executable, "-m", "fedet", *arguments]
+    words = [sys.executable, "-Pm", "fedet", *arguments]
     if not "".join([*words, str(Path.cwd())]).isprintable():
         raise ConfigError(f"A unit cannot hold the control characters in {words} or this folder.")
     text = _UNIT.format(
