@@ -16,8 +16,8 @@ from fedet.errors import ConfigError, FedetError
 from fedet.privacy.dp import LocalDP
 from fedet.runtime import RecordDP
 from fedet.wire import delivery, messages, packing
-from fedet.wire.arrays import serialise
-from fedet.wire.flower import MessageTypeLegacy
+from fedet.wire.arrays import serialised
+from fedet.wire.flower import MessageTypeLegacy, record_of
 from fedet.wire.protocol import Terms, WantsError
 
 # Flower's decorators cannot register the two legacy queries.
@@ -100,8 +100,9 @@ class FedetClientApp(ClientApp):
             message.content = RecordDict()  # Frees the request before the reply is copied.
             reply.content = packing.pack_reply(reply.content)
         elif reply.has_content():
-            for record in messages.records(reply.content, ArrayRecord).values():
-                serialise(record)
+            arrays = messages.records(reply.content, ArrayRecord)
+            whole = dict(reply.content.items()) | {k: serialised(r) for k, r in arrays.items()}
+            reply.content = record_of(RecordDict, whole)
         return reply
 
     def with_mod(self, mod: Mod) -> "FedetClientApp":

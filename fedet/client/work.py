@@ -1,5 +1,6 @@
 """One round's use of the trainer, as the round config says and the device's limits allow."""
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -58,7 +59,7 @@ class Work:
 
     def __post_init__(self) -> None:
         self._calls, self._stop = 0, None
-        self._map_seeds = (derive_seed(self.seed, "map", number) for number in itertools.count())
+        self._map_seeds = map(functools.partial(derive_seed, self.seed, "map"), itertools.count())
         if self.limits or self.settings.deadline_seconds:
             now = time.monotonic if self.clock is None else self.clock.seconds
             self._stop = StopCondition(self.limits, self.settings.deadline_seconds, now)

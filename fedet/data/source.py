@@ -1,6 +1,6 @@
 """Users' arrays and data sets behind one interface: a length, and rows by index."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ __all__ = [
     "is_table",
     "leaves",
     "map_leaves",
-    "with_columns",
 ]
 
 
@@ -108,10 +107,6 @@ def arrange(data: Any, names: Names) -> Source:
     source = as_source(data)
     result = source.names.arranged(names)
     return source if result == source.names else source.arranged(result)
-
-
-def with_columns(data: Any, names: Sequence[str] | None) -> Source:
-    return arrange(data, Names(tuple(names or ())))
 
 
 def as_source(data: Any, is_whole: Callable[[int, str], bool] = lambda *_: False) -> Source:

@@ -1,11 +1,9 @@
-"""Messages as immutable values: Flower's protobuf, with the arrays' bytes beside it.
+"""Messages as immutable values, which share the arrays' bytes.
 
-Flower copies the arrays once for each level of the protobuf, and builds and checks each `Array`
-twice. With small clients that takes longer than their training. Bytes cannot change, so here
-they are shared.
+Flower's protobuf copies the arrays once for each of its levels, and checks each value twice. With
+small clients that takes longer than their training.
 """
 
-import functools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -13,11 +11,9 @@ from typing import Any, NamedTuple
 from flwr.app import Array, ArrayRecord, Error, Message, Metadata, RecordDict
 
 from fedet.wire.arrays import make_array
-from fedet.wire.flower import MessageProto, filled, serde
-from fedet.wire.messages import without_arrays
+from fedet.wire.flower import record_of
 from fedet.wire.tensors import Shape
 
-_SMALL = 4096
 _after_the_id = operator.attrgetter(
     "src_node_id", "dst_node_id", "reply_to_message_id", "group_id", "created_at", "ttl",
     "message_type", "src_task_id", "dst_task_id",
@@ -25,10 +21,16 @@ _after_the_id = operator.attrgetter(
 
 
 class Body(NamedTuple):
-    """A message's content or error. Each array is its record's key, its name and its fields."""
+    """A message's content or error.
 
-    proto: bytes
+    Attributes:
+        records: Each one's key, class and values. Those of an `ArrayRecord` are in `arrays`.
+        arrays: Each one's record, name and fields.
+    """
+
+    records: tuple[tuple[str, type, dict[str, Any]], ...] = ()
     arrays: tuple[tuple[str, str, str, Shape, str, bytes], ...] = ()
+    error: tuple[int, str | None] | None = None
 
 
 class Packet(NamedTuple):
@@ -47,7 +49,7 @@ def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[i
 
     A strategy usually sends one content to all its nodes, and their packets then share a body.
     """
-    content, body = None, Body(b"")
+    content, body = None, Body()
     for message_id, message in requests:
         if message.content is not content:
             content, body = message.content, _body(message)
@@ -55,38 +57,14 @@ def encode_requests(requests: Iterable[tuple[str, Message]]) -> Iterator[tuple[i
 
 
 def decode_message(packet: Packet) -> Message:
-    head, (proto, arrays) = packet
-    parsed = (_parse_small if len(proto) <= _SMALL else _parse)(proto)
-    if isinstance(parsed, Error):
-        return Message(metadata=Metadata(*head), error=Error(parsed.code, parsed.reason))  # type: ignore[call-overload]
-    values = {
-        key: {name: v.copy() if type(v) is list else v for name, v in record.items()}
-        for key, record in parsed.items()
-    }
+    head, (records, arrays, error) = packet
+    if error is not None:
+        return Message(metadata=Metadata(*head), error=Error(*error))  # type: ignore[call-overload]
+    values = {key: _copied(each) for key, _, each in records}
     for key, name, dtype, shape, stype, data in arrays:
         values[key][name] = make_array(dtype, shape, stype, data)
-    records = {key: filled(type(record)(), values[key]) for key, record in parsed.items()}
-    return Message(metadata=Metadata(*head), content=filled(RecordDict(), records))  # type: ignore[call-overload]
-
-
-def _parse(data: bytes) -> Any:
-    """A body's error, or its records without their arrays."""
-    proto = MessageProto.FromString(data)
-    if proto.HasField("error"):
-        return serde.error_from_proto(proto.error)
-    return serde.recorddict_from_proto(proto.content)
-
-
-# The requests of a round are alike, and copying one takes a tenth of the time of reading it.
-_parse_small = functools.lru_cache(maxsize=4)(_parse)
-
-
-def _fields(array: Array) -> tuple[str, Shape, str, bytes]:
-    """An array's fields, if the protobuf could hold them."""
-    dtype, stype, data = array.dtype, array.stype, array.data
-    if not (isinstance(dtype, str) and isinstance(stype, str) and isinstance(data, bytes)):
-        raise TypeError("An Array's dtype and stype must be strings, and its data bytes.")
-    return dtype, tuple(map(operator.index, array.shape)), stype, data
+    content: dict[str, Any] = {key: record_of(kind, values[key]) for key, kind, _ in records}
+    return Message(metadata=Metadata(*head), content=record_of(RecordDict, content))  # type: ignore[call-overload]
 
 
 def _head(message: Message, message_id: str) -> tuple[Any, ...]:
@@ -96,11 +74,23 @@ def _head(message: Message, message_id: str) -> tuple[Any, ...]:
 
 def _body(message: Message) -> Body:
     if message.has_error():
-        return Body(MessageProto(error=serde.error_to_proto(message.error)).SerializeToString())
-    arrays = tuple(
-        (key, name, *_fields(array))
-        for key, record in message.content.items()
-        if isinstance(record, ArrayRecord)
-        for name, array in record.items()
-    )
-    return Body(MessageProto(content=without_arrays(message.content)).SerializeToString(), arrays)
+        return Body(error=(message.error.code, message.error.reason))
+    records, arrays = [], []
+    for key, record in message.content.items():
+        kind = next(each for each in type(record).__mro__ if each.__module__.startswith("flwr."))
+        records.append((key, kind, {} if kind is ArrayRecord else _copied(record)))
+        if kind is ArrayRecord:
+            arrays += [(key, name, *_fields(array)) for name, array in record.items()]  # type: ignore[arg-type]
+    return Body(tuple(records), tuple(arrays))
+
+
+def _copied(values: Any) -> dict[str, Any]:
+    return {name: value.copy() if type(value) is list else value for name, value in values.items()}
+
+
+def _fields(array: Array) -> tuple[str, Shape, str, bytes]:
+    """An array's fields, if the protobuf could hold them."""
+    dtype, stype, data = array.dtype, array.stype, array.data
+    if not (isinstance(dtype, str) and isinstance(stype, str) and isinstance(data, bytes)):
+        raise TypeError("An Array's dtype and stype must be strings, and its data bytes.")
+    return dtype, tuple(map(operator.index, array.shape)), stype, data

@@ -19,7 +19,7 @@ from flwr.serverapp import Grid
 from fedet.client.context import SimulatedContext
 from fedet.server.fleet import Channel, Timeline
 from fedet.simulation.channels import AsComputed, InSimulatedTime, Worked
-from fedet.simulation.codec import Packet, decode_message, encode_message, encode_requests
+from fedet.simulation.codec import Body, Packet, decode_message, encode_message, encode_requests
 from fedet.simulation.states import StateFile
 from fedet.wire.flower import RecordDictProto, Run, TaskIdentity, serde
 from fedet.wire.messages import error_reply
@@ -50,8 +50,10 @@ class Outcome(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes of its reply, roughly."""
-        proto, arrays = (b"", ()) if self.reply is None else self.reply.body
-        return len(proto) + sum(len(array[-1]) for array in arrays)
+        records, arrays, _ = Body() if self.reply is None else self.reply.body
+        lists = (v for *_, values in records for v in values.values() if type(v) is list)
+        parts = [*(array[-1] for array in arrays), *itertools.chain.from_iterable(lists)]
+        return sum(len(part) for part in parts if type(part) is bytes)
 
 
 Executor = Callable[[Iterable[Job]], Iterable[Outcome]]

@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord
 
 from fedet.aliases import Tensors
 from fedet.errors import StateError
-from fedet.wire.flower import filled
+from fedet.wire.flower import record_of
 from fedet.wire.tensors import Shape
 
 Buffer = bytes | memoryview
@@ -92,14 +92,14 @@ def to_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
 
 
 def to_local_record(tensors: Mapping[str, np.ndarray]) -> ArrayRecord:
-    """A record that copies nothing, for use in this process. `serialise` it to send it."""
-    return filled(ArrayRecord(), {name: _LocalArray(array) for name, array in tensors.items()})
+    """A record that copies nothing, for use in this process. Send it `serialised`."""
+    return record_of(ArrayRecord, {name: _LocalArray(array) for name, array in tensors.items()})
 
 
-def serialise(record: ArrayRecord) -> None:
-    """Turn the arrays of `to_local_record` into Flower's own."""
-    local = [(name, array) for name, array in record.items() if type(array) is _LocalArray]
-    filled(record, {name: make_array(a.dtype, a.shape, a.stype, a.data) for name, a in local})
+def serialised(record: ArrayRecord) -> ArrayRecord:
+    """`record`, with Flower's own arrays for those of `to_local_record`."""
+    arrays = {name: make_array(a.dtype, a.shape, a.stype, a.data) for name, a in record.items()}
+    return record_of(ArrayRecord, arrays)
 
 
 def _view(array: Array) -> np.ndarray:

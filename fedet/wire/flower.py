@@ -1,5 +1,6 @@
 """The one home of the names that fedet needs from Flower but Flower does not make public."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -10,7 +11,6 @@ from flwr.common.secure_aggregation.crypto.shamir import combine_shares
 from flwr.common.secure_aggregation.crypto.symmetric_encryption import generate_shared_key
 from flwr.common.secure_aggregation.secaggplus_utils import pseudo_rand_gen
 from flwr.compat.common import recorddict_compat
-from flwr.proto.message_pb2 import Message as MessageProto
 from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.supercore.primitives.asymmetric import bytes_to_private_key, bytes_to_public_key
@@ -20,7 +20,6 @@ from flwr.supercore.task_identity import TaskIdentity
 __all__ = [
     "ErrorCode",
     "GridClientProxy",
-    "MessageProto",
     "MessageTypeLegacy",
     "RecordDictProto",
     "Run",
@@ -36,10 +35,16 @@ __all__ = [
 _Record = TypeVar("_Record")
 
 
-def filled(record: _Record, values: Mapping[str, Any]) -> _Record:
-    """`record` with `values`, which must be valid, since Flower's slow checks are skipped."""
-    vars(record)["_data"].update(values)
+def record_of(kind: type[_Record], values: dict[str, Any]) -> _Record:
+    """`kind(values)`, which must be valid, since Flower's slow checks are skipped."""
+    record = object.__new__(kind)
+    vars(record).update(_empty(kind), _data=values)  # type: ignore[arg-type]
     return record
+
+
+@functools.cache
+def _empty(kind: type) -> dict[str, Any]:
+    return vars(kind())
 
 
 def shared_secrets(private_key: bytes, public_keys: Mapping[int, bytes]) -> dict[int, bytes]:

@@ -5,11 +5,11 @@ A legacy message holds its arrays by position, in records with fixed names such 
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from flwr.app import (
+    Array,
     ArrayRecord,
     ConfigRecord,
     Error,
@@ -26,14 +26,12 @@ from fedet.errors import FedetError, StateError
 from fedet.wire.arrays import buffers, from_record, make_array, to_record
 from fedet.wire.codes import CODES
 from fedet.wire.flower import (
-    RecordDictProto,
-    filled,
+    record_of,
     recorddict_compat,
     secaggplus_constants,
     serde,
 )
 from fedet.wire.protocol import COUNT, EVAL_LOSS, Details, Reply, Request, Terms
-from fedet.wire.tensors import Shape
 
 DETAILS = "fedet"
 RECEIVED = "fedet-algorithm.v1"
@@ -51,6 +49,8 @@ _LEGACY_RECORDS = (
 )
 _MODEL_RECORDS = ("arrays", *_LEGACY_RECORDS)
 _OK = Status(Code.OK, "Success")
+_MOST_SIZES = 1024
+_sizes: dict[tuple[Any, ...], int] = {}
 _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
 
 
@@ -99,15 +99,16 @@ def write_reply(reply: Reply, request: Request, pack: Pack = to_record) -> Recor
         own: dict[str, Any] = {"metrics": MetricRecord({**metrics, COUNT: reply.count})}
         if reply.arrays:
             own[array_key(request.content)] = pack(reply.arrays)
-        content = filled(RecordDict(), reply.records | own)
+        if reply.details is not None:
+            own[DETAILS] = _details_record(reply.details)
+        return record_of(RecordDict, reply.records | own)
+    result = legacy_result(reply, request.stage)
+    if isinstance(result, FitRes):
+        content = recorddict_compat.fitres_to_recorddict(result, keep_input=False)
+        write_arrays(content, reply.arrays, pack)
     else:
-        result = legacy_result(reply, request.stage)
-        if isinstance(result, FitRes):
-            content = recorddict_compat.fitres_to_recorddict(result, keep_input=False)
-            write_arrays(content, reply.arrays, pack)
-        else:
-            content = recorddict_compat.evaluateres_to_recorddict(result)
-        content.update(reply.records)
+        content = recorddict_compat.evaluateres_to_recorddict(result)
+    content.update(reply.records)
     if reply.details is not None:
         write_details(content, reply.details)
     return content
@@ -140,9 +141,7 @@ def read_reply(content: RecordDict, details: Details | None) -> Reply:
 
 
 def write_details(content: RecordDict, details: Details) -> None:
-    content[DETAILS] = filled(
-        ConfigRecord(), details.model_dump(by_alias=True, exclude_defaults=True)
-    )
+    content[DETAILS] = _details_record(details)
 
 
 def read_details(content: RecordDict) -> Details | None:
@@ -230,27 +229,19 @@ def readdressed(request: Message, content: RecordDict, ttl: float | None = None)
 
 
 def size(content: RecordDict) -> int:
-    """The bytes of a message's content, as Flower serialises it."""
-    arrays = records(content, ArrayRecord)
-    others = without_arrays({key: r for key, r in content.items() if key not in arrays})
-    return int(others.ByteSize()) + sum(
-        _array_record_size(key, tuple(map(_outline, record.items())))
-        for key, record in arrays.items()
-    )
+    """The bytes of a message's content, as Flower serialises it.
 
-
-def without_arrays(content: Mapping[str, Any]) -> RecordDictProto:
-    """The protobuf of `content`, in which each `ArrayRecord` is empty."""
-    proto = RecordDictProto()
+    Protobuf is slow and copies the arrays, so each outline of a record is measured once.
+    """
+    total = 0
     for key, record in content.items():
-        item = proto.items.add(key=key)
-        if isinstance(record, ArrayRecord):
-            item.array_record.SetInParent()
-        elif isinstance(record, MetricRecord):
-            item.metric_record.CopyFrom(serde.metric_record_to_proto(record))
-        else:
-            item.config_record.CopyFrom(serde.config_record_to_proto(record))
-    return proto
+        outline = key, type(record), *record, *map(_outline, record.values())
+        if (known := _sizes.get(outline)) is None:
+            if len(_sizes) > _MOST_SIZES:
+                _sizes.clear()
+            known = _sizes[outline] = _measured(key, record)
+        total += known
+    return total
 
 
 def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) -> str:
@@ -290,15 +281,31 @@ def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
     return {**result.metrics, **loss, COUNT: result.num_examples}
 
 
-def _outline(item: tuple[str, Any]) -> tuple[str, str, Shape, str, int]:
-    name, array = item
-    return name, array.dtype, tuple(array.shape), array.stype, sum(map(len, buffers(array)))
+def _details_record(details: Details) -> ConfigRecord:
+    return record_of(ConfigRecord, details.model_dump(by_alias=True, exclude_defaults=True))
 
 
-@functools.lru_cache(maxsize=16)  # Protobuf copies the arrays, and all of a round's are alike.
-def _array_record_size(key: str, arrays: tuple[tuple[str, str, Shape, str, int], ...]) -> int:
-    record = {name: make_array(*form, bytes(length)) for name, *form, length in arrays}  # type: ignore[call-arg, arg-type]
-    return int(serde.recorddict_to_proto(RecordDict({key: ArrayRecord(record)})).ByteSize())
+def _outline(value: Any) -> Any:
+    """All of a value that its size depends on."""
+    if type(value) in (int, str, bool):
+        return value
+    if isinstance(value, float | bytes):
+        return float if isinstance(value, float) else (bytes, len(value))
+    if isinstance(value, list):
+        return list, *map(_outline, value)
+    if isinstance(value, Array):
+        return value.dtype, tuple(value.shape), value.stype, sum(map(len, buffers(value)))
+    return repr(value)
+
+
+def _measured(key: str, record: Any) -> int:
+    if isinstance(record, ArrayRecord):  # So that a local array does not keep its bytes.
+        forms = {name: _outline(array) for name, array in record.items()}
+        record = ArrayRecord({n: make_array(*f[:3], bytes(f[3])) for n, f in forms.items()})  # type: ignore[call-arg]
+    try:
+        return int(serde.recorddict_to_proto(RecordDict({key: record})).ByteSize())
+    except (TypeError, ValueError) as error:
+        raise StateError(f"Flower cannot send the record {key!r:.80}: {error}") from error
 
 
 def _config_keys(content: RecordDict) -> list[str]:

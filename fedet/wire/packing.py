@@ -90,9 +90,10 @@ def to_bytes(content: RecordDict) -> bytes:
         key: [(name, array.dtype, array.shape, array.stype) for name, array in record.items()]
         for key, record in records.items()
     }
+    emptied = dict.fromkeys(records, ArrayRecord())
     fields: list[list[Buffer]] = [
         [json.dumps(index, default=int).encode()],
-        [messages.without_arrays(content).SerializeToString()],
+        [serde.recorddict_to_proto(RecordDict({**content, **emptied})).SerializeToString()],
         *(buffers(array) for record in records.values() for array in record.values()),
     ]
     pieces: list[Buffer] = []

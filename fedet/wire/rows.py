@@ -12,7 +12,7 @@ from fedet.aliases import Tensors
 from fedet.errors import StateError
 from fedet.wire import messages
 from fedet.wire.arrays import buffers, from_record, make_array, to_local_record
-from fedet.wire.flower import filled
+from fedet.wire.flower import record_of
 from fedet.wire.tensors import Shape
 
 VERSION = 1
@@ -42,7 +42,7 @@ def shrink(reply: RecordDict, before: Tensors) -> None:
         if key in bases and (rows := _encode(bases[key], after)) is not None
     }
     if changed:  # A mod may have kept the record, or have answered with the request's.
-        reply[messages.array_key(reply)] = filled(ArrayRecord(), dict(record.items()) | changed)
+        reply[messages.array_key(reply)] = record_of(ArrayRecord, dict(record.items()) | changed)
 
 
 def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
@@ -63,8 +63,8 @@ def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
             raise StateError(
                 f"The changed rows of the array {key!r:.200} do not fit the request: {error}."
             ) from error
-    arrays = filled(ArrayRecord(), dict([*record.items(), *to_local_record(whole).items()]))
-    return filled(RecordDict(), {messages.array_key(reply): arrays})
+    arrays = record_of(ArrayRecord, dict([*record.items(), *to_local_record(whole).items()]))
+    return record_of(RecordDict, {messages.array_key(reply): arrays})
 
 
 def _by_key(reply: RecordDict, before: Tensors) -> Tensors:

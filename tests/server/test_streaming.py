@@ -104,13 +104,15 @@ class Instant:
     def run(self, jobs):
         for job in jobs:
             self.made += 1
-            yield Outcome(job.node, Packet((), Body(bytes(2 << 20))), b"")
+            yield Outcome(
+                job.node, Packet((), Body((), (("", "", "", (), "", bytes(2 << 20)),))), b""
+            )
 
 
 def test_workers_wait_for_a_slow_server_and_still_stop():
     pool = Pool(workers := [Instant(), Instant()])
     pool.start()
-    outcomes = pool(Job(node, 50, Packet((), Body(b"")), b"") for node in range(50))
+    outcomes = pool(Job(node, 50, Packet((), Body()), b"") for node in range(50))
     for taken in range(1, 6):
         next(outcomes)
         time.sleep(0.02)

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
+from flwr.proto.message_pb2 import Message as MessageProto
 
 from fedet.simulation.codec import decode_message, encode_message, encode_requests
 from fedet.simulation.grid import claim_identity
-from fedet.wire.flower import MessageProto, serde
+from fedet.wire.flower import serde
 
 
 def full():

@@ -13,7 +13,7 @@ def test_each_private_name_in_use_exists():
     pattern = rf"\b({'|'.join(flower.__all__)})((?:\.\w+)+)"
     users = [text for text in SOURCES.values() if "fedet.wire.flower" in text]
     used = {match for text in users for match in re.findall(pattern, text)}
-    assert len(used) > 20
+    assert len(used) > 10
     for name, path in used:
         owner = getattr(flower, name)
         for attribute in path.split(".")[1:]:

@@ -22,14 +22,12 @@ class LastModel:
         return self._with_arrays(jobs, lambda arrays: self._arrays if arrays is None else arrays)
 
     def _with_arrays(self, jobs: Sequence[Job], change: Callable[[Any], Any]) -> list[Job]:
-        changed, old, new = [], None, Body(b"")
+        changed, old, new = [], None, Body()
         for job in jobs:
             head, body = job.message
             if body is not old:  # Jobs that shared a body still do.
-                old, new = (
-                    body,
-                    body if body.arrays == () else Body(body.proto, change(body.arrays)),
-                )
+                old = body
+                new = body if body.arrays == () else body._replace(arrays=change(body.arrays))
                 self._arrays = body.arrays or self._arrays
             changed.append(job._replace(message=Packet(head, new)))
         return changed
