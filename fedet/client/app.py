@@ -17,7 +17,7 @@ from fedet.privacy.dp import LocalDP
 from fedet.runtime import RecordDP
 from fedet.wire import delivery, messages, packing
 from fedet.wire.arrays import serialised
-from fedet.wire.flower import MessageTypeLegacy, record_of
+from fedet.wire.flower import MessageTypeLegacy, content_of
 from fedet.wire.protocol import Terms, WantsError
 
 # Flower's decorators cannot register the two legacy queries.
@@ -102,7 +102,7 @@ class FedetClientApp(ClientApp):
         elif reply.has_content():
             arrays = messages.records(reply.content, ArrayRecord)
             whole = dict(reply.content.items()) | {k: serialised(r) for k, r in arrays.items()}
-            reply.content = record_of(RecordDict, whole)
+            reply.content = content_of(whole)
         return reply
 
     def with_mod(self, mod: Mod) -> "FedetClientApp":

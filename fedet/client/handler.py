@@ -29,7 +29,7 @@ from fedet.wire.arrays import to_local_record, to_record
 from fedet.wire.codes import code_of
 from fedet.wire.compression import Compression
 from fedet.wire.config import RoundConfig
-from fedet.wire.flower import MessageTypeLegacy, recorddict_compat
+from fedet.wire.flower import MessageTypeLegacy, content_of, recorddict_compat
 from fedet.wire.protocol import EVAL_LOSS, UPLOAD_PREFIX, Details, Reply, Request
 from fedet.wire.tensors import checked_update
 
@@ -182,14 +182,14 @@ class Handler:
             details.append(cast(Details, reply.details))
             return Message(messages.write_reply(reply, asked), reply_to=inner)
 
-        request.content = RecordDict({**message.content})  # A mod may change the message.
+        request.content = content_of({**message.content})  # A mod may change the message.
         if (answered := self._with_mods(answer, message)).has_error():
             raise FedetError(answered.error.reason, code=code_of(answered.error.code))
         reply = messages.read_reply(answered.content, details[-1])
         reply.take_legacy_metrics(reply.metrics)
         if stage == "train":
             reply.arrays = messages.read_arrays(answered.content, list(request.before))
-        others = list(messages.records(RecordDict(reply.records), ArrayRecord))
+        others = list(messages.records(content_of(reply.records), ArrayRecord))
         if others and self._gate.changes_updates(request.config):
             raise StateError(
                 f"The reply has the arrays {others} beside the update, which would leave with no "

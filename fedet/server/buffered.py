@@ -24,6 +24,7 @@ from fedet.server.rules import NoUpdateError
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import RoundConfig, merged
+from fedet.wire.flower import content_of
 from fedet.wire.protocol import Reply, Request
 from fedet.wire.tensors import as_float
 
@@ -126,7 +127,7 @@ class BufferedRounds(Rounds):
         self._exchange.ask(requests, number)
 
     def _request(self, node: int, task: _Task) -> Request:
-        content = RecordDict({"arrays": self._models[task.round], "config": ConfigRecord()})
+        content = content_of({"arrays": self._models[task.round], "config": ConfigRecord()})
         request = self.requests.complete(
             content, "train", task.round, list(self.model.arrays), "train"
         )

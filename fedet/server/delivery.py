@@ -15,6 +15,7 @@ from fedet.server.tables import TableNames
 from fedet.wire import messages
 from fedet.wire.arrays import to_record
 from fedet.wire.delivery import ProgramSender
+from fedet.wire.flower import content_of
 from fedet.wire.protocol import AlgorithmSpec, Details
 
 
@@ -48,7 +49,7 @@ def give_model(
         "release": release,
     }
     config = ConfigRecord(sender.terms.model_copy(update=terms).as_config())
-    content = RecordDict({"arrays": to_record(arrays), "config": config})
+    content = content_of({"arrays": to_record(arrays), "config": config})
     exchange = Exchange(fleet.open(), "evaluate", sender, TableNames(names), timeout)
     exchange.send([Message(content, node, messages.GIVE_MODEL) for node in nodes])
     answers: dict[int, Details | Failure] = {}

@@ -16,6 +16,7 @@ from fedet.server.masked_sums import FlowerSum, StrongSum
 from fedet.server.rules import NoUpdateError
 from fedet.server.screening import Screen, require_version
 from fedet.wire import flower, messages
+from fedet.wire.flower import content_of
 from fedet.wire.protocol import Reply, Request
 
 _Key, _Step = flower.secaggplus_constants.Key, flower.secaggplus_constants.Stage
@@ -212,7 +213,7 @@ class SecureSum:
             if take and node not in self._is_fedet:  # Flower's mod works only in the legacy API.
                 request = messages.as_legacy(request)
             record = ConfigRecord({_Key.STAGE: step, **terms[node]})
-            content = RecordDict({**(request.content if take else {}), messages.SECAGG: record})
+            content = content_of({**(request.content if take else {}), messages.SECAGG: record})
             sent.append(Message(content, node, request.stage, group_id=str(self._number)))
         self._exchange.send(sent)
         for _ in self._exchange.receive(

@@ -8,10 +8,10 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from flwr.app import Array, ArrayRecord, Error, Message, Metadata, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, Metadata
 
 from fedet.wire.arrays import make_array
-from fedet.wire.flower import record_of
+from fedet.wire.flower import content_of, record_of
 from fedet.wire.tensors import Shape
 
 _after_the_id = operator.attrgetter(
@@ -64,7 +64,7 @@ def decode_message(packet: Packet) -> Message:
     for key, name, dtype, shape, stype, data in arrays:
         values[key][name] = make_array(dtype, shape, stype, data)
     content: dict[str, Any] = {key: record_of(kind, values[key]) for key, kind, _ in records}
-    return Message(metadata=Metadata(*head), content=record_of(RecordDict, content))  # type: ignore[call-overload]
+    return Message(metadata=Metadata(*head), content=content_of(content))  # type: ignore[call-overload]
 
 
 def _head(message: Message, message_id: str) -> tuple[Any, ...]:

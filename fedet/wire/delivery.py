@@ -22,6 +22,7 @@ from fedet.program import Program
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.codes import code_of
+from fedet.wire.flower import content_of
 from fedet.wire.protocol import Piece, Terms
 
 RECORD = "fedet-program.v1"
@@ -54,7 +55,7 @@ class ProgramSender:
 
     def attached_to(self, request: Message) -> Message:
         """`request` once more, with the program up to its base."""
-        content = RecordDict({**request.content, RECORD: self._record})
+        content = content_of({**request.content, RECORD: self._record})
         return messages.readdressed(request, content)
 
     def piece_for(self, request: Message, start: int) -> Message:
@@ -64,7 +65,7 @@ class ProgramSender:
             data = self._program.base.read(start, _PIECE - start % _PIECE)
             record = self._pieces[start] = to_record({"data": np.frombuffer(data, np.uint8)})
         config = ConfigRecord(self.terms.model_copy(update={"base_start": start}).as_config())
-        return messages.readdressed(request, RecordDict({"config": config, _PIECE_RECORD: record}))
+        return messages.readdressed(request, content_of({"config": config, _PIECE_RECORD: record}))
 
     @functools.cached_property
     def _record(self) -> ArrayRecord:

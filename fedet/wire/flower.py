@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from flwr.app import RecordDict
 from flwr.common import serde
 from flwr.common.constant import ErrorCode, MessageTypeLegacy
 from flwr.common.secure_aggregation import secaggplus_constants
@@ -40,6 +41,11 @@ def record_of(kind: type[_Record], values: dict[str, Any]) -> _Record:
     record = object.__new__(kind)
     vars(record).update(_empty(kind), _data=values)  # type: ignore[arg-type]
     return record
+
+
+def content_of(records: Mapping[str, Any]) -> RecordDict:
+    """`RecordDict(records)` refers to itself, so its arrays would wait for the collector."""
+    return record_of(RecordDict, dict(records.items()))
 
 
 @functools.cache

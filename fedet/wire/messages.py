@@ -26,6 +26,7 @@ from fedet.errors import FedetError, StateError
 from fedet.wire.arrays import buffers, from_record, make_array, to_record
 from fedet.wire.codes import CODES
 from fedet.wire.flower import (
+    content_of,
     record_of,
     recorddict_compat,
     secaggplus_constants,
@@ -76,7 +77,7 @@ def received_in(request: RecordDict) -> Tensors:
 def with_config(content: RecordDict, config: Mapping[str, Any]) -> RecordDict:
     """A request with the same records as `content`, but for its config."""
     key = next(iter(_config_keys(content)), "config")
-    return RecordDict({**content, key: ConfigRecord(dict(config))})
+    return content_of({**content, key: ConfigRecord(dict(config))})
 
 
 def as_legacy(request: Request) -> Request:
@@ -101,10 +102,10 @@ def write_reply(reply: Reply, request: Request, pack: Pack = to_record) -> Recor
             own[array_key(request.content)] = pack(reply.arrays)
         if reply.details is not None:
             own[DETAILS] = _details_record(reply.details)
-        return record_of(RecordDict, reply.records | own)
+        return content_of(reply.records | own)
     result = legacy_result(reply, request.stage)
     if isinstance(result, FitRes):
-        content = recorddict_compat.fitres_to_recorddict(result, keep_input=False)
+        content = content_of(recorddict_compat.fitres_to_recorddict(result, keep_input=False))
         write_arrays(content, reply.arrays, pack)
     else:
         content = recorddict_compat.evaluateres_to_recorddict(result)
@@ -303,7 +304,7 @@ def _measured(key: str, record: Any) -> int:
         forms = {name: _outline(array) for name, array in record.items()}
         record = ArrayRecord({n: make_array(*f[:3], bytes(f[3])) for n, f in forms.items()})  # type: ignore[call-arg]
     try:
-        return int(serde.recorddict_to_proto(RecordDict({key: record})).ByteSize())
+        return int(serde.recorddict_to_proto(content_of({key: record})).ByteSize())
     except (TypeError, ValueError) as error:
         raise StateError(f"Flower cannot send the record {key!r:.80}: {error}") from error
 

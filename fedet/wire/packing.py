@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from fedet.errors import StateError
 from fedet.wire import delivery, messages
 from fedet.wire.arrays import Buffer, buffers, make_array, viewing
-from fedet.wire.flower import RecordDictProto, serde
+from fedet.wire.flower import RecordDictProto, content_of, serde
 
 _PREFIX = "fedet-packed."
 _RECORD = _PREFIX + "v1"
@@ -54,17 +54,17 @@ class RequestPacker:
             for key, record in records.items()
         )
         if identity not in self._done:
-            arrays = RecordDict({**records})
+            arrays = content_of({**records})
             self._done[identity] = arrays, _as_array(to_bytes(arrays))
         rest = {key: record for key, record in content.items() if key not in records}
-        return RecordDict({_RECORD: self._done[identity][1], **rest})
+        return content_of({_RECORD: self._done[identity][1], **rest})
 
 
 def pack_reply(content: RecordDict) -> RecordDict:
     """All of a reply as one record. The arrays of `to_local_record` are copied once."""
     data = to_bytes(content)
     small = len(data) <= _LARGEST_INLINE
-    return RecordDict({_RECORD: ConfigRecord({_KEY: data}) if small else _as_array(data)})
+    return content_of({_RECORD: ConfigRecord({_KEY: data}) if small else _as_array(data)})
 
 
 def unpack(content: RecordDict, *, copy: bool) -> RecordDict:
@@ -81,7 +81,7 @@ def unpack(content: RecordDict, *, copy: bool) -> RecordDict:
             )
         data = record.get(_KEY)
         records.update(from_bytes(data.data if isinstance(data, Array) else data, copy=copy))
-    return RecordDict(records)
+    return content_of(records)
 
 
 def to_bytes(content: RecordDict) -> bytes:
@@ -93,7 +93,7 @@ def to_bytes(content: RecordDict) -> bytes:
     emptied = dict.fromkeys(records, ArrayRecord())
     fields: list[list[Buffer]] = [
         [json.dumps(index, default=int).encode()],
-        [serde.recorddict_to_proto(RecordDict({**content, **emptied})).SerializeToString()],
+        [serde.recorddict_to_proto(content_of({**content, **emptied})).SerializeToString()],
         *(buffers(array) for record in records.values() for array in record.values()),
     ]
     pieces: list[Buffer] = []
@@ -106,9 +106,9 @@ def to_bytes(content: RecordDict) -> bytes:
 def from_bytes(data: Any, *, copy: bool) -> RecordDict:
     try:
         index, outline, *values = _fields(memoryview(data))
-        content = serde.recorddict_from_proto(RecordDictProto.FromString(outline))
+        parsed = serde.recorddict_from_proto(RecordDictProto.FromString(outline))
+        records = {key: ArrayRecord() for key in messages.records(parsed, ArrayRecord)}
         entries = [(k, entry) for k, group in json.loads(bytes(index)).items() for entry in group]
-        records = messages.records(content, ArrayRecord)
         for (key, (name, dtype, shape, stype)), value in zip(entries, values, strict=True):
             header = str(dtype), tuple(map(int, shape)), str(stype)
             records[key][name] = (
@@ -116,7 +116,7 @@ def from_bytes(data: Any, *, copy: bool) -> RecordDict:
             )
     except _MALFORMED as error:
         raise StateError(f"The packed message is malformed ({error!r:.120}).") from error
-    return content
+    return content_of({**parsed, **records})
 
 
 def _fields(data: memoryview) -> Iterator[memoryview]:

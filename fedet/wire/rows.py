@@ -12,7 +12,7 @@ from fedet.aliases import Tensors
 from fedet.errors import StateError
 from fedet.wire import messages
 from fedet.wire.arrays import buffers, from_record, make_array, to_local_record
-from fedet.wire.flower import record_of
+from fedet.wire.flower import content_of, record_of
 from fedet.wire.tensors import Shape
 
 VERSION = 1
@@ -64,7 +64,7 @@ def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
                 f"The changed rows of the array {key!r:.200} do not fit the request: {error}."
             ) from error
     arrays = record_of(ArrayRecord, dict([*record.items(), *to_local_record(whole).items()]))
-    return record_of(RecordDict, {messages.array_key(reply): arrays})
+    return content_of({messages.array_key(reply): arrays})
 
 
 def _by_key(reply: RecordDict, before: Tensors) -> Tensors:

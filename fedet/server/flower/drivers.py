@@ -22,7 +22,7 @@ from fedet.server.flower.strategies import StrategyInfo, is_stock
 from fedet.server.history import Failure
 from fedet.wire import messages
 from fedet.wire.arrays import from_npy, from_record, to_local_record, to_npy, to_record
-from fedet.wire.flower import recorddict_compat
+from fedet.wire.flower import content_of, recorddict_compat
 from fedet.wire.protocol import COUNT, Reply, Request
 
 Aggregate = tuple[Tensors | None, dict[str, Any]]
@@ -131,7 +131,7 @@ class Driver:
 
     def _step(self, optimizer: Any, number: int, mean: Tensors) -> Tensors:
         weight = MetricRecord({optimizer.weighted_by_key: 1})
-        content = RecordDict({"arrays": to_local_record(mean), "metrics": weight})
+        content = content_of({"arrays": to_local_record(mean), "metrics": weight})
         reply = Message(content, reply_to=Message(RecordDict(), 0, "train"))
         with _no_count_of_replies():
             return from_record(optimizer.aggregate_train(number, [reply])[0])
