@@ -25,8 +25,8 @@ _PASSES = {
     "local DP": _SETUP,
     "record-level DP": _SETUP | _WORK,
     "Flower's masks": _SETUP | _WORK | {"weight"},
-    # These metrics are not in the clear either: they go inside the masked sum.
-    "strong masks": _SETUP | _WORK | {"weight", "metrics", "undefined"},
+    # The metrics and sums are not in the clear either: they go inside the masked sum.
+    "strong masks": _SETUP | _WORK | {"weight", "metrics", "undefined", "sums"},
 }
 
 
@@ -132,7 +132,7 @@ class Gate:
             arrays=reply.arrays,
             count=reply.count if "count" in passes else 1,
             metrics=metrics,
-            details=Details(**{name: value for name, value in details if name in passes}),
+            details=Details().model_copy(update={k: v for k, v in details if k in passes}),
         )
 
     def hides(self, error: Exception) -> bool:

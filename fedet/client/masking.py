@@ -60,7 +60,8 @@ def answer_step(message: Message, context: Context, work: Work) -> Message:
             added[masks.FIGURES_KEY] = list(update.figures)
             # That of a score is the sum of the class weights, which tells of the labels.
             shown = float(weight) if request.stage == "train" else None
-            details = reply.details.model_copy(update={"weight": shown})
+            sums = {name: part.holding(None) for name, part in reply.sums.items()} or None
+            details = reply.details.model_copy(update={"weight": shown, "sums": sums})
             reply = replace(reply, metrics={}, details=details)
         else:  # Flower quantises in the dtype that it is given, and float32 has too few bits.
             arrays = [array.astype(np.float64) for array in reply.arrays.values()]
@@ -89,13 +90,14 @@ def _with_strong_masks(
     is_training = request.stage == "train"
     figures = {TRAIN_LOSS if is_training else EVAL_LOSS: np.zeros(2)}
     for name, value in reply.metrics.items():
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or name in reply.sums:
             continue
         share = weight if is_training or name == EVAL_LOSS else reply.count
         is_defined = math.isfinite(value) and abs(share * value) < masks.LARGEST_FIGURE
         if not is_defined and name in (TRAIN_LOSS, EVAL_LOSS):
             raise NonFiniteError(f"The reply's {name} is {value}.")
         figures[name] = np.array([share, share * value]) if is_defined else np.zeros(2)
+    figures |= {part.figure(name): part.values.array() for name, part in reply.sums.items()}
     before = request.before if is_training else {}
     largest, top = step[masks.RANGE_KEY], step[masks.LEVELS_KEY]
     update = Masked.of(before, reply.arrays, weight, figures, largest=largest, top=top)

@@ -118,6 +118,7 @@ class LocalClient:
                 settings=settings,
                 limits=limits,
                 metrics=self._metrics,
+                asked=request.terms.metrics or {},
                 seed=self._seed(settings, sent, client_id),
                 budget=node.gate.budget if node.gate.required.record_dp else None,
                 clock=node.clock,
@@ -128,7 +129,10 @@ class LocalClient:
                 reply, details = self._evaluate(half, work)
         if not (self.has_own_code or node.has_mods) and settings.others and request.terms.version:
             details["unread"] = list(settings.others)
+        sums = details.pop("sums", None)
         reply.details = self.last_details = self.details(request.terms, node, **details)
+        if sums and request.terms.version:  # Only fedet's server adds them up.
+            reply.details.sums = sums
         if device is not None:
             device.programs.touch(self.program.digest)
             self._log(device, request, settings, reply, time.monotonic() - started)
@@ -206,7 +210,7 @@ class LocalClient:
         undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
         count = int(score.num_tokens or score.num_examples)
         weight = score.weight if score.weight and score.weight != count else None
-        details = {"undefined": undefined or None, "weight": weight}
+        details = {"undefined": undefined or None, "weight": weight, "sums": score.sums}
         return Reply(count=count, metrics=metrics), details
 
     def _settings(self, request: Request, node: Node) -> tuple[Request, RoundConfig]:

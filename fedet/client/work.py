@@ -12,6 +12,7 @@ import numpy as np
 from fedet.algorithms.client_round import Examples
 from fedet.client.budget import Budget
 from fedet.client.clock import SimulatedClock
+from fedet.client.scoring import scored
 from fedet.data.batch import source_for
 from fedet.data.seeding import derive_seed
 from fedet.data.source import Source, Wrapper
@@ -19,10 +20,11 @@ from fedet.device import Limits
 from fedet.device.readiness import StopCondition
 from fedet.errors import ConfigError, DeclinedError
 from fedet.runtime import EvalResult, FitResult, Trainer
-from fedet.runtime.metrics import Metric, tolerant
+from fedet.runtime.metrics import Metric
 from fedet.runtime.options import overridden
 from fedet.wire.config import RoundConfig
 from fedet.wire.protocol import TRAIN_LOSS
+from fedet.wire.sums import Counting
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -36,6 +38,7 @@ class Work:
         train_data: Gives the examples to train on, which in an evaluation are not `data`.
         start: The shared trainable weights of that model.
         personal: The names that FedProx's term leaves alone.
+        asked: The pooled metrics that the server names.
         budget: Under record-level DP, what runs and pays for each `fit`.
         fits: The results of the calls of `fit` that trained the update.
         stop_reason: Why training was cut short, if it was.
@@ -50,6 +53,7 @@ class Work:
     settings: RoundConfig
     limits: Limits | None
     metrics: Mapping[str, Metric]
+    asked: Mapping[str, Counting]
     seed: int
     budget: Budget | None = None
     clock: SimulatedClock | None = None
@@ -115,8 +119,9 @@ class Work:
     def evaluate(self, data: Any, weights: Arrays | None) -> EvalResult:
         if self.budget is not None:
             raise _not_covered("call client.evaluate")
-        source, metrics = self._whole_or_declined(data), tolerant(self.metrics, self.undefined)
-        return self.trainer.evaluate(source, metrics=metrics, weights=weights)
+        source = self._whole_or_declined(data)
+        evaluate = functools.partial(self.trainer.evaluate, source, weights=weights)
+        return scored(evaluate, self.metrics, self.asked, self.undefined)
 
     def _next_seed(self) -> int:
         self._calls += 1

@@ -22,8 +22,10 @@ RANGE_KEY, LEVELS_KEY, FIGURES_KEY = "fedet-range", "fedet-levels", "fedet-figur
 _WORD = np.dtype("<u4")
 _CHUNK = 2**15
 _ZEROS = memoryview(bytes(_CHUNK * _WORD.itemsize))
-# A figure has no range that the server could know, so it takes 16 bytes, in steps of this size.
-_FIGURE_BYTES, _FIGURE_STEP, LARGEST_FIGURE = 16, 2.0**-44, 2.0**64
+# A figure has no range that the server could know, so it takes 32 bytes, in steps of this size.
+_FIGURE_BYTES, _FIGURE_STEP, LARGEST_FIGURE = 32, 2.0**-112, 2.0**120
+# Figures whose name begins so are counts, and take a word each.
+COUNTS = "<u4"
 _HALF = 1 << (8 * _FIGURE_BYTES - 1)
 
 
@@ -74,7 +76,7 @@ class Masked:
                         code="range",
                     )
                 place[part] = np.floor(change / largest * top + chance.random(change.size))
-        return cls(words, {name: _as_number(values) for name, values in figures.items()})
+        return cls(words, {name: _as_number(name, values) for name, values in figures.items()})
 
     @classmethod
     def from_bytes(cls, parts: object, names: object, size: int) -> "Masked":
@@ -127,7 +129,7 @@ class Masked:
             raise ValueError("the masks do not cancel")
         sums = zip(before.items(), _split(self.words, before.values()), strict=False)
         changes = {name: total.reshape(start.shape or 1) * step for (name, start), total in sums}
-        return changes, {name: _as_values(*each) for name, each in self.figures.items()}
+        return changes, {name: _as_values(name, *each) for name, each in self.figures.items()}
 
 
 def length(tensors: Tensors) -> int:
@@ -147,14 +149,20 @@ def _stream(secret: bytes, label: str) -> CipherContext:
     return Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
 
 
-def _as_number(values: np.ndarray) -> tuple[int, int]:
+def _as_number(name: str, values: np.ndarray) -> tuple[int, int]:
     """Values as the signed digits of one number, so that numbers add as their values do."""
+    if name.startswith(COUNTS):
+        return int.from_bytes(data := values.astype(_WORD).tobytes(), "little"), len(data)
+    if not np.abs(values).max(initial=0) < LARGEST_FIGURE:
+        raise ConfigError(f"SecAgg+ cannot add up numbers above {LARGEST_FIGURE:g}.", code="range")
     digits = [round(value / _FIGURE_STEP) for value in values.ravel().tolist()]
     data = b"".join((d + _HALF).to_bytes(_FIGURE_BYTES, "little") for d in digits)
     return int.from_bytes(data, "little") - _halves(len(data)), len(data)
 
 
-def _as_values(number: int, size: int) -> np.ndarray:
+def _as_values(name: str, number: int, size: int) -> np.ndarray:
+    if name.startswith(COUNTS):
+        return np.frombuffer(_as_bytes(number, size), _WORD)
     data = _as_bytes(number + _halves(size), size)
     digits = (data[at : at + _FIGURE_BYTES] for at in range(0, size, _FIGURE_BYTES))
     return np.array([(int.from_bytes(d, "little") - _HALF) * _FIGURE_STEP for d in digits])

@@ -18,7 +18,7 @@ _OWN_FIGURES = re.compile("(eval|train)?loss|numexamples|steps|skipped|stoppedea
 
 
 @dataclass(frozen=True)
-class _OnOutput:
+class OnOutput:
     output: Output | tuple[Output, ...] | None
     function: Metric
 
@@ -43,12 +43,17 @@ def metric_on(output: Output | Sequence[Output], function: Metric) -> Metric:
             "metric_on takes an output's key or position, or a list of them, and then a function, "
             f"not {output!r:.80} and {function!r:.80}."
         )
-    return _OnOutput(names if several else names[0], function)
+    return OnOutput(names if several else names[0], function)
 
 
 def output_of(metric: Metric) -> Output | tuple[Output, ...] | None:
     """What ``metric`` asks for. None stands for the first output that has a batch axis."""
-    return metric.output if isinstance(metric, _OnOutput) else None
+    return metric.output if isinstance(metric, OnOutput) else None
+
+
+def function_of(metric: Metric) -> Metric:
+    """``metric`` without its choice of output."""
+    return metric.function if isinstance(metric, OnOutput) else metric
 
 
 def check_metrics(metrics: Any, *, has_accuracy: bool = False) -> dict[str, Metric]:
@@ -81,7 +86,7 @@ def tolerant(
     The reason is then noted in ``problems``, under the metric's name in ``metrics``.
     """
     return {
-        name: _OnOutput(output_of(metric), partial(_or_nan, name, metric, problems))
+        name: OnOutput(output_of(metric), partial(_or_nan, name, metric, problems))
         for name, metric in (metrics or {}).items()
     }
 

@@ -1,6 +1,7 @@
 """What `Trainer.fit` and `Trainer.evaluate` return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedet.runtime.record_dp import Spending
 
@@ -42,3 +43,5 @@ class EvalResult:
     weight: float = field(default=0.0, compare=False)
     """What the loss is a mean over: the rows, the targets that count, or the sum of their weights.
     Weighted by it, the mean of several results' losses is the loss of all their examples."""
+    sums: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    """In a round, what the client sends for each pooled metric."""

@@ -17,6 +17,7 @@ from fedet.server.flower.drivers import Driver
 from fedet.server.history import RoundRecord, numbers, weighted_means
 from fedet.server.notes import notes_on
 from fedet.server.plan import Plan
+from fedet.server.pooling import Pooling
 from fedet.wire.protocol import COUNT, EVAL_LOSS, Reply, Request
 
 # With personal tensors, the server's test is scored on the models of at most these many clients.
@@ -37,6 +38,7 @@ def with_scores_of_clients(
     requests: Mapping[int, Request],
     replies: Sequence[Reply],
     tally: Tally,
+    pooling: Pooling,
     is_masked: bool,
 ) -> RoundRecord:
     """Masked replies all hold the mean, so there is then no client's own score."""
@@ -48,6 +50,7 @@ def with_scores_of_clients(
         for r in replies
     }
     means = weighted_means((scores[reply.client], reply.count) for reply in replies)
+    means |= pooling.scores
     loss = means.pop("loss", None)
     if loss is not None:  # It may be a mean over class weights, and not over examples.
         loss = weighted_means((scores[reply.client], reply.weight) for reply in replies)["loss"]
@@ -63,7 +66,7 @@ def with_scores_of_clients(
         strategy_metrics={**record.strategy_metrics, "evaluate": metrics},
         bytes_down=record.bytes_down + tally.bytes_down,
         bytes_up=record.bytes_up + tally.bytes_up,
-        notes=(*record.notes, *notes_on(replies, plan.strategy), *tally.notes),
+        notes=(*record.notes, *notes_on(replies, plan.strategy), *tally.notes, *pooling.notes),
     )
 
 

@@ -9,6 +9,7 @@ from fedet.server.history import RoundRecord
 
 _LOWER = {"loss", "error", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}
 _HIGHER = {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "r2", "iou", "dice"}
+_HIGHER |= {"ap", "auprc"}
 
 
 class Goal(NamedTuple):

@@ -70,7 +70,7 @@ class RoundRecord:
         loss: The new model's loss on the server's test data, or else `client_loss`.
         metrics: Its other scores there, or else `client_metrics`.
         client_loss: The mean loss on the clients' own test data.
-        client_metrics: The means of their other scores.
+        client_metrics: The means of their other scores. A pooled metric is that of all their rows.
         client_scores: What each client reported when it evaluated.
         strategy_metrics: What the strategy aggregated, under "train" and "evaluate".
         bytes_down: The size of all that the server sent.

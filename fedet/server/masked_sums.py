@@ -22,6 +22,7 @@ class StrongSum:
 
     Attributes:
         terms: What the third step must tell each client.
+        sums: After `mean`, the totals of the replies' sums, by their names as figures.
     """
 
     def __init__(self, before: Tensors, clients: int, largest: float, settings: SecAgg) -> None:
@@ -29,6 +30,8 @@ class StrongSum:
         self._total: Masked | None = None
         self._clients, self._weight = 0, 0.0
         self._offsets: Tensors = {}
+        self.sums: Tensors = {}
+        self._summed: set[str] = set()
         self.terms: dict[str, Any] = {
             masks.FORM_KEY: masks.FORM,
             masks.RANGE_KEY: float(largest),
@@ -40,6 +43,7 @@ class StrongSum:
         masked = Masked.from_bytes(answer[_MASKED], names, size)
         self._total = (self._total or masked.zeros()).plus(masked)
         self._clients, self._weight = self._clients + 1, self._weight + reply.weight
+        self._summed |= {part.figure(name) for name, part in reply.sums.items()}
         for name, start in request.arrays.items() if self._before else ():
             # A strategy may send each client a model of its own.
             if start is not self._before[name] and not np.array_equal(start, self._before[name]):
@@ -54,6 +58,7 @@ class StrongSum:
         """The weighted means of the updates and of the metrics, once no mask is left."""
         assert self._total is not None
         changes, figures = self._total.opened(self._before, self._clients, self._step)
+        self.sums = {name: figures.pop(name) for name in self._summed & figures.keys()}
         arrays = {
             name: start + (changes[name] + self._offsets.get(name, 0)) / self._weight
             for name, start in self._before.items()
@@ -71,6 +76,7 @@ class FlowerSum:
         shapes = [(1,), *(array.shape for array in before.values())]  # The first is the weight.
         self._sums = [np.zeros(shape, np.int64) for shape in shapes]
         self.terms: dict[str, Any] = {}
+        self.sums: Tensors = {}
 
     def add(self, answer: Mapping[str, Any], reply: Reply, request: Request) -> None:
         parts = answer[_MASKED]

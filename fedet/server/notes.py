@@ -17,14 +17,14 @@ def notes_on(replies: Sequence[Reply], info: StrategyInfo) -> list[str]:
     notes = [f"{n} client(s) stopped early: {reason}." for reason, n in stops.most_common(3)]
     for problem, count in Counter(d.problem[:300] for d in details if d.problem).most_common(3):
         notes.append(f"{count} client(s) failed under local DP, and sent only noise: {problem}")
-    undefined = Counter(name for reply in replies for name in reply.undefined)
+    undefined = Counter(name for r in replies for name in r.undefined if name not in r.sums)
     for name, count in undefined.most_common(3):
         why = next(reply.undefined[name] for reply in replies if name in reply.undefined)
         notes.append(
-            f"The metric {name!r:.80} is undefined on {count} client(s), which its mean leaves "
+            f"The metric {name!r:.80} is undefined on {count} client(s), which its score leaves "
             f"out. {why}".rstrip()
         )
-    if withheld := unlike_metrics(replies, info) - undefined.keys():
+    if withheld := unlike_metrics(replies, info) - {n for r in replies for n in r.undefined}:
         notes.append(
             f"The strategy was not given the metrics {sorted(withheld)}, because the clients do "
             "not all report them alike."

@@ -9,6 +9,7 @@ from fedet.errors import ConfigError, FedetWarning
 from fedet.server.flower import strategy_state
 from fedet.server.flower.strategies import counts_examples
 from fedet.server.plan import Plan
+from fedet.server.pooling import Pooling
 from fedet.wire.config import RoundConfig, unread
 
 _MINIMA = ("min_available_clients", "min_available_nodes", "min_fit_clients", "min_train_nodes")
@@ -174,10 +175,13 @@ def _check_scores(plan: Plan) -> None:
             "Under local_dp or record_dp the clients report no scores, since no noise would "
             "protect them. Leave out client_tests and evaluate_clients, and score with test=."
         )
-    if plan.metrics and not has_test and not (on_clients and simulated.has_metrics):
+    counted = Pooling(plan.metrics).asked if on_clients else {}
+    idle = [name for name in plan.metrics if name not in counted]
+    if idle and not has_test and not (on_clients and simulated.has_metrics):
         raise ConfigError(
-            "metrics= has no effect, because there is no test data to score. Give test=, or give "
-            "the metrics to each ExecuTorchClient."
+            f"metrics= has no effect for {idle[0]!r:.80}, because there is no test data to score. "
+            "Give test=, or have the clients evaluate. One that is not pooled must then be given "
+            "to each ExecuTorchClient."
         )
     if plan.schema.personal and (
         (has_test and not simulated.personal) or info.setting("evaluate_fn")

@@ -3,7 +3,8 @@
 import contextlib
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import RecordDict
@@ -20,6 +21,7 @@ from fedet.wire.arrays import to_record
 from fedet.wire.config import RoundConfig, canonical, merged, sendable
 from fedet.wire.delivery import ProgramSender
 from fedet.wire.protocol import CLIPPING_NORM, Request
+from fedet.wire.sums import Counting
 
 # Under SecAgg+ any equal weight would do. A large one keeps the rounding small.
 _EQUAL_WEIGHT = 1024
@@ -83,6 +85,17 @@ class Requests:
         if request.received:
             request.content[messages.RECEIVED] = to_record(request.received)
         return request
+
+    def counting(
+        self, requests: Mapping[int, Request], asked: dict[str, Counting]
+    ) -> dict[int, Request]:
+        """The same requests, for the pooled metrics that are `asked`."""
+        made = {id(request): request for request in requests.values()}
+        for key, request in made.items() if asked else ():
+            terms = request.terms.model_copy(update={"metrics": dict(asked)})
+            content = messages.with_config(request.content, {**request.config, **terms.as_config()})
+            made[key] = replace(request, terms=terms, content=content)
+        return {node: made[id(request)] for node, request in requests.items()}
 
     def _training_terms(self, arrays: Tensors, config: dict[str, Any]) -> dict[str, Any]:
         """How the clients must weigh, clip and shorten their updates."""

@@ -22,6 +22,7 @@ from fedet.server.mean import in_order
 from fedet.server.model import GlobalModel
 from fedet.server.notes import note_on_weights, notes_on
 from fedet.server.plan import Plan
+from fedet.server.pooling import Pooling
 from fedet.server.requests import Requests
 from fedet.server.rules import NoUpdateError
 from fedet.server.screening import Screen
@@ -29,6 +30,8 @@ from fedet.server.secagg import SecureSum, largest_product
 from fedet.wire.protocol import TRAIN_LOSS, UPLOAD_PREFIX, Reply, Request, zeros
 
 OnUpdate = Callable[[Request, Reply], object]
+# Each recount splits a bin up to 4,096 ways, so these reach the single values of a float32.
+_MOST_RECOUNTS = 3
 
 
 class Rounds:
@@ -97,18 +100,16 @@ class Rounds:
         plan, arrays = self.plan, self.model.arrays
         if plan.options.evaluate_clients:
             requests = self.requests.sample("evaluate", record.round, arrays)
-            exchange, replies = self.exchange("evaluate", self.fleet.open()), []
-            try:
-                replies = list(self._gather(exchange, requests, record.round))
-            except NoUpdateError as error:
-                exchange.tally.notes += [f"The clients gave no scores: {error}"] * bool(requests)
+            pooling = Pooling(plan.metrics)
+            replies, tally = self._scores(requests, record.round, pooling)
             record = evaluation.with_scores_of_clients(
                 record,
                 plan,
                 self.driver,
                 requests,
                 replies,
-                exchange.tally,
+                tally,
+                pooling,
                 self._is_masked("evaluate"),
             )
         if participants and self._untrained:
@@ -205,6 +206,32 @@ class Rounds:
         if replies and all(reply.details and reply.details.unread for reply in replies):
             refusals.require_read(self.plan, getattr(replies[0].details, "unread", ()))
 
+    def _scores(
+        self, requests: dict[int, Request], number: int, pooling: Pooling
+    ) -> tuple[list[Reply], Tally]:
+        """Have the clients evaluate. They count again while a metric's bins are too coarse."""
+        exchange, replies = self.exchange("evaluate", self.fleet.open()), []
+        tally, asked = exchange.tally, self.requests.counting(requests, pooling.asked)
+        try:
+            pooling.take(replies := list(self._gather(exchange, asked, number)))
+        except NoUpdateError as error:
+            tally.notes += [f"The clients gave no scores: {error}"] * bool(requests)
+        requests = {reply.client: requests[reply.client] for reply in replies}
+        for _ in range(_MOST_RECOUNTS):
+            if not pooling.in_doubt:
+                break
+            exchange, again = self.exchange("evaluate", self.fleet.open()), []
+            with contextlib.suppress(NoUpdateError):
+                asked = self.requests.counting(requests, pooling.asked)
+                again = list(self._gather(exchange, asked, number, of_all=True))
+            tally.bytes_down += exchange.tally.bytes_down
+            tally.bytes_up += exchange.tally.bytes_up
+            if len(again) < len(replies):
+                pooling.give_up()
+                break
+            pooling.take(again)
+        return replies, tally
+
     def _before(self, requests: Mapping[int, Request]) -> Tensors:
         first = next(iter(requests.values()), None)
         uploads = zeros(self.half.spec.uploads) if self.half.spec else {}
@@ -214,15 +241,15 @@ class Rounds:
         return bool(self.plan.options.secagg) and (stage == "train" or self._has_strong_masks)
 
     def _gather(
-        self, exchange: Exchange, requests: dict[int, Request], number: int
+        self, exchange: Exchange, requests: dict[int, Request], number: int, of_all: bool = False
     ) -> Iterator[Reply]:
         """The usable replies in order of node id, each as soon as it is its turn."""
         # Under DP, whether one client's update is in time must not depend on the others'.
-        enough = 0 if self.plan.is_private else self.plan.quorum_of(len(requests))
+        enough = 0 if of_all or self.plan.is_private else self.plan.quorum_of(len(requests))
         if not requests:
             raise NoUpdateError("no client was drawn.")
         if self._is_masked(exchange.stage):
-            yield from self._gather_masked(exchange, requests, number, enough)
+            yield from self._gather_masked(exchange, requests, number, enough, of_all)
             return
         screen = self.screen.update if exchange.stage == "train" else self.screen.reply
         exchange.ask(requests, number)
@@ -235,7 +262,12 @@ class Rounds:
             yield reply
 
     def _gather_masked(
-        self, exchange: Exchange, requests: dict[int, Request], number: int, enough: int
+        self,
+        exchange: Exchange,
+        requests: dict[int, Request],
+        number: int,
+        enough: int,
+        of_all: bool,
     ) -> list[Reply]:
         plan, dp, secagg, first = (
             self.plan,
@@ -246,7 +278,7 @@ class Rounds:
         assert secagg is not None
         secure = SecureSum(secagg, exchange, self.screen, requests, number, enough)
         if exchange.stage == "evaluate":
-            return secure.replies({}, 1.0)
+            return secure.replies({}, 1.0, of_all=of_all)
         if number == 1 and not (dp and dp.sample_rate):
             secagg.check(len(requests))  # Later, too few may be a passing state of the fleet.
         before, clipping = first.before, dp and dp.clipping(first.arrays, plan.schema.statistics)

@@ -67,6 +67,8 @@ class Screen:
             )
         self._weigh(reply, request)
         self._leave_out_undefined(reply)
+        for part in reply.sums.values() if messages.SECAGG not in content else ():
+            part.values.array()
         for key, record in reply.records.items():
             if isinstance(record, ArrayRecord) and self._plan.dp:
                 raise StateError(f"The reply has more arrays in {key!r}, which would get no noise.")

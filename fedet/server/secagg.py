@@ -56,11 +56,13 @@ class SecureSum:
         self._is_fedet: set[int] = set()
         self.is_strong, self.was_close = not settings.flower_masks, False
 
-    def replies(self, before: Tensors, largest: float) -> list[Reply]:
+    def replies(self, before: Tensors, largest: float, *, of_all: bool = False) -> list[Reply]:
         """The replies in order of node id, each with the mean for its arrays and its metrics.
 
         Args:
             largest: The bound on a client's weight times a value's change.
+            of_all: Unmask nothing unless all reply. Beside an earlier sum of the same work, one
+                that lacks a client would show that client's part.
         """
         try:
             keys = self._set_up(list(self._requests))
@@ -69,6 +71,8 @@ class SecureSum:
                 before, len(inboxes), largest, self._settings
             )
             replies = self._collect(inboxes, total)
+            if of_all and len(replies) < len(self._requests):
+                raise NoUpdateError("not all the clients replied again.")
             self._unmask(set(replies), keys, total)
             arrays, metrics = total.mean()
         except (KeyError, TypeError, ValueError) as error:
@@ -76,6 +80,8 @@ class SecureSum:
             raise NoUpdateError(f"SecAgg+ gave no sum: {reason}.") from error
         for reply in replies.values():
             reply.arrays, reply.metrics = arrays, reply.metrics | metrics
+            for name, part in reply.sums.items():
+                reply.sums[name] = part.holding(total.sums.pop(part.figure(name), None))
         return [replies[node] for node in sorted(replies)]
 
     def _set_up(self, nodes: list[int]) -> dict[int, list[bytes]]:

@@ -283,7 +283,8 @@ def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
 
 
 def _details_record(details: Details) -> ConfigRecord:
-    return record_of(ConfigRecord, details.model_dump(by_alias=True, exclude_defaults=True))
+    fields = details.model_dump(by_alias=True, exclude_defaults=True, round_trip=True)
+    return record_of(ConfigRecord, fields)
 
 
 def _outline(value: Any) -> Any:

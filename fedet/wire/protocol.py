@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 from fedet._version import __version__
 from fedet.aliases import Config, Stage, Tensors
 from fedet.errors import ConfigError, ProgramError
+from fedet.wire.sums import Counting, Sum
 from fedet.wire.tensors import Shape
 
 COUNT = "num-examples"
@@ -64,6 +65,7 @@ class Terms(BaseModel):
     base_start: int | None = None
     personal: Json[tuple[str, ...]] | None = None
     algorithm: Json[AlgorithmSpec] | None = None
+    metrics: Json[dict[str, Counting]] | None = None
     columns: str | None = None
     rounds: Annotated[int, Field(ge=1)] | None = None
     compression: str | None = None
@@ -160,6 +162,7 @@ class Details(BaseModel):
     stop_reason: str = ""
     undefined: list[str] | None = None
     unread: list[str] | None = None
+    sums: Json[dict[str, Sum]] | None = None
     epsilon: Annotated[float, Field(ge=0)] | None = None
     problem: str = ""
     wants: Literal["base", "columns"] | None = None
@@ -194,6 +197,10 @@ class Reply:
     client: int = 0
     weight: float = 0
     undefined: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sums(self) -> dict[str, Sum]:
+        return (self.details and self.details.sums) or {}
 
     def legacy_metrics(self) -> dict[str, Any]:
         """The metrics as `NumPyClient.fit` returns them."""

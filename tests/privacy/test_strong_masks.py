@@ -60,7 +60,7 @@ def test_four_bytes_a_value_travel_and_the_mean_is_fedavgs(federation, insisting
     sent = {}
     fed = federation(watched(insisting, sent), fleet.program(), secagg=SECAGG, config=IN_ORDER)
     assert_close(fed.run_round().after, fleet.fedavg(mlp, PARTS[:3], 1)[0], 1e-4)
-    assert [list(map(len, parts)) for parts in sent.values()] == [[4 * (VALUES + 1), 32]] * 3
+    assert [list(map(len, parts)) for parts in sent.values()] == [[4 * (VALUES + 1), 64]] * 3
 
 
 def test_each_round_has_new_masks_over_all_32_bits(federation):
