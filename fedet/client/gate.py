@@ -19,14 +19,23 @@ Masks = Literal["flower", "strong"]
 
 # What may pass beside the update under each protection: details by name, and `count`, `metrics`
 # and `records` as a whole. With several protections, only what all of them allow passes.
-_SETUP = {"version", "program", "personal", "algorithm", "device", "epsilon"}
-_WORK = {"count", "steps", "skipped", "stopped_early", "stop_reason", "unread"}
+_SETUP = {"version", "program", "algorithm", "device", "epsilon"}
+_WORK = {
+    "personal",
+    "weight",
+    "count",
+    "steps",
+    "skipped",
+    "stopped_early",
+    "stop_reason",
+    "unread",
+}
 _PASSES = {
     "local DP": _SETUP,
     "record-level DP": _SETUP | _WORK,
-    "Flower's masks": _SETUP | _WORK | {"weight"},
+    "Flower's masks": _SETUP | _WORK,
     # The metrics and sums are not in the clear either: they go inside the masked sum.
-    "strong masks": _SETUP | _WORK | {"weight", "metrics", "undefined", "sums"},
+    "strong masks": _SETUP | _WORK | {"metrics", "undefined", "sums"},
 }
 
 

@@ -69,7 +69,7 @@ class Handler:
         if messages.SECAGG in message.content:
             return self._answer_masked(message)
         if not (node.terms.compression or self._gate.changes_updates(node.config)):
-            return self._answer_exactly(message)
+            return self._answer_plainly(message)
         request, reply = self._protected(message)
         content = messages.write_reply(reply, request, to_local_record)
         if request.terms.compression:
@@ -117,6 +117,7 @@ class Handler:
                 "the update is under record_dp. Put that code in a fedet.Algorithm."
             )
         local.admit(request.stage, request.terms, node)
+        self._gate.has_used_data = True
         ordered, before = local.schema.ordered(request.arrays), request.before
         parameters, update = [array.copy() for array in ordered.values()], {}
         local.last_details, local.has_own_code = None, True
@@ -141,7 +142,7 @@ class Handler:
         chain = make_ffn(lambda inner, _: answer(inner), list(self._options.mods))
         return chain(message, self._context)
 
-    def _answer_exactly(self, message: Message) -> Message:
+    def _answer_plainly(self, message: Message) -> Message:
         """With nothing to protect, mods may change a message's form as they like."""
         pack = to_record if self._options.mods else to_local_record
 

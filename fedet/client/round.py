@@ -28,7 +28,14 @@ from fedet.data.seeding import derive_seed
 from fedet.data.source import Source, arrange
 from fedet.device import Device, Limits
 from fedet.device.readiness import cap_threads, require_ready
-from fedet.errors import ConfigError, DataError, FedetError, FedetWarning, ProgramError
+from fedet.errors import (
+    ConfigError,
+    DataError,
+    DeclinedError,
+    FedetError,
+    FedetWarning,
+    ProgramError,
+)
 from fedet.runtime.cache import LoadedProgram, ProgramLike
 from fedet.runtime.metrics import Metric, check_metrics
 from fedet.wire import run_config
@@ -78,7 +85,11 @@ class LocalClient:
         self.program = LoadedProgram.of(found, method=method, threads=threads)
         self.schema = schema_of(self.program, personal)
         self._metrics = check_metrics(metrics, has_accuracy=self.program.manifest.accuracy)
-        self.data = {"train": self._source(train), "evaluate": self._source(test)}
+        self._unreadable: dict[Stage, DataError] = {}
+        self.data = {
+            "train": self._source(train, "train", node),
+            "evaluate": self._source(test, "evaluate", node),
+        }
         self.latest: Tensors = {}
         self.last_details: Details | None = None
         self.has_own_code = is_custom(self._algorithm)
@@ -161,7 +172,9 @@ class LocalClient:
             return
         sent = self.schema.to_state(self.schema.ordered(request.arrays))
         state = ClientState(self._store_of(node), self.program.digest)
-        own = state.of_algorithm(algorithm, "").get("personal", {}) if algorithm else {}
+        own = state.of_algorithm(algorithm or type(self._algorithm).__name__, "").get(
+            "personal", {}
+        )
         model = sent | self.personal(state) | own
         with self.program.use(model):
             pass  # The trainer refuses a value that no application could load.
@@ -230,8 +243,16 @@ class LocalClient:
         """How to read tables. What only the tables know, fedet's server puts to a vote."""
         names = self._run_names(terms)
         for source in filter(None, (self.data["train"], self.data[stage])):
+            # Under DP a table's classes stay on the device, since they may come from its rows.
+            public = source.names
+            if node.gate.has_dp and public.classes:
+                public = dataclasses.replace(public, classes=())
+                if terms.version and not names.classes:
+                    raise DeclinedError(
+                        "Export the program on a table with its classes.", code="classes"
+                    )
             try:
-                own = source.names.arranged(names)
+                own = public.arranged(names)
             except DataError as error:
                 raise DataError(str(error), code="columns") from error
             if own and (names | own) != names and node.is_own_app and terms.version:
@@ -245,14 +266,21 @@ class LocalClient:
 
     def _examples(self, stage: Stage, names: Names) -> Source:
         if not self.data[stage]:
-            raise DataError(_NO_DATA[stage], code="no-data")
+            raise self._unreadable.get(stage) or DataError(_NO_DATA[stage], code="no-data")
         return arrange(self.data[stage], names)
 
-    def _source(self, data: Any) -> Source | None:
+    def _source(self, data: Any, stage: Stage, node: Node) -> Source | None:
+        """Under `client_app` bad data fails only the work that needs it, and not a delivery."""
         manifest = self.program.manifest
-        if isinstance(data, str | os.PathLike):
-            data = examples_at(data, manifest.target_name)
-        return None if data is None else source_for(data, manifest.inputs)
+        try:
+            if isinstance(data, str | os.PathLike):
+                data = examples_at(data, manifest.target_name)
+            return None if data is None else source_for(data, manifest.inputs)
+        except DataError as error:
+            if not node.is_own_app:
+                raise
+            self._unreadable[stage] = error.with_traceback(None)
+            return None
 
     def _store_of(self, node: Node) -> Store:
         if self._store is not None:

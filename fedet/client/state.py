@@ -39,9 +39,12 @@ class ClientState:
     def personal(self) -> Tensors:
         return self._get("personal")
 
-    def own_model(self, algorithm: str) -> Tensors:
-        """What the client has in place of the global tensors: by patterns, or by its algorithm."""
-        return self.personal() | self.of_algorithm(algorithm, "").get(_LASTING, {})
+    def own_model(self) -> Tensors:
+        """What the client has in place of global tensors: by patterns, or by its last algorithm."""
+        names = [key for key in self._get("algorithm") if "/" not in key]
+        return self.personal() | (
+            self.of_algorithm(names[-1], "").get(_LASTING, {}) if names else {}
+        )
 
     def keep_personal(self, tensors: Tensors) -> None:
         # Tensors that were personal in an earlier run are kept, since a later one may need them.

@@ -72,9 +72,10 @@ class Model(NamedTuple):
 
 def model_of(run: Run) -> Model:
     saved = fedet.load_run(run.folder)
-    if (arrays := (saved.best or saved).state_dict) is None:
+    best = None if saved.settings["personal"] else saved.best  # Devices keep only their latest.
+    if (arrays := (best or saved).state_dict) is None:
         raise ConfigError(f"Run {run.number} has trained no model.")
-    record = saved.history[saved.best.round - 1 if saved.best else -1]
+    record = saved.history[best.round - 1 if best else -1]
     scores = {} if record.client_loss is None else {"loss": record.client_loss}
     algorithm = (saved.settings["algorithm"] or {}).get("class")
     parts = arrays, saved.table_names, algorithm, scores | record.client_metrics

@@ -28,6 +28,7 @@ from fedet.runtime import bindings
 from fedet.server.app import FedetServerApp
 from fedet.server.options import Options
 from fedet.server.plan import Plan
+from fedet.server.results import NamedState
 
 _NAMED = {
     name.lower(): kind
@@ -90,11 +91,13 @@ def _server(run: Run, training: Training) -> FedetServerApp:
         options.test = run.examples(run.test)
     if own.initial is None and training.start:
         # All of `initial` travels in each round, so leave out what the program already holds.
-        options.initial = {
+        start = releases.model_of(Run(run.hub, training.start))
+        changed = {
             name: array
-            for name, array in releases.model_of(Run(run.hub, training.start)).arrays.items()
+            for name, array in start.arrays.items()
             if name in plan.schema.shared or not np.array_equal(array, plan.program.initial[name])
         }
+        options.initial = NamedState(changed, start.names)
     return FedetServerApp(Plan(run.program, options))
 
 

@@ -80,6 +80,15 @@ class _SharedTrainer(Trainer):
         return start
 
 
+def _lasting(array: np.ndarray, pte: bytes) -> np.ndarray:
+    """A read-only copy of `array`. For a large one, the bytes of the program's file serve."""
+    data = np.ascontiguousarray(array).data.cast("B") if array.size else b""
+    start = pte.find(data) if array.nbytes > 2**20 else -1
+    if start < 0 or start % array.itemsize:
+        pte, start = bytes(data), 0
+    return np.frombuffer(pte, array.dtype, array.size, start).reshape(array.shape)
+
+
 class LoadedProgram:
     """A program in memory, with no weights of its own. Get one from `of`.
 
@@ -93,9 +102,9 @@ class LoadedProgram:
         self._trainer = _SharedTrainer(program, method=method)
         self._lock, self._in_use = threading.RLock(), False
         self.manifest = self._trainer.manifest
-        self.initial: Tensors = self._trainer.state_dict()
-        for array in self.initial.values():
-            array.flags.writeable = False
+        self.initial: Tensors = {
+            n: _lasting(a, program.pte) for n, a in self._trainer.weights.items()
+        }
 
     @classmethod
     def of(

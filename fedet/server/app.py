@@ -67,10 +67,12 @@ def server_app(program: ProgramLike, **options: Any) -> "FedetServerApp":
         min_clients: How many nodes to wait for before the first round.
         quorum: The replies that a round needs: a number, or a fraction of the clients asked. The
             round ends soon after they have come. On a real fleet, a round with fewer does not
-            count, and the run waits for nodes as long as it takes.
+            count, and the run waits for nodes as long as it takes. Under central DP each round is
+            paid for, so it waits for all its clients, and always counts.
         timeout: The seconds to wait for those nodes, and for the replies to each request. All
             the pieces of a program's base count as one request.
-        deliver: End by giving the devices the run's model, or its best one with `keep_best`.
+        deliver: End by giving the devices the run's model, or its best one with `keep_best` unless
+            they have personal tensors.
         on_round: Called with each round's `RoundRecord`, whose `state_dict` is that round's model.
             If it returns True, the run ends there.
         method: The program's joint method, if it has several.

@@ -84,7 +84,8 @@ class Plan:
         self.compression = None
         if options.compression is not None:
             self.compression = Compression.parse(options.compression)
-        self.table_names = manifest.names | self.simulated.table_names
+        trained_on = getattr(options.initial, "table_names", Names())
+        self.table_names = manifest.names | trained_on | self.simulated.table_names
         if options.test is not None:
             own = source_for(options.test, manifest.inputs).names.arranged(self.table_names)
             self.table_names = self.table_names | own

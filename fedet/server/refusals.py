@@ -79,6 +79,10 @@ def _check_strategy(plan: Plan) -> None:
     info, options, algorithm = plan.strategy, plan.options, plan.options.algorithm
     if hasattr(info.inner, "q_param") and info.setting("evaluate_fn") is None:
         raise ConfigError("The legacy QFedAvg weighs updates by a loss. Give it an evaluate_fn.")
+    if type(info.layers[0]).__dict__.get("start") and not info.is_stock:
+        raise ConfigError(
+            f"{info.name} has a start of its own, and fedet runs the rounds itself. Use on_round=."
+        )
     if options.resume and (name := strategy_state.unsavable(info)):
         raise ConfigError(
             f"Cannot resume with {name}, because its state cannot be saved. Give it the "
@@ -189,6 +193,11 @@ def _check_scores(plan: Plan) -> None:
         raise ConfigError(
             "The server never sees the personal tensors, so its score would be that of a model "
             "that nobody has. Leave out test= or evaluate_fn, and pass evaluate_clients=True."
+        )
+    if plan.schema.personal and has_test and plan.is_private and not options.exact_history:
+        raise ConfigError(
+            "With personal tensors, test= scores the clients' own models, which no noise protects. "
+            "Leave it out, or pass exact_history=True."
         )
     # What clients and the user's strategy report is known only later.
     if plan.goal and not on_clients and info.is_stock and not info.setting("evaluate_fn"):

@@ -18,11 +18,25 @@ if TYPE_CHECKING:
     import pandas
 
 
+class NamedState(dict[str, np.ndarray]):
+    """A model that was trained on a table. As a run's `initial`, it brings that table's names."""
+
+    def __init__(self, tensors: Tensors, table_names: Names) -> None:
+        super().__init__(tensors)
+        self.table_names = table_names
+
+
 class Frames:
     """The tables of a run that has ended, or of one that was saved."""
 
     history: tuple[RoundRecord, ...]
     names: dict[int, str]
+    table_names: Names
+    best: "BestModel | None"
+
+    def __post_init__(self) -> None:
+        for fields in map(vars, filter(None, (self, self.best)) if self.table_names else ()):
+            fields["state_dict"] = NamedState(fields["state_dict"], self.table_names)
 
     @property
     def client_epsilons(self) -> dict[int, float]:

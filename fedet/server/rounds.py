@@ -55,7 +55,7 @@ class Rounds:
         self.half, self.screen = ServerHalf(plan), Screen(plan)
         self.requests = Requests(plan, self.driver, self.half)
         self._node_timeout, self._has_strong_masks = node_timeout, True
-        self._untrained: set[str] = set(plan.schema.shared)
+        self._untrained: set[str] | None = None  # What every client so far has kept personal.
 
     def start(self) -> None:
         """Prepare round 1."""
@@ -137,8 +137,11 @@ class Rounds:
         except NonFiniteError as error:
             raise NoUpdateError(f"the strategy's result was refused. {error}") from error
         self.model.arrays = after
-        for reply in replies if self._untrained else ():
-            self._untrained &= set((reply.details and reply.details.personal) or ())
+        for reply in replies if self._untrained != set() else ():
+            kept = set((reply.details and reply.details.personal) or ())
+            self._untrained = kept.intersection(self._untrained or self.plan.schema.shared)
+            if not self._untrained:
+                break
 
     def exchange(self, stage: Stage, channel: Channel) -> Exchange:
         program, tables = self.requests.program, self.requests.tables

@@ -30,7 +30,7 @@ class NoUpdateError(FedetError):
 
 @dataclass
 class Rule:
-    """Combines one round's updates. To add a rule, derive a class and enter it in `RULES`.
+    """Combines one round's updates. A new one goes in `RULES`.
 
     Attributes:
         strategy: The Flower strategy, of either family, whose settings the rule reads.

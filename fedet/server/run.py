@@ -4,6 +4,7 @@ import logging
 import math
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class Run:
         self.history: list[RoundRecord] = []
         self._best = BestKeeper(plan.goal)
         self._fruitless: list[RoundRecord] | None = []  # The rounds, until one has been of use.
+        self._uncounted: dict[int, float] = {}  # The clients' ε in rounds that did not count.
         self._pauses, self._warned = 0, set[str]()
         self._path = None if options.run_dir is None else Path(options.run_dir)
         if self._path is None and self._is_real:
@@ -66,13 +68,15 @@ class Run:
             self.release()
             raise
 
-    def finish(self) -> RunResult:
+    def finish(self, show: Callable[[RoundRecord], object] = lambda _: None) -> RunResult:
         """Run the remaining rounds. It is an error if the run then has nothing to show."""
         try:
             refusals.check_turns(self._plan, self._fleet.population)
             while len(self.history) < self._plan.rounds and (record := self.step()):
                 _log.info("%s", record)
+                show(record)
                 if self.report(record) or self._is_hopeless():
+                    self._score_if_skipped(record)
                     break
                 self._pause_after(record)
             self._note_unanswered()
@@ -103,7 +107,11 @@ class Run:
                 raise FedetError(
                     _explained(f"No client can train in round {record.round}:", [record])
                 )
+            self._uncounted |= record.client_epsilons
             return record  # It does not count, and will be asked again.
+        if self._uncounted:
+            spent, self._uncounted = self._uncounted | record.client_epsilons, {}
+            record = replace(record, client_epsilons=spent)
         self.history.append(self._concealed(record))
         if record.epsilon is not None:
             self._save(evaluated=False)  # Clients may see the model next, so its ε must be saved.
@@ -148,10 +156,12 @@ class Run:
         if not evaluated:
             self._evaluate(self.history[-1], time.perf_counter())
 
-    def _evaluate(self, trained: RoundRecord, started: float) -> RoundRecord:
+    def _evaluate(
+        self, trained: RoundRecord, started: float, *, is_last: bool = False
+    ) -> RoundRecord:
         """Score the round that has just been trained, and save it."""
         plan, record = self._plan, self.history[-1]
-        if record.round % plan.options.evaluate_every == 0 or record.round == self._last_round():
+        if is_last or self._is_scored(record.round):
             record = self.rounds.evaluate(record, trained.participants)
         seconds = 0 if self._hides_sample else time.perf_counter() - started
         self.history[-1] = record = replace(record, seconds=seconds)
@@ -175,9 +185,18 @@ class Run:
         )
         return record
 
-    def _last_round(self) -> int:
-        dp = self._plan.dp
-        return len(self.history) if dp and dp.is_spent else self._plan.rounds
+    def _is_scored(self, number: int) -> bool:
+        plan = self._plan
+        is_last = number == plan.rounds or bool(plan.dp and plan.dp.is_spent)
+        return is_last or number % plan.options.evaluate_every == 0
+
+    def _score_if_skipped(self, record: RoundRecord) -> None:
+        """A run that ends early scores its last model, whatever `evaluate_every` says."""
+        if record.round == len(self.history) and not self._is_scored(record.round):
+            self._save(evaluated=False)
+            if self._folder:
+                self._folder.history.begin(self.history[:-1])
+            self._evaluate(record, time.perf_counter() - record.seconds, is_last=True)
 
     @property
     def _hides_sample(self) -> bool:
@@ -279,7 +298,8 @@ class Run:
             self._fleet,
             nodes,
             plan.program.source,
-            (result.best or result).state_dict,
+            # A device has only its latest personal tensors, which go with the latest model.
+            (result if self.rounds.screen.has_personal else result.best or result).state_dict,
             timeout=plan.options.timeout,
             table_names=result.table_names,
             algorithm=spec.name if spec else None,

@@ -38,6 +38,7 @@ class Screen:
 
     Attributes:
         has_device: For each client that has replied, whether it can keep a model.
+        has_personal: Whether any client is known to keep personal tensors.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -51,6 +52,7 @@ class Screen:
         self._takes_parts = bool(is_mean and not plan.dp and not plan.options.secagg)
         self._own_key = None if counts_examples(info.weight_key) else info.weight_key
         self.has_device: dict[int, bool] = {}
+        self.has_personal = bool(plan.schema.personal)
 
     def reply(self, node: int, request: Request, content: RecordDict) -> Reply:
         """A reply without its arrays."""
@@ -132,6 +134,7 @@ class Screen:
         require_version(details)
         if details.wants:
             raise FedetError(f"The client still wants the run's {details.wants}.")
+        self.has_personal |= bool(details.personal)
         extra = sorted(set(details.personal or ()) - self._plan.schema.personal)
         if extra and request.stage == "train" and not self._takes_parts:
             raise ConfigError(
@@ -170,6 +173,11 @@ class Screen:
         ):
             raise ConfigError(
                 "Under central DP all clients weigh the same. Leave out client.weight."
+            )
+        rule = self._plan.strategy.rule
+        if is_training and rule and rule.goes_by_value and weight is not None and not key:
+            raise ConfigError(
+                f"{self._plan.strategy.name} has no weights. Leave out client.weight."
             )
         is_equal = is_training and self._plan.weighs_equally and not request.terms.weight
         reply.count, reply.weight = int(count), float(weight or (1 if is_equal else count))

@@ -18,7 +18,7 @@ from fedet.runtime import RecordDP
 from fedet.runtime.cache import LoadedProgram, ProgramLike, as_program
 from fedet.runtime.metrics import check_metrics
 from fedet.runtime.options import takes
-from fedet.server import RoundRecord, RunResult
+from fedet.server import RunResult
 from fedet.server.options import Options
 from fedet.server.plan import Plan, Simulated
 from fedet.server.refusals import check_plan
@@ -112,39 +112,24 @@ class _Simulation:
         self._grid: LocalGrid
 
     def run(self) -> RunResult:
-        options, local_dp, on_round = (
-            self._options,
-            self._protections.local_dp,
-            self._options.on_round,
-        )
-
-        def report(record: RoundRecord) -> object:
-            show(record)
-            return None if on_round is None else on_round(record)
-
-        clients = self._clients()
-        check_plan(
-            plan := Plan(self._program, replace(options, on_round=report), self._simulated())
-        )
+        options, local_dp, clients = self._options, self._protections.local_dp, self._clients()
+        check_plan(plan := Plan(self._program, options, self._simulated()))
         # Simulated seconds say nothing of how long a healthy worker may take.
-        patience = (
-            options.timeout if options.speeds is None else max(options.timeout, Options.timeout)
-        )
+        patience = max(options.timeout, 0 if options.speeds is None else Options.timeout)
         engine = Engine(options.engine, options.workers, patience)
-        with quiet_flower(), engine.grid(clients.build_app, self._population) as self._grid:
-            self._grid.elapsed = None if options.speeds is None else 0.0
-            self._grid.identity = {
+        with quiet_flower(), engine.grid(clients.build_app, self._population) as grid:
+            self._grid, grid.elapsed = grid, None if options.speeds is None else 0.0
+            grid.identity = {
                 "local_dp": local_dp and repr(local_dp),
                 "record_dp": options.record_dp and "on",
             }
-            run = Run(plan, self._grid)
+            run = Run(plan, grid)
             with show_progress(
                 plan.rounds, done=len(run.history), visible=options.progress
             ) as show:
-                result = run.finish()
-        return replace(
-            result, personal=self._all_personal(bool(plan.personal or options.algorithm))
-        )
+                result = run.finish(show)
+        may_have_any = bool(plan.personal or options.algorithm or self._data is None)
+        return replace(result, personal=self._all_personal(may_have_any))
 
     def _partitioned(self, partitions: Any) -> Partitioned:
         options = self._options
@@ -233,11 +218,10 @@ class _Simulation:
     def _all_personal(self, may_have_any: bool) -> Mapping[int, Tensors]:
         """What each client has in place of the global tensors."""
         states, digest = self._grid.states, self._program.digest
-        algorithm = type(self._options.algorithm).__name__
 
         def read(node: int) -> Tensors:
             store = ContextStore(context_of(node, states[node]).state)
-            own = ClientState(store, digest).own_model(algorithm)
+            own = ClientState(store, digest).own_model()
             return {name: array.copy() for name, array in own.items()}
 
         found = ReadOnDemand(filter(read, states if may_have_any else ()), read)

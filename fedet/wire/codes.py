@@ -37,6 +37,10 @@ CODES = {
     "needs-dp": _lasting(113, "The device requires DP, and its app has none."),
     "private": _lasting(114, "The device keeps this to itself, since nothing would protect it."),
     "budget": _lasting(115, "The device has too little of its privacy budget left."),
+    "classes": _lasting(
+        116,
+        "Under DP the device does not name its classes. Export the program on its table.",
+    ),
     "other-program": _lasting(120, "The device has another program. Give both the same .pte."),
     "personal": _lasting(121, "The device and the server need the same personal= patterns."),
     "algorithm": _lasting(122, "The device and the server need the same algorithm=."),

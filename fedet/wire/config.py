@@ -34,13 +34,7 @@ _HINTS = {
 }
 _MEANT = {key: ours.split() for ours, keys in _HINTS.items() for key in keys.split()}
 # What Flower's own strategies, wrappers, workflows and mods send or read.
-_FLOWER_KEYS = {
-    "clipping-norm",
-    "current-round",
-    "dpfedavg-adaptive-clip-enabled",
-    "dpfedavg-clip-norm",
-    "dpfedavg-noise-stddev",
-}
+_FLOWER_KEYS = {"clipping-norm", "current-round"}
 # A Flower app's run config has these, and many apps send all of it.
 ROUNDS_IN_RUN_CONFIG = {"num-server-rounds", "server-rounds"}
 _KNOWN = _FLOWER_KEYS | ROUNDS_IN_RUN_CONFIG
@@ -122,7 +116,8 @@ class RoundConfig:
         for key, value in config.items():
             name = canonical(key)
             if name not in _KEYS:
-                if name not in _KNOWN and not name.startswith("fedet-"):
+                is_flowers = name in _KNOWN and (name != "clipping-norm" or key == "clipping_norm")
+                if not is_flowers and not name.startswith("fedet-"):
                     others[key] = value
                 continue
             read = _KEYS[name].metadata["read"]

@@ -3,10 +3,12 @@
 import struct
 
 import numpy as np
+import pandas
 import pytest
 from flwr.app import ConfigRecord, Context, RecordDict
 
 import fedet
+import fedet.data
 from fedet.wire.codes import CODES
 from tests import fleet
 from tests.real import serve
@@ -93,3 +95,16 @@ def test_a_private_history_holds_neither_the_sample_nor_figures_without_noise(tm
         assert record.train_loss is None
     assert not private.labels
     assert exact.labels and exact.history[0].participants and exact.history[0].train_loss
+
+
+def test_under_dp_the_classes_of_a_table_do_not_leave(tmp_path):
+    def client_fn(_):
+        frame = pandas.DataFrame(X, columns=list("abcd")).assign(
+            dx=np.array(["HIV", "flu", "no"])[Y]
+        )
+        data = fedet.data.table(frame, y="dx", classes=sorted(set(frame.dx)))
+        return fedet.ExecuTorchClient(fleet.program(), data)
+
+    app = fedet.client_app(client_fn, local_dp=LOCAL)
+    with pytest.raises(fedet.FedetError, match="does not name its classes"):
+        serve(app, [tmp_path])

@@ -77,3 +77,22 @@ def test_a_round_ends_soon_after_its_quorum(folders):
     result, _ = serve(one_is_silent, folders, quorum=2, timeout=3600, min_clients=3, deliver=False)
     assert_close(result.state_dict, fleet.fedavg(mlp, PARTS[:2], 1)[0])
     assert [failure.code for failure in result.history[0].failures] == ["lost"]
+
+
+def test_personal_tensors_are_served_with_the_model_that_they_go_with(folders):
+    options = {"config": lambda number: {"lr": 0.1 if number < 2 else 9}, "personal": "head.*"}
+    options |= {"rounds": 2, "keep_best": "loss", "evaluate_clients": True}
+    result, _ = serve(delivered(personal="head.*"), folders[:1], **options)
+    assert result.best.round == 1
+    score = fedet.Device(folders[0]).latest_model().evaluate(PARTS[0])
+    assert score.loss == pytest.approx(result.history[-1].loss)
+
+
+def test_a_device_whose_data_is_broken_still_takes_the_model(folders):
+    def client_fn(context):
+        is_broken = context.node_config["partition-id"]
+        return fedet.ExecuTorchClient(None, (PARTS[0][0], [0]) if is_broken else PARTS[0])
+
+    result, _ = serve(fedet.client_app(client_fn), folders[:2])
+    assert [failure.code for failure in result.history[0].failures] == ["data"]
+    assert_same(served(folders[1]), result.state_dict)

@@ -24,7 +24,7 @@ def warnings_of(**options):
     return [str(w.message) for w in caught if w.category is fedet.FedetWarning]
 
 
-@pytest.mark.parametrize("key", ["optim", "max_grad_norm", "eps", "learning-rat"])
+@pytest.mark.parametrize("key", ["optim", "max_grad_norm", "eps", "learning-rat", "clipping-norm"])
 def test_a_key_that_nothing_reads_is_refused(key):
     with pytest.raises(fedet.ConfigError, match=f"config key {key!r}"):
         fleet.simulate(config={key: 0.5})
@@ -100,3 +100,27 @@ def test_a_fleet_with_no_order_agrees_on_one_before_it_trains(federation):
     assert first.participants == second.participants == (0, 1, 2)
     trained = fleet.train(fleet.loaded(fleet.mlp, second.before), PARTS[2])
     fleet.assert_close({k: v + second.before[k] for k, v in second.updates[2].items()}, trained)
+
+
+def test_a_run_that_starts_from_another_keeps_the_order_of_its_columns(tmp_path):
+    first = fleet.simulate(FRAMES, run_dir=tmp_path)
+    reversed_frames = [frame[[*"dcba", "label"]] for frame in FRAMES]
+    for state in (first.state_dict, fedet.load_run(tmp_path).state_dict):
+        second = fleet.simulate(reversed_frames, initial=state)
+        assert_same(second.state_dict, fleet.simulate(rounds=4).state_dict)
+
+
+def test_a_run_that_stops_early_scores_its_last_model(tmp_path):
+    options = {"evaluate_every": 5, "test": PARTS[0], "keep_best": "loss", "run_dir": tmp_path}
+    result = fleet.simulate(rounds=9, on_round=lambda record: record.round == 3, **options)
+    assert [record.loss is None for record in result.history] == [True, True, False]
+    assert (result.best.round, fedet.load_run(tmp_path).history) == (3, result.history)
+    assert fleet.simulate(rounds=3, resume=True, **options).history == result.history
+
+
+def test_the_result_has_the_personal_tensors_that_the_clients_chose():
+    def client_fn(context):
+        return fedet.ExecuTorchClient(train=PARTS[context.node_id], personal="head.bias")
+
+    result = fleet.simulate(3, client_fn=client_fn)
+    assert [list(own) for own in result.personal.values()] == [["head.bias"]] * 3

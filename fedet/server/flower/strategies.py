@@ -149,10 +149,8 @@ def counts_examples(weight_key: str) -> bool:
 
 
 def is_stock(definition: Any) -> bool:
-    """Whether a class or function is Flower's own, or the one that `central_dp` adds to those."""
-    return (
-        str(getattr(definition, "__module__", "")).startswith("flwr.") or definition is DPStrategy
-    )
+    """Whether a class or a function is Flower's or fedet's, and not the user's."""
+    return str(getattr(definition, "__module__", "")).startswith(("flwr.", "fedet."))
 
 
 def _layers(strategy: Strategy) -> Iterator[Any]:
