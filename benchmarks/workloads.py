@@ -262,6 +262,7 @@ TUNED = {
     "autoencoder": (autoencoder, 16),
     "tabular": (tabular, 64),
     "ncf": (ncf, 256),
+    "tcn": (tcn, 2),
 }
 HELD_OUT = {
     "mobilenet_v3": (partial(vision, _V3), 4),
@@ -269,7 +270,7 @@ HELD_OUT = {
     "shufflenet": (partial(vision, models.shufflenet_v2_x0_5), 4),
     "wake_words": (wake_words, 4),
     "keywords_b2": (keywords, 2),
-    "tcn": (tcn, 2),
+    "squeezenet": (partial(vision, models.squeezenet1_1), 4),
     "waveform": (waveform, 4),
 }
 """No rule or constant of the compiler was chosen by timing these."""

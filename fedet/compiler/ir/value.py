@@ -16,6 +16,7 @@ from fedet.compiler.ir.graph import CONSTANT, Graph, Node, aten, evaluate_array
 from fedet.compiler.ir.sizes import Shape, broadcast, largest, numel
 
 Order = Sequence[int]
+_SHORT = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,8 +145,19 @@ def pointwise(
     order = common_order(values)
     nodes = [value.compact.dense(order) for value in values]
     stored = broadcast(*(node.shape for node in nodes))
+    nodes = [_in_long_runs(node, stored) for node in nodes]
     node = graph.add(op, (*nodes, *extra), stored, dtype or tensors[-1].dtype, kwargs)
     return Value(node, order, broadcast(*(value.shape for value in values)))
+
+
+def _in_long_runs(node: Node, result: Shape) -> Node:
+    """A small operand, repeated along a short last axis so that XNNPACK need not start anew."""
+    real = [axis for axis, size in enumerate(result) if size != 1]
+    if len(real) < 3 or node.dtype != torch.float32 or largest(result[last := real[-1]]) > _SHORT:
+        return node
+    shape = *node.shape[:last], *result[last:]
+    helps = node.shape[real[-2]] != 1 and 8 * numel(shape) <= numel(result)
+    return _filled(node, shape) if helps else node
 
 
 def common_order(values: Sequence[Value]) -> tuple[int, ...]:

@@ -190,8 +190,8 @@ def _time(layout: Layout, table: np.ndarray, weight: Shape, batch: int) -> float
     if inputs == outputs == 1 < groups:
         return depthwise.time(layout, table, groups, batch)
     (taps, windows), elements = table.shape, groups * inputs * table.size * batch
-    if taps == 1:
-        return 0
+    if taps == 1:  # Both do alike, so only settle a tie, for the layers that follow.
+        return per_element(groups * outputs if layout.channels_last else batch)
     if not layout.channels_last:
         return elements * (per_element(batch) + PACK * 2 / 3)
     run = max(inputs, min(inputs * math.sqrt(taps) / 2, RUN / PASS / 2))  # Gathered in two steps.

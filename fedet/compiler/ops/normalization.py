@@ -30,9 +30,10 @@ class _Normalize(torch.autograd.Function):
         variance = (centred * centred).mean(axes, keepdim=True)
         scale = torch.rsqrt(variance + eps)
         ctx.axes, ctx.bias_shape = axes, bias.shape
-        ctx.folds = all(weight.shape[axis] == 1 for axis in axes)
+        ctx.inner = [axis for axis in axes if weight.shape[axis] == 1]
+        ctx.folds = any(x.shape[axis] != 1 for axis in ctx.inner) or ctx.inner == axes
         ctx.mark_non_differentiable(mean, variance)
-        if ctx.folds:  # The weight is constant within a set, so it joins the scale.
+        if ctx.folds:  # Many elements share each weight, so it joins the scale.
             ctx.save_for_backward(centred, scale, weight)
             return centred * (scale * weight) + bias, mean, variance
         unit = centred * scale
@@ -43,15 +44,18 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (saved, scale, weight), axes = ctx.saved_tensors, ctx.axes
         if ctx.folds:
-            count = math.prod(grad.shape[axis] for axis in axes)
-            shift = grad.mean(axes, keepdim=True)
-            slope = (grad * saved).mean(axes, keepdim=True) * scale
-            for_weight, for_bias = slope * count, shift * count
-            for_weight, for_bias = (
-                for_weight.sum_to_size(weight.shape),
-                for_bias.sum_to_size(ctx.bias_shape),
-            )
-            for_x = (grad - shift - saved * (slope * scale)) * (scale * weight)
+            count = math.prod(grad.shape[axis] for axis in ctx.inner)
+            shift = grad.mean(ctx.inner, keepdim=True)
+            slope = (grad * saved).mean(ctx.inner, keepdim=True) * scale
+            for_weight = (slope * count).sum_to_size(weight.shape)
+            for_bias = (shift * count).sum_to_size(ctx.bias_shape)
+            if ctx.inner == axes:
+                for_x = (grad - shift - saved * (slope * scale)) * (scale * weight)
+            else:  # A group's channels have weights of their own.
+                shift, slope = (
+                    (v * weight).mean(axes, keepdim=True) * scale for v in (shift, slope)
+                )
+                for_x = grad * (scale * weight) - saved * (slope * scale) - shift
         else:
             for_weight = (grad * saved).sum_to_size(weight.shape)
             for_bias = grad.sum_to_size(ctx.bias_shape)

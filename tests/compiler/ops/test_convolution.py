@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedet
-from fedet.compiler.ops import convolution, layout, patches, winograd
+from fedet.compiler.ops import convolution, depthwise, layout, patches, winograd
 from tests.compiler.support import check_layer, few, layouts, only
 
 
@@ -66,6 +66,16 @@ def test_convolution_of_many_windows_in_many_tiles(case, chosen):
         patch.setattr(patches, "_COLUMNS", 35)
         patch.setattr(convolution, "_FEW_WINDOWS", 0)
         check_layer(getattr(nn, f"Conv{rank}d")(**options), shape)
+
+
+@few(6)
+@given(geometry(), st.sampled_from([1, 10**6]))
+def test_depthwise_convolution_a_few_rows_at_a_time(case, products):
+    rank, options, shape = case
+    options |= dict.fromkeys(("in_channels", "out_channels", "groups"), 3)
+    with only(layout.CHANNELS_LAST), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(depthwise, "_PRODUCTS", products)
+        check_layer(getattr(nn, f"Conv{rank}d")(**options), (3, *shape[1:]))
 
 
 @few(10)

@@ -11,7 +11,7 @@ from fedet.compiler.capture.trace import trace_all
 from fedet.compiler.ir.graph import aten, needed
 from fedet.compiler.ir.sizes import numel
 from fedet.compiler.task import Task
-from tests.compiler.support import Lambda, check_layer, few
+from tests.compiler.support import Lambda, check_layer, few, layouts, only
 
 spaces = st.lists(st.integers(2, 5), min_size=1, max_size=2)
 
@@ -41,6 +41,19 @@ def test_group_norm(space, groups, affine, optimize):
 @given(st.sampled_from([nn.LayerNorm, nn.RMSNorm]), spaces, st.booleans(), st.booleans())
 def test_layer_and_rms_norm(kind, space, affine, optimize):
     check_layer(kind([*space, 3], elementwise_affine=affine), (2, *space, 3), optimize=optimize)
+
+
+@few(6)
+@given(layouts, st.sampled_from([1, 2, 6]), st.integers(1, 12), st.booleans())
+def test_group_norm_in_either_layout(chosen, groups, length, affine):
+    norm = nn.GroupNorm(groups, 12, affine=affine)
+    model = Lambda(lambda m, x: m.norm(m.conv(x)), conv=nn.Conv1d(2, 12, 2), norm=norm)
+    for parameter in norm.parameters():
+        nn.init.uniform_(parameter, -2, 2)
+    with only(chosen):
+        check_parity(
+            model, nn.MSELoss(), (torch.randn(3, 2, length + 1), torch.randn(3, 12, length))
+        )
 
 
 def test_frozen_batch_norm_has_no_buffers_in_the_state():
