@@ -52,7 +52,7 @@ class SecureSum:
         self._settings, self._exchange, self._screen = settings, exchange, screen
         self._requests, self._number, self._enough = requests, number, enough
         self._neighbours: dict[int, set[int]] = {}  # Each client is among its own.
-        self._threshold = 0
+        self._threshold = self._margin = 0
         self._is_fedet: set[int] = set()
         self.is_strong, self.was_close = not settings.flower_masks, False
 
@@ -93,6 +93,9 @@ class SecureSum:
                 f"SecAgg+ needs {settings.min_clients} clients, and the round has {len(nodes)}."
             )
         shares, self._threshold = settings.sizes(len(nodes))
+        # In a sparse ring, one client more or fewer may also change the number of shares.
+        fewer, more = (settings.sizes(len(nodes) + step)[0] for step in (-1, 1))
+        self._margin = max(abs(shares - fewer), abs(more - shares)) if more <= len(nodes) else 0
         ring, reach = random.SystemRandom().sample(nodes, len(nodes)), shares // 2
         self._neighbours = {
             node: {ring[(at + offset) % len(ring)] for offset in range(-reach, reach + 1)}
@@ -232,7 +235,7 @@ class SecureSum:
         spare = (
             min(len(holders & stayed) for holders in self._neighbours.values()) - self._threshold
         )
-        self.was_close |= spare in (-1, 0)
+        self.was_close |= -1 - self._margin <= spare <= self._margin
         if spare < 0:
             raise NoUpdateError(
                 f"SecAgg+ gave no sum: too few of the {len(self._requests)} clients stayed."

@@ -126,6 +126,7 @@ def test_one_client_moves_the_model_by_its_norm_over_a_fixed_denominator(start, 
         ({}, 6, 4, False),
         ({"shares": 3, "threshold": 2}, 6, 0, False),
         ({"shares": 3, "threshold": 2}, 6, 1, True),
+        ({"shares": 0.55, "threshold": 2}, 6, 0, True),  # A seventh would make 5 shares of 3.
     ],
     ids=str,
 )
