@@ -3,7 +3,7 @@
     python simulations/handcrafted_dp.py central
     python simulations/handcrafted_dp.py federated
 
-docs/record-dp.md has the setting and the results. No seed repeats a private run.
+docs/privacy.md has the results. No seed repeats a private run.
 """
 
 import argparse
