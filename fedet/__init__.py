@@ -38,6 +38,7 @@ if TYPE_CHECKING:
         central_dp,
         initial_arrays,
         load_run,
+        load_runs,
         server_app,
     )
     from fedet.simulation.run import simulate
@@ -70,6 +71,7 @@ _HOMES = {
     "server_app": "server",
     "SavedRun": "server",
     "load_run": "server",
+    "load_runs": "server",
     "simulate": "simulation.run",
 }
 
@@ -119,6 +121,7 @@ __all__ = [
     "initial_arrays",
     "load",
     "load_run",
+    "load_runs",
     "metric_on",
     "server_app",
     "simulate",

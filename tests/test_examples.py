@@ -7,6 +7,7 @@ EXAMPLES = ROOT / "examples"
 # An example's file or folder, and the test that runs it.
 RUN_BY = {
     "cpp": "tests/compiler/test_other_hosts.py",
+    "feddyn.py": "tests/simulation/test_scripts.py",
     "fleet": "tests/deployment/test_fleet.py",
     "hospital_sites.py": "tests/data/test_encoding.py",
     "minilm_lora.py": "tests/compiler/test_pretrained.py",

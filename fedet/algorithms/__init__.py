@@ -8,6 +8,7 @@ from fedet.algorithms.fedbuff import FedBuff
 from fedet.algorithms.fednova import FedNova
 from fedet.algorithms.scaffold import Scaffold
 from fedet.algorithms.server_round import ServerRound
+from fedet.algorithms.statistics import Statistics
 from fedet.algorithms.weights import Weights
 
 __all__ = [
@@ -18,11 +19,14 @@ __all__ = [
     "FedNova",
     "Scaffold",
     "ServerRound",
+    "Statistics",
     "Weights",
 ]
 
 # A server names these, with their fields, and any client can then build them.
-BUILT_IN: dict[str, type[Algorithm]] = {cls.__name__: cls for cls in (Ditto, FedNova, Scaffold)}
+BUILT_IN: dict[str, type[Algorithm]] = {
+    cls.__name__: cls for cls in (Ditto, FedNova, Scaffold, Statistics)
+}
 
 
 def is_custom(algorithm: Algorithm | None) -> bool:

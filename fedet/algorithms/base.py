@@ -32,9 +32,12 @@ class Algorithm:
     Attributes:
         needs_exact_means: Set it if clipping, noise or a strategy that does more than average
             would make the server half wrong, and not merely less accurate. Such a run is refused.
+        trains: Clear it if the algorithm only finds something out. A run then has one round by
+            default, leaves the model as it is, and gives it to no device.
     """
 
     needs_exact_means: ClassVar[bool] = False
+    trains: ClassVar[bool] = True
 
     def start(self, server: ServerRound) -> None:
         """Before round 1, fill `server.state`, `server.send` and `server.expect`."""

@@ -9,6 +9,7 @@ from fedet.algorithms.weights import Weights, read_only
 from fedet.aliases import Config
 from fedet.data.seeding import mapped
 from fedet.data.source import Source, Wrapper
+from fedet.program import Manifest
 from fedet.runtime import EvalResult, FitResult, Trainer
 
 Arrays = Mapping[str, np.ndarray]
@@ -63,6 +64,9 @@ class ClientRound:
         state: What this client keeps. It is empty in the client's first round of a run, but for
             `"personal"`, which lasts from run to run. It is saved when the method has succeeded.
         send: What goes to the server with the update. It must match `server.expect`.
+        sums: What the server gets only the total of, in float64 and with no rounding by SecAgg+
+            or compression. Every client must give the same shapes. No noise covers it, so under
+            DP it is refused.
         weight: Set it to a number above 0 to replace the update's weight in the mean, which is
             otherwise its number of examples.
     """
@@ -70,7 +74,7 @@ class ClientRound:
     # So that a mistyped assignment is an error.
     __slots__ = (
         "_names", "_rng", "_seed", "_train_data", "_work", "config", "data", "id", "options",
-        "received", "round", "send", "start", "state", "weight",
+        "received", "round", "send", "start", "state", "sums", "weight",
     )  # fmt: skip
 
     def __init__(
@@ -95,6 +99,7 @@ class ClientRound:
         self.received, self.state = received, state
         self.id, self._seed = id, seed
         self.send: dict[str, Any] = {}
+        self.sums: dict[str, Any] = {}
         self.weight: float | None = None
         self._rng: np.random.Generator | None = None
 
@@ -103,6 +108,11 @@ class ClientRound:
         """A generator that follows from the run's seed, the round and the client."""
         self._rng = self._rng or np.random.default_rng(self._seed)
         return self._rng
+
+    @property
+    def manifest(self) -> Manifest:
+        """The program's, with the shapes of its inputs."""
+        return self._work.trainer.manifest
 
     @property
     def train_data(self) -> Examples:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedet.algorithms.weights import Weights
 from fedet.aliases import Config
+from fedet.program import Manifest
 
 
 @dataclass(kw_only=True, slots=True)
@@ -20,6 +21,9 @@ class ServerRound:
         start: The shared trainable weights that the round began with.
         weights: Those that the strategy made of the updates. Set it to change the global model.
         mean: The mean of what the clients put in `client.send`, weighted as their updates are.
+        sums: The total of what they put in `client.sums`, with no weights.
+        manifest: The program's, with the shapes of its inputs.
+        clipping_norm: Under central DP, the norm that a client's update and `send` share.
         state: What the server keeps from round to round. It is in the checkpoint.
         send: What the clients find in `client.received`, from the next round on.
         expect: An example of each value that the clients must send. Only its shapes count.
@@ -34,6 +38,9 @@ class ServerRound:
     config: Config
     start: Weights
     weights: Weights
+    manifest: Manifest
+    clipping_norm: float | None = None
+    sums: dict[str, Any] = field(default_factory=dict)
     mean: dict[str, Any] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)
     send: dict[str, Any] = field(default_factory=dict)

@@ -103,7 +103,7 @@ def train(
     context: typer.Context,
     folder: Folder,
     program: Annotated[Path | None, Argument(help="A .pte file.", show_default=False)] = None,
-    rounds: Annotated[int, Option(min=1, help="The number of rounds.")] = 10,
+    rounds: Annotated[int | None, Option(min=1, help="By default 10, or 1 for statistics.")] = None,
     config: Annotated[
         list[str] | None, Option(help="The round config, as in 'lr=0.1'. May be repeated.")
     ] = None,
@@ -113,11 +113,18 @@ def train(
     evaluate_clients: Annotated[
         bool, Option("--evaluate-clients", help="Have the devices score each round too.")
     ] = False,
+    metric: Annotated[
+        list[str] | None, Option(help="One of fedet.metrics, such as auc. May be repeated.")
+    ] = None,
+    evaluate_every: Annotated[int, Option(min=1, help="Score every Nth round, and the last.")] = 1,
+    weighting: Annotated[
+        str, Option(help="Weigh updates by 'examples', or 'uniform'.")
+    ] = "examples",
     keep_best: Annotated[
         str | None, Option(help="Release the best round by this score, not the last.")
     ] = None,
     algorithm: Annotated[
-        list[str] | None, Option(help="As in scaffold, fedbuff, or 'fedadam eta=0.01'.")
+        list[str] | None, Option(help="As in scaffold, fedbuff, statistics, or 'fedadam eta=0.01'.")
     ] = None,
     personal: Annotated[
         list[str] | None, Option(help="A pattern for tensors that stay on the devices.")
@@ -158,6 +165,7 @@ def train(
         "rounds": rounds, "config": read_pairs("--config", " ".join(config or ())),
         "evaluate_clients": evaluate_clients, "keep_best": keep_best, "personal": personal or [],
         "compression": compression, "min_clients": min_clients, "timeout": timeout, "seed": seed,
+        "evaluate_every": evaluate_every, "weighting": weighting, "metrics": metric or [],
         **read_pairs("--quorum", f"quorum={quorum}"),
     }  # fmt: skip
     plan = Training(
@@ -277,7 +285,8 @@ def _follow(run: "Run") -> None:
     if outcome.state != "finished":
         raise FedetError(line)
     print(line, flush=True)
-    _await_delivery(run.hub)
+    if not run.findings.exists():
+        _await_delivery(run.hub)
 
 
 def _await_delivery(hub: "Hub") -> None:

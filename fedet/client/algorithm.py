@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedet.algorithms import BUILT_IN, Algorithm, is_custom
+from fedet.algorithms import BUILT_IN, Algorithm, Statistics, is_custom
 from fedet.algorithms.base import call
 from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.weights import flatten, nest
@@ -24,6 +24,7 @@ from fedet.errors import ConfigError, FedetError, StateError
 from fedet.runtime import EvalResult
 from fedet.runtime.state import require_finite
 from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Request
+from fedet.wire.sums import Packed, Sum
 from fedet.wire.tensors import as_float, differences, listing, shapes
 
 
@@ -33,6 +34,7 @@ class ClientHalf:
     Attributes:
         name: The name of its class. Plain training has none.
         weight: What it has set as the weight of the update, if anything.
+        sums: What it has put in `client.sums`.
     """
 
     def __init__(
@@ -50,6 +52,12 @@ class ClientHalf:
         self._id = int(client_id) if str(client_id).isdecimal() else client_id
         self.name = "" if type(self._algorithm) is Algorithm else type(self._algorithm).__name__
         self.weight: float | None = None
+        self.sums: dict[str, Sum] = {}
+        gate = node.gate
+        is_private = gate.has_dp or bool(spec and spec.is_private)
+        self._may_sum = spec and node.is_own_app and gate.masks != "flower" and not is_private
+        if isinstance(self._algorithm, Statistics) and gate.has_dp:
+            raise _cannot_run("Statistics does not work under local or record-level DP.")
 
     def train(self, work: Work) -> Tensors:
         """Train, and keep the algorithm's state. Returns what it sends beside the model."""
@@ -63,6 +71,18 @@ class ClientHalf:
             if client.weight is not None:
                 require_positive("client.weight", client.weight)
                 self.weight = float(client.weight)
+                if self._spec and self._spec.weighs_equally:
+                    raise _cannot_run(
+                        "Under central DP or weighting='uniform' all clients weigh the same. Leave "
+                        "out client.weight."
+                    )
+            if client.sums and not self._may_sum:
+                raise _cannot_run(
+                    f"{self.name} sends client.sums, which needs fedet's apps on both sides, and "
+                    "works neither under DP nor under Flower's masks."
+                )
+            sums = flatten(client.sums, "client.sums")
+            self.sums = {name: Sum(values=Packed.of(a, "<f8")) for name, a in sums.items()}
         self._state.keep_for_algorithm(self.name, self._run, client.state)
         return uploads
 
@@ -74,9 +94,9 @@ class ClientHalf:
                 f"{self.name}.evaluate returned {score!r:.80}, but must return what "
                 "client.evaluate() does."
             )
-        if client.send or client.weight is not None:
+        if client.send or client.sums or client.weight is not None:
             raise ConfigError(
-                f"{self.name}.evaluate sets client.send or client.weight, which go only with an "
+                f"{self.name}.evaluate sets client.send, sums or weight, which go only with an "
                 "update. Add a number to the metrics of the result that it returns."
             )
         if type(self._algorithm).evaluate is not Algorithm.evaluate:

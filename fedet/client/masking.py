@@ -53,7 +53,7 @@ def answer_step(message: Message, context: Context, work: Work) -> Message:
         assert reply.details is not None
         weight = request.terms.weight or reply.details.weight or reply.count
         state = context.state[flower.secaggplus_constants.RECORD_KEY_STATE]
-        arrays = []
+        arrays, count = [], 1
         if is_strong:  # Flower's mod is left with nothing to mask, and its result is replaced.
             update = _with_strong_masks(request, reply, weight, step, state)
             added[_Key.MASKED_PARAMETERS] = update.to_bytes()
@@ -65,10 +65,19 @@ def answer_step(message: Message, context: Context, work: Work) -> Message:
             reply = replace(reply, metrics={}, details=details)
         else:  # Flower quantises in the dtype that it is given, and float32 has too few bits.
             arrays = [array.astype(np.float64) for array in reply.arrays.values()]
-            reply = replace(reply, count=max(round(weight), 1))
-            _check_range(max(np.abs(a).max(initial=0) for a in arrays), reply.count, state)
+            count = round(weight)
+            assert reply.details is not None
+            if count != weight:
+                raise ConfigError(
+                    f"client.weight is {weight:g}, but Flower's masks take only whole weights.",
+                    code="range",
+                )
+            _check_range(max(np.abs(a).max(initial=0) for a in arrays), count, state)
+            if request.terms.version:
+                reply.details = reply.details.model_copy(update={"weight": float(count)})
+            else:  # Another server goes by the count alone.
+                reply.count = count
         content = messages.write_reply(replace(reply, arrays={}), request)
-        count = 1 if is_strong else reply.count
         result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), count, {})
         answer = flower.recorddict_compat.fitres_to_recorddict(result, keep_input=False)
         return Message(answer, reply_to=message)

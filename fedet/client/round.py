@@ -213,6 +213,7 @@ class LocalClient:
             "stopped_early": bool(work.stop_reason),
             "stop_reason": work.stop_reason,
             "weight": half.weight,
+            "sums": half.sums,
         }
         arrays = self.schema.mirror(request.arrays, self.latest) | uploads
         return Reply(arrays=arrays, count=count, metrics=metrics), details

@@ -1,6 +1,7 @@
 """A fleet's releases. Each names the run whose model it is."""
 
 import contextlib
+import math
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -78,7 +79,8 @@ def model_of(run: Run) -> Model:
     record = saved.history[best.round - 1 if best else -1]
     scores = {} if record.client_loss is None else {"loss": record.client_loss}
     algorithm = (saved.settings["algorithm"] or {}).get("class")
-    parts = arrays, saved.table_names, algorithm, scores | record.client_metrics
+    scores |= {name: value for name, value in record.client_metrics.items() if math.isfinite(value)}
+    parts = arrays, saved.table_names, algorithm, scores
     is_personal = saved.settings["personal"] or (run.test.exists() and record.loss is None)
     return Model(fedet.load(run.program), *parts, is_whole=not is_personal)
 

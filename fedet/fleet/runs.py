@@ -49,6 +49,7 @@ class Run:
         self.folder = hub.folder / "runs" / str(number)
         self.program, self.test = self.folder / "model.pte", self.folder / "test"
         self.log, self.progress = self.folder / "log.txt", self.folder / "progress.json"
+        self.findings = self.folder / "findings.json"
         self._outcome = self.folder / "outcome.json"
 
     @classmethod

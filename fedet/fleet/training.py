@@ -1,6 +1,7 @@
 """Setting a run up, and carrying it out in a process of its own."""
 
 import dataclasses
+import json
 import logging
 import os
 import shutil
@@ -23,12 +24,14 @@ from fedet.fleet.devices import REPORTS, Reports
 from fedet.fleet.hub import Hub
 from fedet.fleet.link import Link
 from fedet.fleet.runs import TRAINING, Progress, Run, Training
+from fedet.metrics import BUILT_IN as METRICS
 from fedet.node import apps
 from fedet.runtime import bindings
 from fedet.server.app import FedetServerApp
 from fedet.server.options import Options
 from fedet.server.plan import Plan
 from fedet.server.results import NamedState
+from fedet.storage import write_atomic
 
 _NAMED = {
     name.lower(): kind
@@ -117,7 +120,12 @@ def _arguments(training: Training) -> dict[str, Any]:
         except (TypeError, ValueError) as error:
             raise ConfigError(f"Cannot use {flag}: {error}") from error
 
-    arguments = training.options | {"secagg": fedet.SecAgg() if training.secagg else None}
+    arguments = dict(training.options)
+    arguments["secagg"] = fedet.SecAgg() if training.secagg else None
+    names = [name for text in arguments.get("metrics", ()) for name in text.split(",")]
+    if unknown := set(names) - METRICS.keys():
+        raise ConfigError(f"--metric is {min(unknown)!r:.80}, but must be one of {list(METRICS)}.")
+    arguments["metrics"] = {name: METRICS[name] for name in names}
     for text in training.algorithms:
         name, _, settings = text.strip().partition(" ")
         if name.lower() not in _NAMED:
@@ -128,6 +136,8 @@ def _arguments(training: Training) -> dict[str, Any]:
         ) in arguments:
             raise ConfigError(f"{training.algorithms} do not go together: a run has one {role}.")
         arguments[role] = built
+    if arguments["rounds"] is None:
+        arguments["rounds"] = 10 if arguments.get("algorithm", algorithms.Algorithm).trains else 1
     if training.central_dp:
         dp = apps.read_pairs("--central-dp", training.central_dp)
         if dp.keys() & {"target-epsilon", "target_epsilon"}:
@@ -135,6 +145,14 @@ def _arguments(training: Training) -> dict[str, Any]:
         dp["strategy"] = arguments.get("strategy")
         arguments["strategy"] = build("--central-dp", fedet.central_dp, **dp)
     return arguments
+
+
+def _report_findings(run: Run) -> None:
+    """End a run that trains nothing, and so has no release."""
+    text = json.dumps(fedet.load_run(run.folder).server_state, default=np.ndarray.tolist)
+    write_atomic(run.findings, text.encode())
+    with run.hub.lock("change"):
+        run.end("finished", f"It found {text:.1000}{'...' * (len(text) > 1000)}, in {run.findings}")
 
 
 def _main(run: Run) -> None:
@@ -154,7 +172,10 @@ def _main(run: Run) -> None:
         grid = Link(run.hub).start_run("training")
         context = Context(grid.run.run_id, 1, {}, RecordDict(), {})
         (server := _server(run, training))(grid, context)
-        releases.conclude(run, server.plan.options.test)
+        if server.plan.trains:
+            releases.conclude(run, server.plan.options.test)
+        else:
+            _report_findings(run)
     except flower.RunNotRunningException:
         with run.hub.lock("change"):
             run.end("stopped", "Its Flower run was stopped.")

@@ -23,16 +23,18 @@ class SGD(Optimizer, InPlace):
     weight_decay: float
     nesterov: bool
 
-    def update(self, gradients: Tensors, velocities: Tensors, step: Step) -> Tensors:
+    def update(self, gradients: Tensors, velocities: dict[str, Any], step: Step) -> Tensors:
         for name, gradient in gradients.items():
             direction = gradient
             if self.weight_decay:
                 gradient += self.weight_decay * step.weights[name]
             if self.momentum:
-                if name not in velocities:
-                    direction = velocities[name] = gradient.copy()
+                if is_new := name not in velocities:
+                    velocities[name] = (np.empty_like(gradient),)
+                (direction,) = velocities[name]
+                if is_new or not step.number:
+                    direction[...] = gradient
                 else:
-                    direction = velocities[name]
                     direction *= self.momentum
                     direction += (1 - self.dampening) * gradient if self.dampening else gradient
                 if self.nesterov:

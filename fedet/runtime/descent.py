@@ -1,11 +1,13 @@
 """The last part of a step: moving the weights by their gradients."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fedet import optim
 from fedet.aliases import Tensors
+from fedet.errors import ConfigError
 from fedet.optim.optimizers import SGD, Adam
 from fedet.program import manifest
 from fedet.runtime import bindings
@@ -13,27 +15,61 @@ from fedet.runtime.session import Session
 
 Descent = Callable[[Tensors, optim.Step], None]
 """Takes a step. It may overwrite the gradients."""
+Slots = dict[str, tuple[np.ndarray, ...]]
 _KEPT_BYTES = 2**19
 """A state this small is kept for the next fit, since passing it anew can take as long as a step."""
 
 
-def descent(session: Session, names: Sequence[str], optimizer: optim.Optimizer) -> Descent:
-    """How ``optimizer`` moves the parameters ``names``, from a fresh state.
+def descent(
+    session: Session, names: Sequence[str], optimizer: optim.Optimizer, kept: Tensors | None = None
+) -> Descent:
+    """How ``optimizer`` moves the parameters ``names``, from a fresh state or in the ``kept`` one.
 
     Where torch is present, SGD is ExecuTorch's native one. Otherwise the program takes the step
     itself, unless it has no method for this optimiser or some of its parameters must stay still.
     """
-    if isinstance(optimizer, SGD) and not bindings.is_lean():
+    if isinstance(optimizer, SGD) and not optimizer.momentum and not kept:
+        kept = None  # It has no state.
+    if isinstance(optimizer, SGD) and not bindings.is_lean() and kept is None:
         return _native(session, names, optimizer)
     moves_all = len(names) + len(session.manifest.unused) == len(session.manifest.parameters)
-    if isinstance(optimizer, SGD | Adam) and session.has_optimizers and moves_all:
-        return _in_program(session, optimizer)
+    slots = None if kept is None else _slots(session, names, optimizer, kept)
 
     def subtract(updates: Tensors) -> None:
         for name, update in updates.items():
             session.state[name] -= update
 
-    return _in_numpy(session, optimizer, subtract)
+    if isinstance(optimizer, SGD | Adam) and session.has_optimizers and moves_all:
+        descend = _in_program(session, optimizer, slots)
+    else:
+        descend = _in_numpy(session, optimizer, subtract, slots)
+
+    def go_on(gradients: Tensors, step: optim.Step) -> None:
+        assert kept is not None
+        descend(gradients, dataclasses.replace(step, number=int(kept["step"])))
+        kept["step"] += 1
+
+    return descend if kept is None else go_on
+
+
+def _slots(
+    session: Session, names: Sequence[str], optimizer: optim.Optimizer, kept: Tensors
+) -> Slots:
+    """Each parameter's tensors of ``kept``, which has them under the names of ``torch.optim``."""
+    if not isinstance(optimizer, SGD | Adam):
+        raise ConfigError("optimizer_state is for SGD, Adam and AdamW. Leave it out.")
+    kinds = ("momentum_buffer",) if isinstance(optimizer, SGD) else ("exp_avg", "exp_avg_sq")
+    fresh = {f"{kind}/{n}": _aligned_zeros(session.state[n]) for kind in kinds for n in names}
+    fresh["step"] = np.zeros((), np.int64)
+    if kept and {n: a.shape for n, a in kept.items()} != {n: a.shape for n, a in fresh.items()}:
+        raise ConfigError(
+            "optimizer_state is that of another optimiser, or of other parameters than those that "
+            "train now. Begin with an empty dict."
+        )
+    for name, array in kept.items():
+        fresh[name][...] = array
+    kept.update(fresh)
+    return {name: tuple(kept[f"{kind}/{name}"] for kind in kinds) for name in names}
 
 
 def _native(session: Session, names: Sequence[str], optimizer: SGD) -> Descent:
@@ -51,14 +87,17 @@ def _native(session: Session, names: Sequence[str], optimizer: SGD) -> Descent:
 
 
 def _in_numpy(
-    session: Session, optimizer: optim.Optimizer, subtract: Callable[[Tensors], None]
+    session: Session,
+    optimizer: optim.Optimizer,
+    subtract: Callable[[Tensors], None],
+    slots: Slots | None = None,
 ) -> Descent:
     checked = optim.chain(optimizer)
-    state = checked.init(session.weights)
+    state = checked.init(session.weights) if slots is None else [slots]
     return lambda gradients, step: subtract(checked.update(gradients, state, step))
 
 
-def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
+def _in_program(session: Session, optimizer: SGD | Adam, slots: Slots | None) -> Descent:
     known, own = {"step": 0, **vars(optimizer)}, session.gradients()
     if isinstance(optimizer, Adam):
         method, like = manifest.ADAM, [*own.values()] * 2
@@ -67,7 +106,10 @@ def _in_program(session: Session, optimizer: SGD | Adam) -> Descent:
         method, like = manifest.SGD, [*own.values()]
     settings = np.array([known[name] for name in manifest.SETTINGS[method]], np.float64)
     key: object = object()
-    if state := session.optimizer_states.get(method):
+    if slots is not None:
+        kinds = range(len(like) // len(own))
+        state = [slots[n][k] if n in slots else _aligned_zeros(own[n]) for k in kinds for n in own]
+    elif state := session.optimizer_states.get(method, []):
         key = state
         for tensor in state:
             tensor.fill(0)

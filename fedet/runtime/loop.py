@@ -30,7 +30,8 @@ def train(
     manifest, live, weights = session.manifest, session.state, session.weights
     transforms, optimizer = options.chain(start)
     names = [n for n in _trained(manifest, (transforms, optimizer)) if n not in tables.names]
-    state, descend = transforms.init(weights), descent(session, names, optimizer)
+    state = transforms.init(weights)
+    descend = descent(session, names, optimizer, options.optimizer_state)
     may_repeat = not all(isinstance(link, InPlace) for link in (*transforms.links, optimizer))
 
     def gradients_at(used: list[Batch], buffers: Tensors, others: Weights) -> Tensors:

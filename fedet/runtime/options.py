@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import numpy as np
+
 from fedet import optim
 from fedet.checks import flag, real, whole
 from fedet.errors import ConfigError
@@ -48,6 +50,7 @@ class FitOptions:
     clip_norm: float | None = None
 
     optimizer: str | optim.Optimizer = "sgd"
+    optimizer_state: dict[str, np.ndarray] | None = None
     lr: float = 0.01
     lr_schedule: str | Schedule = "constant"
     warmup_steps: int = 0
@@ -75,6 +78,8 @@ class FitOptions:
             raise ConfigError(f"should_stop must be a function, not {self.should_stop!r}.")
         if not isinstance(self.record_dp, RecordDP | None):
             raise ConfigError(f"record_dp must be a fedet.RecordDP, not {self.record_dp!r:.80}.")
+        if not isinstance(self.optimizer_state, dict | None):
+            raise ConfigError(f"optimizer_state must be a dict, not {self.optimizer_state!r:.80}.")
         exclude = self.proximal_exclude
         if isinstance(exclude, str) or not isinstance(exclude, Collection):
             raise ConfigError(f"proximal_exclude must hold names, not be {exclude!r}.")

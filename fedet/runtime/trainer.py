@@ -157,6 +157,8 @@ class Trainer:
             clip_norm: Scale the gradients down to this joint L2 norm.
             optimizer: ``"sgd"``, ``"adam"`` or ``"adamw"``, whose hyperparameters mean what they
                 do in ``torch.optim``. Or one from `fedet.optim`, which brings its own.
+            optimizer_state: A dict, empty at first, in which SGD's velocity or Adam's moments and
+                count of steps go from this call to the next. The schedule begins again.
             lr_schedule: ``"constant"``, ``"linear"`` or ``"cosine"``, as in transformers. Or a
                 function of the step's number and the number of steps, which multiplies ``lr``.
             warmup_steps: The steps over which the rate first rises from 0.
@@ -164,6 +166,8 @@ class Trainer:
         checked = FitOptions(**options)
         if checked.seed is None:
             checked.seed = self._fits
+        if (kept := checked.optimizer_state) is not None:  # A failure must leave it as it was.
+            checked.optimizer_state = {name: np.array(array) for name, array in kept.items()}
         with (
             self._reading(data) as source,
             bindings.thread_pool(),
@@ -173,6 +177,8 @@ class Trainer:
             with tables, self._all_or_nothing(without=tables.names) as start:
                 result = loop.train(self._session, batches, checked, start, tables)
         self._fits += 1
+        if kept is not None:
+            kept.update(checked.optimizer_state or {})
         batches.warn_of_skipped()
         return result
 

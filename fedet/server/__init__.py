@@ -5,7 +5,7 @@ from fedet.server.dp import central_dp
 from fedet.server.history import Failure, RoundRecord
 from fedet.server.model import initial_arrays
 from fedet.server.results import BestModel, RunResult
-from fedet.server.run_dir import SavedRun, load_run
+from fedet.server.run_dir import SavedRun, SavedRuns, load_run, load_runs
 
 __all__ = [
     "BestModel",
@@ -13,8 +13,10 @@ __all__ = [
     "RoundRecord",
     "RunResult",
     "SavedRun",
+    "SavedRuns",
     "central_dp",
     "initial_arrays",
     "load_run",
+    "load_runs",
     "server_app",
 ]

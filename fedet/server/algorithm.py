@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from fedet.aliases import Stage, Tensors
 from fedet.data.seeding import derive_seed, generators_in, seeding
 from fedet.errors import ConfigError, NonFiniteError, StateError
 from fedet.server.plan import Plan
+from fedet.server.rules import NoUpdateError
 from fedet.wire.config import sendable
-from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec
+from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Reply
+from fedet.wire.sums import total
 from fedet.wire.tensors import differences, listing, shapes
 
 
@@ -34,8 +36,14 @@ class ServerHalf:
         self.spec: AlgorithmSpec | None = None
         if (algorithm := self._algorithm) is not None:
             name = type(algorithm).__name__
-            options = sendable(vars(algorithm)) if BUILT_IN.get(name) is type(algorithm) else None
-            self.spec = AlgorithmSpec(name=name, options=options, run=secrets.token_hex(8))
+            fields = {key: value for key, value in vars(algorithm).items() if key[0] != "_"}
+            self.spec = AlgorithmSpec(
+                name=name,
+                options=sendable(fields) if BUILT_IN.get(name) is type(algorithm) else None,
+                run=secrets.token_hex(8),
+                weighs_equally=plan.weighs_equally,
+                is_private=plan.is_private,
+            )
 
     def start(self, arrays: Tensors, population: int) -> Tensors:
         """Let the algorithm prepare round 1. Returns the model to begin with."""
@@ -51,13 +59,14 @@ class ServerHalf:
         before: Tensors,
         after: Tensors,
         uploads: Tensors,
-        weights: Mapping[int, float],
+        replies: Sequence[Reply],
         population: int,
     ) -> Tensors:
-        """The new model, given the strategy's, the mean of the uploads and the clients' weights."""
+        """The new model, given the strategy's, the mean of the uploads and the clients' replies."""
         if self._algorithm is None or self.spec is None:
             return after
-        examples = self._examples | dict(weights)
+        weights = {r.client: 1 if self._plan.weighs_equally else r.weight for r in replies}
+        examples = self._examples | weights
         server = self._round(number, before, after, max(population, len(weights)))
         server.mean = nest(
             {
@@ -74,12 +83,13 @@ class ServerHalf:
             server.population_examples = server.population
         else:
             server.clients, server.examples = len(weights), sum(weights.values())
+            server.sums = nest(_totals(replies))
             unseen = max(server.population / len(examples), 1)
             server.population_examples = sum(examples.values()) * unseen
         self._call(self._algorithm.update, server)
         arrays = self._take(server, after)
         self._examples = examples
-        return arrays
+        return arrays if self._algorithm.trains else before
 
     def sent(self, stage: Stage) -> Tensors:
         """What the clients receive. They need it to evaluate only if they do that their own way."""
@@ -119,6 +129,8 @@ class ServerHalf:
         uploads = self.spec.uploads if self.spec else {}
         return ServerRound(
             round=number,
+            manifest=self._plan.program.manifest,
+            clipping_norm=dp.clipping_norm if (dp := self._plan.dp) and dp.is_private else None,
             config=self._plan.round_config(max(number, 1)),
             start=read_only(self._weights(before)),
             weights=self._weights(after).copy(),
@@ -150,6 +162,14 @@ class ServerHalf:
         self._state, self._sent = _copied(state), _copied(sent)
         self.spec = self.spec.model_copy(update={"uploads": uploads})
         return arrays | {name: array.reshape(arrays[name].shape) for name, array in weights.items()}
+
+
+def _totals(replies: Sequence[Reply]) -> Tensors:
+    names = sorted({name for reply in replies for name in reply.sums})
+    try:
+        return {name: total(r.sums[name] for r in replies) for name in names}
+    except (KeyError, StateError) as error:
+        raise NoUpdateError(f"the clients' sums do not add up ({error!r:.200}).") from error
 
 
 def _copied(tensors: Tensors) -> Tensors:

@@ -70,7 +70,8 @@ class Plan:
         self.program = LoadedProgram.of(program, method=options.method)
         self.personal = patterns_in("personal", options.personal)
         self.schema = schema_of(self.program, self.personal)
-        self.rounds = options.rounds or 10
+        self.trains = options.algorithm is None or options.algorithm.trains
+        self.rounds = options.rounds or (10 if self.trains else 1)
         given, manifest = options.strategy, self.program.manifest
         self.fedbuff = given if isinstance(given, FedBuff) else None
         self.strategy = read_strategy(

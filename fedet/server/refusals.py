@@ -159,6 +159,8 @@ def _check_compression(plan: Plan) -> None:
             "SecAgg+ sums whole masked updates, so they cannot be compressed. Leave out one of "
             "secagg and compression."
         )
+    if plan.is_private and not plan.trains:
+        raise ConfigError("Compression would bias what this run finds under DP. Leave it out.")
     if plan.dp and plan.dp.clips_on_clients:
         raise ConfigError(
             "Compression can push an update past the norm to which the client has clipped it. "

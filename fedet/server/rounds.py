@@ -130,9 +130,8 @@ class Rounds:
         try:
             after = self.model.checked(aggregate.arrays)
             if self.half.spec is not None:
-                weights = {r.client: 1 if self.plan.weighs_equally else r.weight for r in replies}
                 online = len(online_nodes(self.fleet.grid))
-                after = self.half.update(number, before, after, aggregate.uploads, weights, online)
+                after = self.half.update(number, before, after, aggregate.uploads, replies, online)
                 self.driver.follow(after := self.model.checked(after))
         except NonFiniteError as error:
             raise NoUpdateError(f"the strategy's result was refused. {error}") from error

@@ -83,7 +83,8 @@ class Run:
         finally:
             self.release()
         result = self._result()
-        if self._plan.options.deliver and any(record.updated for record in self.history):
+        delivers = self._plan.options.deliver and self._plan.trains
+        if delivers and any(record.updated for record in self.history):
             self._deliver(result)
         return result
 

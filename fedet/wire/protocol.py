@@ -37,6 +37,7 @@ class AlgorithmSpec(BaseModel, frozen=True, extra="forbid"):
         options: Its fields, if it is built in.
         run: Tells this run from others, whose state on the client it must not use.
         uploads: The shape of each tensor that the client must send.
+        weighs_equally, is_private: Whether the run has uniform weights, and central DP.
     """
 
     version: Literal[1] = 1
@@ -44,6 +45,8 @@ class AlgorithmSpec(BaseModel, frozen=True, extra="forbid"):
     options: dict[str, Any] | None = None
     run: str = ""
     uploads: dict[str, tuple[Annotated[int, Field(ge=0)], ...]] = {}
+    weighs_equally: bool = False
+    is_private: bool = False
 
 
 class Terms(BaseModel):

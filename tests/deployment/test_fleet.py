@@ -9,7 +9,10 @@ import ssl
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import torch
+from sklearn.metrics import f1_score
 
 import fedet
 from tests import fleet
@@ -35,7 +38,7 @@ def test_the_life_of_a_fleet(tmp_path):
 
         # A run waits for data, and outlives its command.
         for node in "ab":
-            running.start_node(node, "--train", "days")
+            running.start_node(node, "--train", "days", "--test", "days")
         running.start_training(
             "--rounds", 2, "--min-clients", 2, "--quorum", 1.0, "--test", test, *IN_ORDER
         )
@@ -68,6 +71,17 @@ def test_the_life_of_a_fleet(tmp_path):
         for node in ("a", "late"):
             fleet.assert_close(serves(node, 1), first)
         running.wait_until(lambda: {d["release"] for d in by_name(running).values()} == {1}, 100)
+
+        # Questions to the fleet. Statistics makes no release.
+        said = train("model.pte", "--algorithm", "statistics", "--secagg", "--quorum", 2)
+        assert '"count": 29' in said
+        assert running.status()["release"] == 1
+        train("model.pte", "--rounds", 1, "--quorum", 2, "--evaluate-clients", "--metric", "f1")
+        saved = fedet.load_run(running.hub / "runs" / "7")
+        x, y = map(np.concatenate, zip(*PARTS[:2], strict=True))
+        said = fleet.loaded(fleet.mlp, saved.state_dict)(torch.tensor(x)).argmax(1)
+        assert saved.history[0].metrics["f1"] == pytest.approx(f1_score(y, said, average="macro"))
+        running.command("release", 1)
 
         running.command("revoke", "b")
         assert running.processes["b"].wait(15) == 1

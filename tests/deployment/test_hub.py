@@ -181,6 +181,8 @@ def test_a_devices_text_stays_text(hub):
         (["--algorithm", "fedadam speed=1"], "speed"),
         (["--algorithm", "scaffold", "--algorithm", "ditto"], "one algorithm"),
         (["--config", "lr=-1"], "lr"),
+        (["--metric", "luck"], "must be one of"),
+        (["--metric", "auc"], "no test data"),
         (["--quorum", "half"], "quorum"),
         (["--central-dp", "clients=3"], "clipping_norm"),
         (["--app", "json:loads", "--rounds", 2], "its own --rounds"),

@@ -61,8 +61,9 @@ def test_the_moon_example_trains_as_its_definition_does_in_pytorch():
 
 
 @pytest.mark.slow
-def test_the_moon_example(tmp_path):
-    output = python(ROOT / "examples" / "moon.py", cwd=tmp_path)
+@pytest.mark.parametrize("name", ["moon", "feddyn"])
+def test_the_examples_of_algorithms(tmp_path, name):
+    output = python(ROOT / "examples" / f"{name}.py", cwd=tmp_path)
     assert float(re.findall(r"accuracy (\S+)", output)[-1]) > 0.85
 
 
