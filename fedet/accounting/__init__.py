@@ -68,14 +68,14 @@ def noise_for(epsilon: float, delta: float, *, sample_rate: float, count: int) -
     return least_noise(suffices)
 
 
-def least_noise(suffices: Callable[[float], bool]) -> float:
-    """The least noise multiplier that `suffices`, within 0.1%. There must be one."""
+def least_noise(suffices: Callable[[float], bool], within: float = 0.001) -> float:
+    """The least noise multiplier that `suffices`, `within` that share. There must be one."""
     high = 1.0
     while not suffices(high):
         high *= 2
     while suffices(low := high / 2):
         high = low
-    while high > low * 1.001:
+    while high > low * (1 + within):
         middle = math.sqrt(low * high)
         low, high = (low, middle) if suffices(middle) else (middle, high)
     return high

@@ -131,6 +131,7 @@ class LocalClient:
                 metrics=self._metrics,
                 asked=request.terms.metrics or {},
                 seed=self._seed(settings, sent, client_id),
+                spare_bytes=None if limits is None else self._spare_bytes(limits),
                 budget=node.gate.budget if node.gate.required.record_dp else None,
                 clock=node.clock,
             )
@@ -288,6 +289,9 @@ class LocalClient:
             return self._store
         device = node.choose(self.device)
         return node.store if device is None else device.state
+
+    def _spare_bytes(self, limits: Limits) -> int:
+        return max(int(limits.max_memory) - self.program.source.working_memory, 0)
 
     def _allowed_threads(self, limits: Limits | None) -> int | None:
         """The client's threads, within the device's limit. The pool is also shrunk to that."""

@@ -21,7 +21,7 @@ from fedet.device.readiness import StopCondition
 from fedet.errors import ConfigError, DeclinedError
 from fedet.runtime import EvalResult, FitResult, Trainer
 from fedet.runtime.metrics import Metric
-from fedet.runtime.options import overridden
+from fedet.runtime.options import FitOptions, overridden
 from fedet.wire.config import RoundConfig
 from fedet.wire.protocol import TRAIN_LOSS
 from fedet.wire.sums import Counting
@@ -39,6 +39,7 @@ class Work:
         start: The shared trainable weights of that model.
         personal: The names that FedProx's term leaves alone.
         asked: The pooled metrics that the server names.
+        spare_bytes: The memory that the device's limit leaves beside the program's.
         budget: Under record-level DP, what runs and pays for each `fit`.
         fits: The results of the calls of `fit` that trained the update.
         stop_reason: Why training was cut short, if it was.
@@ -55,6 +56,7 @@ class Work:
     metrics: Mapping[str, Metric]
     asked: Mapping[str, Counting]
     seed: int
+    spare_bytes: int | None = None
     budget: Budget | None = None
     clock: SimulatedClock | None = None
     fits: list[FitResult] = field(default_factory=list)
@@ -94,6 +96,9 @@ class Work:
         allowed = self.limits and self.limits.max_epochs
         if allowed:
             options["max_epochs"] = min(allowed, options.get("max_epochs") or allowed)
+        if self.spare_bytes is not None:
+            wanted = options.get("cache_bytes", FitOptions.cache_bytes)
+            options["cache_bytes"] = min(wanted, self.spare_bytes)
         if self.budget is None:
             result = self.trainer.fit(self._timed(data), **options)
         elif isinstance(data, _Sealed) and "record_dp" not in options:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedet.accounting import Release, gaussian_delta
+from fedet.accounting import Release, gaussian_delta, least_noise
 from fedet.aliases import Tensors
 from fedet.checks import require_positive
 from fedet.runtime.entropy import gaussian
@@ -153,8 +153,4 @@ def _noise_multiplier(epsilon: float, delta: float) -> float:
     The classical formula, which Flower's `LocalDpMod` uses, is proven only for ε below 1, and
     adds too little noise for large ε.
     """
-    low, high = 1e-12, 1e12
-    for _ in range(100):
-        middle = math.sqrt(low * high)
-        low, high = (middle, high) if gaussian_delta(epsilon, middle) > delta else (low, middle)
-    return high
+    return least_noise(lambda noise: gaussian_delta(epsilon, noise) <= delta, within=1e-12)

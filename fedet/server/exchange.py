@@ -80,10 +80,10 @@ class Exchange:
         Args:
             enough: The usable replies after which the others have only a little more time.
         """
-        started, timeout = time.monotonic(), self._timeout
+        started, timeout, usable = time.monotonic(), self._timeout, 0
         for node, reply in self._last_words():
             arrival = self._read(node, reply, read)
-            if not isinstance(arrival, Failure) and not (enough := enough - 1):
+            if not isinstance(arrival, Failure) and (usable := usable + 1) == enough:
                 self._timeout = min(max(time.monotonic() - started, _LEAST_GRACE), timeout)
                 self._channel.hurry(self._timeout)
             yield arrival

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +54,8 @@ class Run:
         )
         self.history: list[RoundRecord] = []
         self._best = BestKeeper(plan.goal)
-        self._fruitless: list[RoundRecord] | None = []  # The rounds, until one has been of use.
+        self._is_of_use = False  # Whether some round has trained, or has only had to score.
+        self._failed = deque[RoundRecord](maxlen=10)  # The last rounds until then, unconcealed.
         self._uncounted: dict[int, float] = {}  # The clients' ε in rounds that did not count.
         self._pauses, self._warned = 0, set[str]()
         self._path = None if options.run_dir is None else Path(options.run_dir)
@@ -99,10 +101,9 @@ class Run:
             _log.warning("The privacy budget is spent after round %d.", len(self.history))
             return None
         self.rounds.requests.tables.check(record)
-        if self._fruitless is not None:
-            self._fruitless = (
-                None if record.participants and record.updated else [*self._fruitless[-9:], record]
-            )
+        self._is_of_use |= bool(record.participants) and record.updated
+        if not self._is_of_use:
+            self._failed.append(record)
         if self._is_real and plan.options.quorum and not record.updated and record.strategy_metrics:
             if record.all_failed("train"):
                 raise FedetError(
@@ -144,7 +145,7 @@ class Run:
             return
         assert self._folder
         checkpoint, self.history, best = saved
-        evaluated, self._fruitless = checkpoint.state["evaluated"], None
+        evaluated, self._is_of_use = checkpoint.state["evaluated"], True
         rounds.load_state_dict(checkpoint.arrays, checkpoint.state)
         self._folder.restore_noise()
         scored = self.history if evaluated else self.history[:-1]
@@ -166,24 +167,15 @@ class Run:
             record = self.rounds.evaluate(record, trained.participants)
         seconds = 0 if self._hides_sample else time.perf_counter() - started
         self.history[-1] = record = replace(record, seconds=seconds)
-        if (
-            self._fruitless
-            and not record.strategy_metrics.keys() - {"evaluate"}
-            and record.loss is not None
-        ):
-            self._fruitless = None  # The run only evaluates.
+        asked_to_train = "train" in trained.strategy_metrics
+        self._is_of_use |= not asked_to_train and record.loss is not None
         self._best.consider(record, plan.schema.to_state(self.rounds.model.arrays))
         self._save(evaluated=True)
         if self._folder:
             self._folder.history.add(record, self.rounds.requests.last_config)
         self._best.require_score(record)
-        self._warn_of(
-            replace(
-                record,
-                failures=(*trained.failures, *record.failures),
-                participants=trained.participants,
-            )
-        )
+        failures = (*trained.failures, *record.failures)
+        self._warn_of(replace(record, failures=failures, participants=trained.participants))
         return record
 
     def _is_scored(self, number: int) -> bool:
@@ -228,15 +220,15 @@ class Run:
 
     def _save(self, *, evaluated: bool) -> None:
         # Until then there is nothing to lose, and a corrected run starts afresh.
-        if self._folder and (self._fruitless is None or self.history[-1].updated):
+        if self._folder and (self._is_of_use or self.history[-1].updated):
             goal = self._best.goal and str(self._best.goal)
             state = self.rounds.state_dict() | {"evaluated": evaluated, "keep_best": goal}
             arrays, best = self.rounds.model.arrays, self._best.best
             self._folder.save(arrays, self._identity(), state, self.history, best)
 
     def _is_hopeless(self) -> bool:
-        records = self._fruitless or []
-        return len(records) == _HOPELESS and all(record.all_failed("train") for record in records)
+        failed = [record.all_failed("train") for record in self._failed]
+        return not self._is_of_use and failed == [True] * _HOPELESS
 
     def _pause_after(self, record: RoundRecord) -> None:
         """Give real devices that were busy or away the time to come back."""
@@ -270,12 +262,11 @@ class Run:
             )
 
     def _result(self) -> RunResult:
-        records, plan = self._fruitless, self._plan
-        is_all_noise = records and any(record.all_failed("train") for record in records)
-        if records is not None and (is_all_noise or not any(r.updated for r in self.history)):
-            raise FedetError(
-                _explained(f"Nothing was trained in {len(self.history)} round(s):", records)
-            )
+        records, plan = list(self._failed), self._plan
+        is_all_noise = any(record.all_failed("train") for record in records)
+        if not self._is_of_use and (is_all_noise or not any(r.updated for r in self.history)):
+            title = f"Nothing was trained in {len(self.history)} round(s):"
+            raise FedetError(_explained(title, records))
         best: BestModel | None = self._best.best
         if best is not None:
             whole = plan.program.initial | best.state_dict

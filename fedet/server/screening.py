@@ -11,6 +11,7 @@ from fedet.aliases import Tensors
 from fedet.errors import ConfigError, FedetError, ProgramError, StateError
 from fedet.server.flower.strategies import counts_examples
 from fedet.server.plan import Plan
+from fedet.server.rules import RULES
 from fedet.wire import compression, messages, rows
 from fedet.wire.protocol import (
     ALGORITHM_KEY,
@@ -46,7 +47,7 @@ class Screen:
         self._limits = dict.fromkeys(plan.program.manifest.variances, _MEASURED**2)
         self._limits |= dict.fromkeys(plan.schema.trainable, _TRAINED)
         # DP and Bulyan bound an update themselves, and may lose the round without it.
-        self._is_bounded = bool(plan.dp or (info.rule and info.rule.fewest_clients(info.inner) > 3))
+        self._is_bounded = bool(plan.dp or info.rule is RULES["Bulyan"])
         # Only a plain mean can be over other clients for each tensor.
         is_mean = info.rule and info.rule.is_mean
         self._takes_parts = bool(is_mean and not plan.dp and not plan.options.secagg)
