@@ -1,6 +1,7 @@
 """Statistics of the clients' training data, found with no training."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from fedet.algorithms.client_round import ClientRound
 from fedet.algorithms.server_round import ServerRound
 from fedet.algorithms.weights import Weights
 from fedet.data.batch import InputSpec
-from fedet.errors import ConfigError
+from fedet.errors import ConfigError, FedetWarning
 from fedet.runtime.blocks import blocks
 
 # Under DP a client's sums go into the first of these sizes that holds its examples, as shares of
@@ -80,20 +81,18 @@ class Statistics(Algorithm):
     def update(self, server: ServerRound) -> None:
         sums: Any = server.sums.get("sums")
         if is_noisy := "gain" in server.send:
-            counts, noise = server.mean["sums"]["count"][:, 0], server.mean["noise"].std()
-            used = max([counts.argmax(), *np.flatnonzero(counts > _SIGNIFICANT * noise)]) + 1
-            sums = server.mean["sums"].map(lambda s: np.tensordot(_SIZES[:used], s[:used], 1))
-            sums = sums * server.population / server.send["gain"]
+            sums, noise = _estimated(server)
         count = max(sums["count"].item(), 1)
         found: dict[str, dict[str, np.ndarray]] = {"mean": {}, "std": {}, "label_counts": {}}
         for spec in _inputs(server.manifest.inputs):
             centre, unit = server.send["centre"][spec.name], server.send["unit"][spec.name]
             mean, square = (sums[f"{key}/{spec.name}"] / count for key in ("sum", "squares"))
-            if is_noisy:
-                mean, square = mean.clip(-1, 1), square.clip(0, 1)
             # What is within the rounding of the squares is a constant.
             least = 8 * np.finfo(float).eps * math.sqrt(server.clients) * square
             variance = np.where(square - mean**2 > least, square - mean**2, 0)
+            if is_noisy:  # A deviation that the noise hides is not 0, and a scaler divides by it.
+                mean = mean.clip(-1, 1)
+                variance = np.maximum(variance, noise[f"squares/{spec.name}"] / count).clip(0, 1)
             found["mean"][spec.name] = centre + unit * mean
             found["std"][spec.name] = unit * np.sqrt(variance)
         for spec in _targets(server.manifest.inputs):
@@ -121,6 +120,18 @@ class Statistics(Algorithm):
                 f"example has the shape {spec.shape[1:]}: {error!r:.200}."
             ) from None
         return low, high
+
+
+def _estimated(server: ServerRound) -> tuple[Weights, Weights]:
+    """The whole population's sums from the noisy mean, and the noise on each."""
+    counts, noise = server.mean["sums"]["count"][:, 0], server.mean["noise"].std()
+    if not len(clear := np.flatnonzero(counts > _SIGNIFICANT * noise)):
+        text = "The noise nearly drowns these statistics. Ask more clients, or spend more ε."
+        warnings.warn(text, FedetWarning, stacklevel=2)
+    sizes = _SIZES[: max([counts.argmax(), *clear]) + 1]
+    sums = server.mean["sums"].map(lambda each: np.tensordot(sizes, each[: len(sizes)], 1))
+    scale = server.population / server.send["gain"]
+    return sums * scale, scale * noise * np.linalg.norm(sizes)
 
 
 def _sums(client: ClientRound) -> Weights:

@@ -51,7 +51,8 @@ def server_app(program: ProgramLike, **options: Any) -> "FedetServerApp":
         personal: The clients' patterns for personal tensors, which are then not sent.
         weighting: Weigh each update by its `"examples"`, or all alike if `"uniform"`.
         test: Examples on which the server scores the model after each round.
-        metrics: Extra scores for `test`, as `{name: fn(outputs, targets)}`.
+        metrics: Extra scores for `test`, as `{name: fn(outputs, targets)}`. Those of
+            `fedet.metrics` also score the pooled rows of the clients that evaluate.
         evaluate_clients: Also have the strategy ask clients to score the model.
         evaluate_every: Score the model only in every so many rounds, and in the last.
         compression: `"int8"`, `"topk"` or `"topk:FRACTION"`, for smaller uploads.

@@ -88,6 +88,8 @@ def _check_strategy(plan: Plan) -> None:
             f"Cannot resume with {name}, because its state cannot be saved. Give it the "
             "methods state_dict() and load_state_dict(state)."
         )
+    if plan.fedbuff and not plan.trains:
+        raise ConfigError("FedBuff would count some clients twice in this run. Leave it out.")
     if plan.fedbuff and (options.secagg or options.quorum):
         name = "secagg" if options.secagg else "quorum"
         raise ConfigError(

@@ -9,7 +9,7 @@ from flwr.server import strategy as legacy
 from torch import nn
 
 import fedet
-from fedet.algorithms import Statistics
+from fedet.algorithms import FedBuff, Statistics
 from tests import fleet
 
 LOW, HIGH = [0, 1900, -1, 0], [100_000, 2100, 1, 1]
@@ -81,6 +81,12 @@ def test_under_dp_they_have_noise_and_a_value_out_of_range_counts_as_its_end():
     assert state["count"] == pytest.approx(2400, rel=0.1)
     assert state["mean"][0] == pytest.approx(50_850, abs=8000)  # Six times the noise.
     assert state["mean"][2] != pytest.approx(0, abs=1e-8)
+    assert state["std"].min() > 0
+
+
+def test_statistics_that_the_noise_drowns_come_with_a_warning():
+    with pytest.warns(fedet.FedetWarning, match="drowns"):
+        found(sites(5, 5), Statistics(LOW, HIGH), strategy=private(2, 100.0))
 
 
 @pytest.mark.parametrize(
@@ -88,6 +94,7 @@ def test_under_dp_they_have_noise_and_a_value_out_of_range_counts_as_its_end():
     [
         (Statistics(), {"strategy": private(3, 1.0)}, "low= and high="),
         (Statistics([0, 0], 1), {}, r"shape \(4,\)"),
+        (Statistics(), {"strategy": FedBuff()}, "twice"),
         (Statistics(1, 0), {}, "above high"),
         (Statistics(), {"local_dp": fedet.LocalDP(clipping_norm=1, epsilon=1)}, "local or record"),
         (Statistics(), {"secagg": fedet.SecAgg(flower_masks=True)}, "Flower's masks"),
