@@ -4,7 +4,7 @@ import hashlib
 import re
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import httpx
 from flwr.serverapp import Grid
@@ -22,6 +22,8 @@ publisher = "fedet"
 components = { serverapp = "app:client", clientapp = "app:client" }
 """
 _APP = b"from fedet.node.apps import app_on_node_config\nclient = app_on_node_config()\n"
+# Without these, each message costs a scan of all the others.
+_INDEXES = {"message_ins": "dst_node_id", "object_children": "child_id", "run_objects": "object_id"}
 
 
 class Link:
@@ -35,7 +37,9 @@ class Link:
         manager = flower.NoOpFederationManager()
         _, self.factory = flower.get_objectstore_linkstate_factories(str(hub.database), manager)
         with hub.lock("database"):  # Flower migrates it on opening.
-            self.state: Any = self.factory.state()
+            self.state = cast(Any, self.factory.state())
+            for table, column in _INDEXES.items():
+                self.state.query(f"CREATE INDEX IF NOT EXISTS fedet_{table} ON {table} ({column})")
 
     def online(self) -> dict[int, str]:
         """When each node that is online joined. Flower's own way is too slow to ask often."""

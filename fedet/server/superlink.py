@@ -150,7 +150,7 @@ class _Courier:
         self._grid, self._replies = grid, link.Replies(grid)
         self.changed, self._wake = threading.Condition(), threading.Event()
         self.stopped: BaseException | None = None
-        self.last_call = self._last_news = self._next_census = 0.0
+        self.last_call = self._last_news = self._next_census = self._look_seconds = 0.0
         self._is_running = False
         self._pending: dict[_Pending, None] = {}
         # What the SuperLink has yet to answer. Until it has, it keeps even a needless message.
@@ -212,10 +212,12 @@ class _Courier:
                 if self.stopped or not self._pending:
                     self._is_running = False
                     return
-            # Laps that find nothing take at most a fifth of the SuperLink's time.
+            # A look costs the SuperLink for each request, so many requests get fewer looks.
+            busy = self._look_seconds if self._last_news > started else time.monotonic() - started
+            time.sleep(min(8 * busy, 3 * _LONGEST_PAUSE))
             now = time.monotonic()
             pause = min(max((now - self._last_news) / 5, _SHORTEST_PAUSE), _LONGEST_PAUSE)
-            self._wake.wait(pause if self._last_news > started else max(pause, 4 * (now - started)))
+            self._wake.wait(pause)
 
     def _lap(self) -> None:
         """Judge each request by what was known before the look for its reply."""
@@ -227,8 +229,10 @@ class _Courier:
             nodes = self._call(self._grid.get_nodes)
             self._sessions = {node.node_id: node.last_activated_at for node in nodes}
             self._next_census = now + max(_LONGEST_PAUSE, 20 * (time.monotonic() - now))
+        started = time.monotonic()
         for reply in self._call(self._replies.announced, self._asked) if self._asked else ():
             self._note(reply)
+        self._look_seconds = time.monotonic() - started
         due = [pending for pending in batch if self._advance(pending, now)]
         next_look = time.monotonic() + 2 * _LONGEST_PAUSE
         # A node is offered a request before its objects are there, so each push is a short one.
