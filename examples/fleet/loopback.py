@@ -47,7 +47,7 @@ class Fleet:
         """The output of `fedet fleet NAME hub ARGUMENTS`."""
         command = [self.bin / "fedet", "fleet", name, self.hub, *map(str, arguments)]
         options = {"env": self._environment("hub"), "capture_output": True, "text": True}
-        done = subprocess.run(command, cwd=self.folder, timeout=3600, **options)
+        done = subprocess.run(command, cwd=self.folder, timeout=900, **options)
         if done.returncode:
             raise RuntimeError(f"fedet fleet {name} failed:\n{done.stdout}{done.stderr}")
         return done.stdout

@@ -15,7 +15,7 @@ from fedet.fleet.hub import Hub
 
 # A SuperNode runs this app. `fedet node` reads only its empty config.
 _PROJECT = b"""[project]
-name = "fleet"
+name = "%s"
 version = "1.0.0"
 [tool.flwr.app]
 publisher = "fedet"
@@ -50,14 +50,14 @@ class Link:
     def start_run(self, purpose: str) -> Grid:
         """The grid of a new Flower run, which ends any other of that purpose. One to a process."""
         self.end_runs(purpose)
-        state, (bundle, _) = (
-            self.state,
-            flower.build_fab_from_files({"pyproject.toml": _PROJECT, "app.py": _APP}),
-        )
+        state, files = self.state, {"pyproject.toml": _PROJECT % purpose.encode(), "app.py": _APP}
+        bundle, _ = flower.build_fab_from_files(files)
         digest = state.store_fab(flower.Fab(hashlib.sha256(bundle).hexdigest(), bundle, {}))
         owner = flower.NOOP_FEDERATION_ID, None, flower.constant.NOOP_FLWR_AID
         with state.session():  # So that no SuperLink on this database sees a run to start.
-            run_id = state.create_run(f"fedet/{purpose}", "1", digest, {}, *owner, "flwr-serverapp")
+            run_id = state.create_run(
+                f"fedet/{purpose}", "1.0.0", digest, {}, *owner, "flwr-serverapp"
+            )
             (run,) = state.get_run_info(run_ids=[run_id])
             state.claim_task(task := run.primary_task_id)
             state.activate_task(task)
