@@ -14,7 +14,7 @@ import typer
 import fedet.cli
 
 PAGE = Path(__file__).with_name("api.md")
-_PACKAGES = ["algorithms", "data", "optim", "program", "testing"]
+_PACKAGES = ["algorithms", "data", "metrics", "optim", "program", "testing"]
 _SECTION = re.compile(
     r"^(Args|Attributes|Returns|Raises|Yields|Example):\n((?:(?:    .*)?\n)+)", re.M
 )
@@ -24,9 +24,10 @@ def page() -> str:
     parts, seen = ["# API", "`make docs` writes this page from the docstrings."], set[int]()
     for name in ("fedet", *(f"fedet.{package}" for package in _PACKAGES)):
         module = importlib.import_module(name)
-        parts.append(f"## The package {name}")
+        parts += [f"## The package {name}", _markdown(module)]
         for member in sorted(module.__all__, key=str.lower):
-            if callable(thing := getattr(module, member)) and id(thing) not in seen:
+            thing = getattr(module, member)
+            if (inspect.isclass(thing) or inspect.isroutine(thing)) and id(thing) not in seen:
                 seen.add(id(thing))
                 parts += [f"### {name}.{member}", *_describe(member, thing)]
     parts += ["## Commands", *_commands("fedet", typer.main.get_command(fedet.cli.app))]
