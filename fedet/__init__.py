@@ -78,11 +78,11 @@ _HOMES = {
 # Flower's simulation imports the ServerApp and the ClientApp on two threads. If one imports a
 # module while the other imports its package, Python may give either a half-loaded module. So the
 # packages that another one is built on are imported first, from the lowest up.
-_SHARED = ("data", "program", "optim", "runtime", "algorithms", "device")
+_SHARED = ("data", "program", "optim", "runtime", "algorithms", "device", "wire", "privacy")
 _BELOW = {package: _SHARED[:i] for i, package in enumerate(_SHARED)} | {
     "compiler": _SHARED[:4],
-    **dict.fromkeys(("privacy", "client", "server"), _SHARED),
-    "simulation": (*_SHARED, "server"),
+    **dict.fromkeys(("client", "server"), _SHARED),
+    "simulation": (*_SHARED, "server", "client"),
 }
 
 __all__ = [
@@ -133,7 +133,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'fedet' has no attribute {name!r}")
     home = _HOMES.get(name, name)
     try:
-        for package in (*_BELOW.get(home.partition(".")[0], ()), home):
+        for package in (*_BELOW.get(top := home.partition(".")[0], ()), top, home):
             module = importlib.import_module(f"fedet.{package}")
     except ModuleNotFoundError as error:
         if error.name != "torch":
