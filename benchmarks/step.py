@@ -19,6 +19,8 @@ from benchmarks.workloads import BATCHES, WORKLOADS
 
 GRADIENT_TOLERANCE = 5e-3
 """On the norm of all gradients. One ReLU that rounds the other way is worth about 1e-3."""
+WORKLOAD_TOLERANCE = 5e-2
+"""In a deep network with BatchNorm and few rows, one such ReLU is worth up to 2e-2."""
 ORT_PACKAGES = ["onnxruntime-training-cpu==1.19.2", "numpy<2", "onnx<1.17", "setuptools", "peft"]
 ORT_PACKAGES += ["psutil", f"torch=={torch.__version__.split('+')[0]}"]
 SLICE = 0.2
@@ -120,7 +122,7 @@ def measure(peers, model, size, options):
         try:
             facts[peer.name] = peer.prepare(model, size, options.cache, options.momentum)
             facts[peer.name] |= peer.ask("check")
-            if not facts[peer.name]["error"] < GRADIENT_TOLERANCE:
+            if not facts[peer.name]["error"] < (WORKLOAD_TOLERANCE if own else GRADIENT_TOLERANCE):
                 raise Failed("wrong")
             working.append(peer)
         except Failed as failure:

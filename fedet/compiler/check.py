@@ -28,6 +28,8 @@ TOLERANCE = 1e-4
 ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
 _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
+_WIDER = 32
+"""A negligible gap may be this much wider, since PyTorch takes some means in float64."""
 _NO_OPERATOR = (
     "No single operator was found to differ. Look for Python state that changes between calls of "
     "forward, or for a result that rounding alone decides."
@@ -229,8 +231,10 @@ def differences(
 
     def is_rounding(name: str, other: np.ndarray) -> bool:
         slack = _MARGIN * _distance(other, expected[name])
-        is_zero = slack >= scales[name] and gaps[name] <= negligible
-        return is_zero or gaps[name] - tolerance * scales[name] <= slack < np.inf
+        is_tiny = gaps[name] <= negligible and (
+            slack >= scales[name] or gaps[name] <= _WIDER * slack
+        )
+        return is_tiny or gaps[name] - tolerance * scales[name] <= slack < np.inf
 
     def is_accurate(name: str, finer: np.ndarray) -> bool:
         lost = _distance(actual[name], finer) - _distance(expected[name], finer)

@@ -87,7 +87,9 @@ def test_a_running_mean_that_is_zero_but_for_rounding_is_no_mismatch(frozen):
     features = nn.Sequential(*before, nn.BatchNorm1d(8)).requires_grad_(False)
     model = nn.Sequential(features, nn.Flatten(), nn.Linear(72, 3))
     example = x - x.mean((0, 2), keepdim=True), torch.randint(3, (16,))
-    assert fedet.export(model, F.cross_entropy, example).manifest.buffers
+    for _ in range(2):  # Then the statistics start from what rounding has left in them.
+        assert fedet.export(model, F.cross_entropy, example).manifest.buffers
+        torch.optim.swa_utils.update_bn([example], model)
 
 
 def invariance(scores, y):

@@ -38,7 +38,10 @@ from fedet.compiler.ops.windows import per_axis, sliding
 
 _SMALLER = 4
 """A weight is worth two more passes if the gradient that it spares one is this much larger."""
+_LARGE_BATCH = 32
+"""From this size on, a small client's last batch is often far shorter, so that counts too."""
 _FEW_WINDOWS = 128
+"""Below this many over the batch, the weights take longer to move than the patches."""
 _WASTE = 1.3
 """Both gradients share their patches unless the padding makes those this many times as large."""
 
@@ -211,7 +214,8 @@ def _geometry(
     image, map_ = (y[2:], x.shape[2:]) if transposed else (x.shape[2:], y[2:])
     table = sliding(image, map_, weight.shape[2:], stride, padding, dilation)
     weight = weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], len(table))
-    layout = fastest(x, lambda layout: 3 * _time(layout, table, weight.shape, largest(y[0])))
+    sizes = [batch, 1] if (batch := largest(y[0])) >= _LARGE_BATCH else [batch]
+    layout = fastest(x, lambda each: 3 * sum(_time(each, table, weight.shape, n) for n in sizes))
     return _Geometry(table, image, per_axis(stride, len(image)), layout), weight
 
 
