@@ -139,8 +139,12 @@ def train(
         ),
     ] = None,
     quorum: Annotated[
-        str, Option(help="The replies that a round needs: a count, or a share such as 1.0.")
-    ] = "0.5",
+        str | None,
+        Option(
+            help="The replies that a round needs: a count, or a share such as 1.0.",
+            show_default="0.5",
+        ),
+    ] = None,
     min_clients: Annotated[int, Option(min=1, help="How many devices to wait for.")] = 1,
     timeout: Annotated[float, Option(help="The seconds that a device has for a reply.")] = 3600,
     seed: Annotated[int, Option(help="Decides the sampling and the shuffling.")] = 0,
@@ -166,7 +170,7 @@ def train(
         "evaluate_clients": evaluate_clients, "keep_best": keep_best, "personal": personal or [],
         "compression": compression, "min_clients": min_clients, "timeout": timeout, "seed": seed,
         "evaluate_every": evaluate_every, "weighting": weighting, "metrics": metric or [],
-        **read_pairs("--quorum", f"quorum={quorum}"),
+        **read_pairs("--quorum", f"quorum={quorum}" if quorum else ""),
     }  # fmt: skip
     plan = Training(
         options=options, algorithms=algorithm or [], central_dp=central_dp, secagg=secagg, app=app,

@@ -88,7 +88,8 @@ def _server(run: Run, training: Training) -> FedetServerApp:
     options = dataclasses.replace(
         own, run_dir=run.folder, resume=True, deliver=False, on_round=note
     )
-    options.quorum = own.quorum or 0.5
+    if own.quorum is None and not isinstance(own.strategy, algorithms.FedBuff):  # It has a buffer.
+        options.quorum = 0.5
     plan = Plan(run.program, options)
     if run.test.exists():
         options.test = run.examples(run.test)

@@ -206,3 +206,6 @@ def test_a_run_waits_for_the_server_with_all_that_it_was_told(tmp_path, train):
     assert json.loads(command(hub, "status", "--json"))["run"]["state"] == "stopped"
     with pytest.raises(fedet.ConfigError, match="no release yet"):
         command(hub, "release", 1)
+    train("--algorithm", "fedbuff buffer=2 concurrency=3", on=hub)
+    plan = training._server(run := Run.latest(hub), run.training).plan
+    assert (run.number, plan.fedbuff.buffer, plan.options.quorum) == (2, 2, None)
