@@ -181,15 +181,29 @@ def _average_precision_doubt(total: np.ndarray) -> np.ndarray:
     return np.asarray(share * np.maximum(best - hits / rows, hits / rows - worst))
 
 
+class Logits(np.ndarray):
+    """Outputs that are known to be logits, even if they all lie between 0 and 1."""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """What is worked out from them is an ordinary array."""
+        return array[()] if return_scalar else array.view(np.ndarray)
+
+
 def _confusion(outputs: Any, y: Any) -> np.ndarray:
     """Each class's hits, hits as probabilities, predictions likewise, rows, and signs of logits.
 
-    Only all the rows together can tell whether a lone output is a probability, so both are counted.
+    Unless it is `Logits`, only all the rows can tell if a lone output is a probability.
     """
+    is_known = isinstance(outputs, Logits)
     outputs, y = _classified(outputs, y)
     if y.ndim == 2:
         said = outputs > 0, outputs > 0.5
-        marks = *(each & (y == 1) for each in said), *said, y == 1, abs(outputs - 0.5) > 0.5
+        marks = (
+            *(each & (y == 1) for each in said),
+            *said,
+            y == 1,
+            is_known | (abs(outputs - 0.5) > 0.5),
+        )
         return np.array([mark.sum(axis=0) for mark in marks], np.uint32)
     best, classes = outputs.argmax(axis=1), outputs.shape[1]
     chosen = best[best == y], best[best == y], best, best, y.astype(int), best[:0]

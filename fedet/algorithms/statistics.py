@@ -27,7 +27,7 @@ class Statistics(Algorithm):
 
     It trains nothing, takes one round, and leaves these in `result.server_state`:
 
-    - `count`: the examples of the clients that replied. Under DP it is an estimate for all clients.
+    - `count`: the examples of the clients that replied. Under DP a sample stands for all clients.
     - `mean` and `std`: arrays in the shape of one example's input. A sequence has none.
     - `label_counts`: the examples in each class, if the targets are classes, or each 0 or 1.
 

@@ -248,7 +248,8 @@ def status(
         mark = " (current)" if each["number"] == found["release"] else ""
         each |= {"release": f"{each['number']}{mark}", "scores": ", ".join(scores)}
         each["program"] = each["program"][:12]
-    _print_table(found["releases"], "release", "run", "program", "made_at", "scores")
+        each["epsilon"] = each["epsilon"] and f"{each['epsilon']:.4g}"
+    _print_table(found["releases"], "release", "run", "program", "made_at", "scores", "epsilon")
     for each in found["devices"]:
         each["online"] = "yes" if each["online"] else "no"
         each["last_problem"] = each["problem"] and "{problem_at} {problem}".format(**each)

@@ -190,6 +190,7 @@ def _describe(
         outputs=_outputs(evaluation[0], task),
         ordered=facts.batching.ordered,
         accuracy=facts.accuracy and all(trace.accuracy.counts for trace in evaluation),
+        logits=evaluation[0].accuracy.logits,
         versions={
             "fedet": __version__,
             "executorch": metadata.version("executorch"),

@@ -15,6 +15,7 @@ from fedet.errors import ConfigError
 from fedet.fleet import flower, keys
 from fedet.fleet.hub import Hub
 from fedet.fleet.link import Link
+from fedet.fleet.runs import Run
 from fedet.node.joining import Invite, new_key
 from fedet.node.records import Record
 
@@ -63,6 +64,7 @@ def add(hub: Hub, names: Sequence[str], out: Path, public_key: bytes | None) -> 
                 f"The name {taken[0]} is taken, or comes twice. To give a device a new key, "
                 "revoke it first."
             )
+        _refuse_return_during_limits(hub, link, names)
         private = {name: None if public_key is not None else new_key() for name in names}
         lines = {n: keys.public_line(k.encode()) if k else public_key for n, k in private.items()}
         public = {
@@ -92,6 +94,19 @@ def revoke(hub: Hub, names: Sequence[str]) -> None:
         for name in set(names):
             link.state.delete_node(_OWNER, nodes[name].node_id)
     _flush(hub)
+
+
+def _refuse_return_during_limits(hub: Hub, link: Link, names: Sequence[str]) -> None:
+    """A device that came back under a new id could take part more often than ε allows for."""
+    run = Run.latest(hub)
+    if run is None or run.outcome or not run.training.has_limits:
+        return
+    former = {str(row["name"]).lower() for row in link.state.query("SELECT name FROM node")}
+    if again := [name for name in names if name.lower() in former]:
+        raise ConfigError(
+            f"{again[0]} was revoked, and run {run.number} limits how often each device takes "
+            "part. It would count as a new one, so add it again when that run has ended."
+        )
 
 
 def is_known(link: Link, public_key: bytes) -> bool:

@@ -22,6 +22,7 @@ class Release(BaseModel):
     run: int
     program: str
     scores: dict[str, float] = {}
+    epsilon: float | None = None
     made_at: float = Field(default_factory=time.time)
 
 
@@ -91,9 +92,17 @@ def release(run: Run, scores: dict[str, float]) -> int:
     number = next((each.number for each in known.releases if each.run == run.number), None)
     if number is None:
         number, digest = len(known.releases) + 1, fedet.load(run.program).digest
-        known.releases.append(Release(number=number, run=run.number, program=digest, scores=scores))
+        fields = {"program": digest, "scores": scores, "epsilon": _epsilon(run, known)}
+        known.releases.append(Release(number=number, run=run.number, **fields))  # type: ignore[arg-type]
     known.serve(run.hub, number)
     return number
+
+
+def _epsilon(run: Run, known: Releases) -> float | None:
+    """The sum over a run and those that it started from. None if any of them had no central DP."""
+    before = [each.epsilon for each in known.releases if each.run == run.training.start]
+    spent = [fedet.load_run(run.folder).epsilon, *before]
+    return None if None in spent else sum(filter(None, spent))
 
 
 def conclude(run: Run, test: Any) -> None:

@@ -19,6 +19,7 @@ class Training(Record):
         options: Arguments of `server_app` that need no building.
         folder: Where the command ran, and `app` is found.
         start: The run whose model this one starts from.
+        has_limits: Whether its DP limits each device's participation.
     """
 
     options: dict[str, Any] = {}
@@ -28,6 +29,7 @@ class Training(Record):
     app: str | None = None
     folder: Path
     start: int | None = None
+    has_limits: bool = False
 
 
 class Progress(Record):

@@ -20,7 +20,7 @@ import fedet
 from fedet import algorithms
 from fedet.errors import ConfigError, FedetError
 from fedet.fleet import flower, releases
-from fedet.fleet.devices import REPORTS, Reports
+from fedet.fleet.devices import REPORTS, Reports, enrolled
 from fedet.fleet.hub import Hub
 from fedet.fleet.link import Link
 from fedet.fleet.runs import TRAINING, Progress, Run, Training
@@ -30,6 +30,7 @@ from fedet.runtime import bindings
 from fedet.server.app import FedetServerApp
 from fedet.server.options import Options
 from fedet.server.plan import Plan
+from fedet.server.refusals import check_turns
 from fedet.server.results import NamedState
 from fedet.storage import write_atomic
 
@@ -68,7 +69,13 @@ def submit(hub: Hub, training: Training, path: Path | None, test: Path | None, f
             run.examples(test)
             (shutil.copytree if test.is_dir() else shutil.copyfile)(test.expanduser(), run.test)
             os.sync()
-        Progress(rounds=_server(run, training).plan.rounds).write(run.progress)
+        plan = _server(run, training).plan
+        try:
+            check_turns(plan, len(enrolled(Link(hub))))
+        except ConfigError as error:
+            run.log.write_text(f"The run will wait until more devices are added. {error}\n")
+        training.has_limits = bool(plan.dp and plan.dp.limits)
+        Progress(rounds=plan.rounds).write(run.progress)
         training.write(run.folder / TRAINING)
     return run
 

@@ -124,6 +124,8 @@ class Manifest:
     outputs: tuple[OutputSpec, ...] = ()
     accuracy: bool = False
     """Whether evaluation also returns a classifier's hits and its number of targets."""
+    logits: bool = False
+    """Whether that classifier gives a logit for each target of 0 or 1."""
     flops: int = 0
     """Floating-point operations of a full step."""
     delegated_flops: int = 0

@@ -10,6 +10,7 @@ import numpy as np
 from fedet.data.batch import InputSpec
 from fedet.data.source import Source, leaves, map_leaves
 from fedet.errors import ConfigError, DataError, NonFiniteError, ProgramError
+from fedet.metrics import Logits
 from fedet.program.manifest import EVALUATE, PREDICT, Manifest
 from fedet.runtime.blocks import blocks
 from fedet.runtime.metrics import Metric, Output, apply_metric, check_metrics, output_of
@@ -67,6 +68,8 @@ def evaluate(
     for name, metric in metrics.items():  # Each gets arrays of its own, which it may write to.
         y = map_leaves(all_of, targets[0], "y")
         joined = tuple(_join(kept[index], axis, fill) for index, axis in wanted[name])
+        if manifest.logits and len(manifest.outputs) == 1:
+            joined = (joined[0].view(Logits),)
         several = isinstance(output_of(metric), tuple)
         scores[name] = apply_metric(name, metric, joined if several else joined[0], y)
     tokens = losses.shares if manifest.counts_tokens else None

@@ -157,7 +157,7 @@ class RoundRecord:
         scores["largest client ε"] = max(self.client_epsilons.values(), default=None)
         parts = [f"round {self.round}"]
         if self.participants or self.failures or not self.updated:
-            parts.append(f"{len(self.participants)} clients")
+            parts.append(f"{len(self.participants)} client{'s' * (len(self.participants) != 1)}")
         parts += [f"{name} {value:.4f}" for name, value in scores.items() if value is not None]
         parts += [f"{self.seconds:.1f} s"] if self.seconds else []
         if self.simulated_seconds is not None:

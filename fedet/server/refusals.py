@@ -63,7 +63,7 @@ def check_population(plan: Plan, clients: int) -> None:
 
 
 def check_turns(plan: Plan, clients: int | None) -> None:
-    """Refuse a simulation that would run out of clients that it may ask."""
+    """Refuse a run that would run out of clients that it may ask."""
     if not (clients and (dp := plan.dp) and (limits := dp.limits)):
         return
     later = range(1, plan.rounds - len(dp.ledger) + 1)  # The budget may end the run sooner.
@@ -87,6 +87,10 @@ def _check_strategy(plan: Plan) -> None:
         raise ConfigError(
             f"Cannot resume with {name}, because its state cannot be saved. Give it the "
             "methods state_dict() and load_state_dict(state)."
+        )
+    if plan.is_private and not plan.trains and plan.rounds > 1:
+        raise ConfigError(
+            f"{type(algorithm).__name__} takes one round, and more would only spend ε."
         )
     if plan.fedbuff and not plan.trains:
         raise ConfigError("FedBuff would count some clients twice in this run. Leave it out.")

@@ -39,6 +39,11 @@ class Frames:
             fields["state_dict"] = NamedState(fields["state_dict"], self.table_names)
 
     @property
+    def epsilon(self) -> float | None:
+        """The privacy that the run spent, or None if it had no accountant."""
+        return self.history[-1].epsilon if self.history else None
+
+    @property
     def client_epsilons(self) -> dict[int, float]:
         """An upper bound on the ε of each client that has record-level or local DP."""
         return client_epsilons(self.history)
@@ -99,11 +104,6 @@ class RunResult(Frames):
     table_names: Names = field(default=Names(), repr=False)
     server_state: dict[str, Any] = field(default_factory=dict, repr=False)
     run_dir: Path | None = None
-
-    @property
-    def epsilon(self) -> float | None:
-        """The privacy that the run spent, or None if it had no accountant."""
-        return self.history[-1].epsilon if self.history else None
 
 
 def client_epsilons(history: Iterable[RoundRecord]) -> dict[int, float]:

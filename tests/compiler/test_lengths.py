@@ -161,6 +161,7 @@ class Translator(nn.Module):
         return F.cross_entropy(scores.mT, labels)
 
 
+@pytest.mark.filterwarnings("ignore:The program reports no accuracy")
 def test_which_inputs_are_sequences_can_be_set_and_the_example_may_be_ragged():
     x = {"source": ROWS[:2], "count": [3, 3], "style": torch.eye(3)[:2], "labels": [[7], [8, 9]]}
     options = {"loss": lambda loss, _: loss, "example": (x, None), "lengths": [2, 4]}

@@ -116,6 +116,7 @@ def test_each_form_of_a_table_gives_the_transformers_numbers(form):
         ).fit(GAPS[["age", "ward"]]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:X has feature names")
 def test_each_kind_of_transformer(transformer):
     fitted, rows = transformer(), np.array([29, 3, 3, 1, -2])
     expected, before = fitted.transform(GAPS), pickle.dumps(fitted)

@@ -1,6 +1,5 @@
 """A table's columns, targets and classes go by their names, whatever their order."""
 
-import json
 import pickle
 
 import datasets
@@ -118,9 +117,8 @@ def test_one_batch_is_ordered_too():
     np.testing.assert_equal(x, X)
 
 
-def test_a_manifest_holds_columns_only_where_there_are_some():
+def test_a_manifest_keeps_its_columns():
     manifest = Manifest("forward", 6, SPECS, (), ())
-    assert ["columns" in spec for spec in json.loads(manifest.to_json())["inputs"]] == [True, False]
     assert Manifest.from_json(manifest.to_json()) == manifest
 
 

@@ -209,3 +209,17 @@ def test_a_run_waits_for_the_server_with_all_that_it_was_told(tmp_path, train):
     train("--algorithm", "fedbuff buffer=2 concurrency=3", on=hub)
     plan = training._server(run := Run.latest(hub), run.training).plan
     assert (run.number, plan.fedbuff.buffer, plan.options.quorum) == (2, 2, None)
+
+
+def test_a_revoked_device_cannot_return_during_a_run_that_limits_participation(tmp_path, train):
+    hub = Hub.create(tmp_path / "hub", "localhost", 1, None)
+    devices.add(hub, ["a"], tmp_path, None)
+    limits = "clients-per-round=1 max-participations=2 clipping-norm=1 target-epsilon=2"
+    train("--rounds", 7, "--central-dp", limits, on=hub)
+    assert "need 4 clients" in Run.latest(hub).log.read_text()
+    devices.revoke(hub, ["a"])
+    devices.add(hub, ["b"], tmp_path, None)
+    with pytest.raises(fedet.ConfigError, match="would count as a new one"):
+        devices.add(hub, ["A"], tmp_path, None)
+    command(hub, "stop")
+    devices.add(hub, ["a"], tmp_path, None)

@@ -18,6 +18,7 @@ def test_a_run_waits_for_a_device_that_it_may_ask(tmp_path):
         assert (folder / "noise-1.safetensors").exists()
         running.start_node("b", "--train", data)
         assert "It is release 1." in running.command("watch")
+        assert 1.99 < running.status()["releases"][0]["epsilon"] <= 2
         ids = {device["name"]: int(device["id"]) for device in running.status()["devices"]}
     history = fedet.load_run(folder).history
     assert [record.participants for record in history] == [(ids["a"],), (ids["b"],)]

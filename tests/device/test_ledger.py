@@ -53,6 +53,7 @@ def test_the_cap_holds_over_restarts_programs_and_kinds_of_dp(tmp_path):
     assert "max-epsilon" in fleet.ask(started(tmp_path, local_dp=large), request()).error.reason
 
 
+@pytest.mark.filterwarnings("ignore:Nothing on this client reads")
 def test_no_request_lifts_the_cap(tmp_path):
     (tmp_path / "device.toml").write_text("max-epsilon = 3")
     config = {"local-steps": 10**15, "max-epsilon": 1e9, "delta": 0.1, "fedet-rounds": 1}

@@ -235,6 +235,7 @@ def overwrite(content, value, names=None):
     ],
 )
 @pytest.mark.filterwarnings("ignore:The running statistics")
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")
 def test_one_update_of_3e38_does_not_end_the_run(start, family, name):
     options = {
         "FedAvgM": {"server_momentum": 0.9},

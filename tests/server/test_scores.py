@@ -103,3 +103,14 @@ def test_clients_that_drop_out_at_first_do_not_end_a_run():
 
     result = fleet.simulate(rounds=5, mods=[busy_at_first], config=IN_ORDER)
     assert [record.updated for record in result.history] == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize(("loss", "recall"), [(nn.BCEWithLogitsLoss(), 1), (nn.BCELoss(), 0)])
+def test_outputs_between_0_and_1_are_logits_if_the_loss_says_so(loss, recall):
+    x, y = np.linspace(0.1, 0.4, 4, dtype="f")[:, None], np.ones((4, 1), "f")
+    model = nn.Linear(1, 1)
+    model.weight.data.fill_(1), model.bias.data.zero_()
+    program = fedet.export(model, loss, (x, y), progress=False)
+    options = {"metrics": {"recall": fedet.metrics.recall}, "config": {"lr": 0}, "workers": 0}
+    result = fedet.simulate(program, [(x, y)], client_tests=[(x, y)], rounds=1, **options)
+    assert result.history[0].metrics == {"accuracy": recall, "recall": recall}

@@ -85,6 +85,7 @@ def test_more_clients_need_no_more_copies_of_the_model(options):
         lambda: {"algorithm": Scaffold()},
     ],
 )
+@pytest.mark.filterwarnings("ignore:The short last batch")
 def test_any_order_of_arrival_gives_the_same_bits(options):
     expected = run(12, fleet.normed, list, 2, **options())
     for order in reversed, lambda jobs: random.Random(0).sample(jobs, len(jobs)):

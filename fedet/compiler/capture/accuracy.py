@@ -30,6 +30,8 @@ class Accuracy:
 
     counts: Node | None = None
     """The hits, and the number of targets."""
+    logits: bool = False
+    """Whether the prediction is a logit for each target of 0 or 1."""
     doubt: str | None = None
     assumed: tuple[str, int] | None = None
     """An output and its axis of classes, where only their shape says that they are scores."""
@@ -165,7 +167,8 @@ class AccuracyFinder:
         if len(counts) > len(labels):
             return Accuracy(doubt="one output holds several predictions of the same labels")
         first, *others = counts.values()
-        return Accuracy(self._read(sum(others, first)).dense())
+        logits = all(match.comparison.threshold == 0 for match in matches)
+        return Accuracy(self._read(sum(others, first)).dense(), logits)
 
     def _by_shape(self, outputs: Mapping[str, Tensor], y: Any) -> Accuracy:
         """For a loss of the user's own: the output that is shaped like ``y``, with classes added.

@@ -38,7 +38,8 @@ class SavedRuns(dict[str, SavedRun]):
         # A schedule that all the runs share is no difference between them.
         differs = settings.groupby(scores["round"]).nunique(dropna=False).max() > 1
         differs["run"] = True
-        return settings.loc[:, differs].join(scores, lsuffix="_setting")
+        renamed = {name: f"{name}_setting" for name in scores.columns}
+        return settings.loc[:, differs].rename(columns=renamed).join(scores)
 
 
 def load_runs(pattern: str | os.PathLike[str]) -> SavedRuns:

@@ -64,6 +64,7 @@ FUNCTIONS = {
 
 @pytest.mark.filterwarnings("ignore:The loss changes with the order")
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.filterwarnings("ignore:The program reports no accuracy")
 def test_along_the_batch(name):
     torch.manual_seed(0)
     example = torch.randn(ROWS, 3), torch.arange(ROWS) % 3

@@ -78,6 +78,7 @@ def test_a_loss_that_reads_the_models_weights():
         (lambda out, y: F.binary_cross_entropy(out[:, 0].sigmoid(), y), [0.0, 1.0], [-1.0, 1.0]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The program reports no accuracy")
 def test_labels_that_pytorch_refuses_are_refused(loss, good, bad):
     x = torch.randn(2, 4)
     trainer = fedet.Trainer(check_parity(nn.Linear(4, 3), loss, (x, torch.tensor(good))))
