@@ -3,7 +3,7 @@
 //     train MODEL.pte X.bin Y.bin EPOCHS WEIGHTS.safetensors
 //
 // X.bin holds the rows as float32 and Y.bin their labels as int64, as NumPy's tofile writes them.
-// docs/program-format.md describes the methods.
+// docs/formats.md describes the methods.
 
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>

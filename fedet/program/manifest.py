@@ -1,4 +1,4 @@
-"""What a program says about itself. docs/program-format.md describes the stored form."""
+"""What a program says about itself. docs/formats.md describes the stored form."""
 
 import json
 from collections.abc import Sequence
