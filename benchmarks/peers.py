@@ -311,7 +311,7 @@ class Worker:
 
     def check(self):
         """Load on one thread, compare the gradients with eager's, and measure memory."""
-        peer, peak, heap = self.peer, memory.watch_peak(), memory.heap()
+        peer, heap = self.peer, memory.heap()
         peer.load(1)
         getattr(peer, "warm", lambda: None)()
         working = memory.heap() - heap if hasattr(peer, "warm") else None
@@ -321,6 +321,9 @@ class Worker:
         gap = sum(np.square(np.asarray(found[name]) - g.numpy()).sum() for name, g in pairs)
         error = float(gap / sum(g.square().sum().item() for g in expected)) ** 0.5
         del found, expected
+        peer.trainer = peer.module = None  # They hold copies of the gradients.
+        peak = memory.watch_peak()
+        peer.load(1)
         self.is_quick = self.time("train", 1) < 5
         return {"error": error, "peak": peak(), "working": working}
 
