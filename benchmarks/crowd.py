@@ -61,8 +61,15 @@ async def rest(fleet, count, measure):
     if looks.done():
         looks.result()
     looks.cancel()
-    await asyncio.wait([looks])
+    await asyncio.gather(looks, return_exceptions=True)
     return result
+
+
+def client_fn(context):
+    """Each node has its own data, since the SuperLink would take equal replies only once."""
+    x = np.random.default_rng(context.node_id).normal(size=(16, 4)).astype(np.float32)
+    data = x, x[:, :3].argmax(axis=1)
+    return fedet.ExecuTorchClient(train=data, test=data)
 
 
 class Crowd:
@@ -73,9 +80,7 @@ class Crowd:
         self._fleet, self._names = fleet, [f"light{index}" for index in range(count)]
         self._shutdown, self._turn, self.calls = Shutdown(), threading.Lock(), 0
         self._at_work = threading.Semaphore(8)  # More would starve the heartbeats of the GIL.
-        x = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
-        data = x, x[:, :3].argmax(axis=1)
-        self._app = fedet.client_app(lambda _: fedet.ExecuTorchClient(train=data, test=data))
+        self._app = fedet.client_app(client_fn)
 
     def __enter__(self):
         crowd = self
