@@ -48,13 +48,11 @@ def test_plain_rounds_give_pytorchs_numbers_and_mods_see_names(link):
     assert not (link.folder / "app1" / "apps").exists()  # Where Flower installs a server's code.
 
 
-def test_a_small_reply_is_three_objects_and_its_request_needs_no_confirming(link):
-    counts = []
-    for rounds in (1, 1, 5):
-        link.train(["files"], rounds=rounds)
-        counts.append(len(re.findall("/v1/fleet/(push-object|confirm)", link.log("link"))))
-    # A new server knows nothing of the node, so each run's first request is not packed.
-    assert (counts[2] - counts[1]) - (counts[1] - counts[0]) == 4 * 3
+def test_a_small_request_and_its_reply_take_seven_calls(link):
+    link.train(["app1"], rounds=3)
+    calls = (link.folder / "app1" / "calls").read_text().split("PullMessages")
+    last = next(each.split() for each in reversed(calls) if each.strip())
+    assert last == 2 * ["PullObject"] + ["PushMessages"] + 3 * ["PushObject"]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from flwr.app import ConfigRecord, Message, RecordDict
 
 import fedet
 from fedet.node import flower
+from fedet.node.connection import Connection
 
 
 def data(context):
@@ -28,6 +29,16 @@ def lose_answer(method):
         raise httpx.ReadError("The answer was lost")
 
     setattr(client, method, once)
+
+
+def noted(self, method, *arguments, call=Connection.call):
+    """Lists the node's calls in a file."""
+    with Path("calls").open("a") as file:
+        print(method, file=file)
+    return call(self, method, *arguments)
+
+
+Connection.call = noted
 
 
 def steered(message, context, call_next):
