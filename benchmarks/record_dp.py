@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fedet
 from benchmarks.models import MODELS
-from benchmarks.peers import BATCHES, LR, MOMENTUM, call, rows
+from benchmarks.peers import BATCHES, LR, call, rows
 
+MOMENTUM = 0.9
 NORM, NOISE = 1.0, 1.1
 SLICE = 0.2
 """Seconds that one side runs before the next has its turn."""
