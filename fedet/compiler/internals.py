@@ -65,9 +65,17 @@ def is_checkpointed() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def was_written(tensor: torch.Tensor) -> bool:
-    """Whether the tensor or a view of it has been changed in place."""
-    return tensor._version > 0
+_UNVERSIONED = "_fedet_unversioned"
+
+
+def was_written(tensor: torch.Tensor, since: int = 0) -> bool:
+    """Whether the tensor or a view of it may have been changed in place, after a version."""
+    return tensor._version > since or hasattr(tensor.untyped_storage(), _UNVERSIONED)
+
+
+def note_unversioned(tensor: torch.Tensor) -> None:
+    """Note that ``tensor.data`` is in use, through which a write raises no version."""
+    setattr(tensor.untyped_storage(), _UNVERSIONED, True)
 
 
 def at_largest_batch(size: int | torch.SymInt) -> int:

@@ -43,6 +43,7 @@ def cluster():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The short last batch")
 def test_two_nodes_agree_with_the_embedded_engine(cluster, monkeypatch, tmp_path):
     def note_the_node(message, context, call_next):
         (tmp_path / ray.get_runtime_context().get_node_id()).touch()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
+from fedet.compiler.internals import note_unversioned
 from fedet.compiler.ops.registry import REPLACEMENTS
 
 
@@ -19,6 +20,8 @@ class Replacing(TorchFunctionMode):
         kwargs = kwargs or {}
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             return args[0].detach().copy_(args[1].detach())
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            note_unversioned(args[0])
         if func in REPLACEMENTS:
             return self._overrides.get(func, REPLACEMENTS[func])(func, *args, **kwargs)
         if getattr(func, "__module__", None) in ("torch.nn.functional", "torch.autograd"):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from fedet.compiler.internals import was_written
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.sizes import Shape, largest, numel
 from fedet.compiler.ir.value import Value
@@ -33,8 +34,8 @@ def _remember_input(original: Any, input: torch.Tensor, *args: Any, **kwargs: An
 @replaces(functional.max_pool1d, functional.max_pool2d, functional.max_pool3d)
 def _pool_before_relu(original: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """The two commute, gradients included, and after pooling the ReLU has less to do."""
-    before, *state = getattr(input, _BEFORE_RELU, [None])
-    if before is None or state != [input._version, input.requires_grad]:
+    before, version, had_gradient = getattr(input, _BEFORE_RELU, (None, 0, False))
+    if before is None or was_written(input, version) or had_gradient != input.requires_grad:
         return original(input, *args, **kwargs)
     return original(before, *args, **kwargs).relu()
 

@@ -112,3 +112,25 @@ def test_running_statistics_start_from_the_models_and_are_used_in_eval():
         trainer.forward_backward(x[:1], y[:1])
     with pytest.raises(fedet.StateError, match="variance"):
         trainer.load_state_dict(state | {"1.running_var": -np.ones(3)})
+
+
+@pytest.mark.parametrize("pools", [False, True])
+def test_a_write_through_data_is_not_lost_when_layers_are_joined(pools):
+    class Clamping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv2d(3, 8, 3).requires_grad_(False)
+            self.norm = nn.BatchNorm2d(8).requires_grad_(False).eval()
+            self.head = nn.Linear(8, 3)
+
+        def forward(self, x):
+            y = self.conv(x).relu() if pools else self.conv(x)
+            y[:, :6].data.clamp_(-6, 6)
+            y = nn.functional.max_pool2d(y, 2) if pools else self.norm(y)
+            return self.head(y.mean((2, 3)))
+
+    torch.manual_seed(0)
+    model, loss = Clamping(), nn.CrossEntropyLoss()
+    x, y = torch.randn(4, 3, 10, 10), torch.arange(4) % 3
+    score = fedet.Trainer(fedet.export(model, loss, (x, y))).evaluate((30 * x, y))
+    assert score.loss == pytest.approx(loss(model(30 * x), y).item(), rel=1e-5)
