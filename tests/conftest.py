@@ -3,10 +3,14 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
 from hypothesis import HealthCheck, Phase, settings
+
+# A shell's background job ignores Ctrl-C, and so would each process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _home = Path(tempfile.mkdtemp(prefix="fedet-home-"))
 atexit.register(shutil.rmtree, _home, ignore_errors=True)
