@@ -26,6 +26,16 @@ _APP = b"from fedet.node.apps import app_on_node_config\nclient = app_on_node_co
 _INDEXES = {"message_ins": "dst_node_id", "object_children": "child_id", "run_objects": "object_id"}
 
 
+def _migrations_config(*args: Any, build: Any = flower.migrations.build_alembic_config) -> Any:
+    """Flower names their folder in a list that Alembic splits at each space of fedet's path."""
+    config = build(*args)
+    config.remove_main_option("version_locations")  # The default is the same folder.
+    return config
+
+
+flower.migrations.build_alembic_config = _migrations_config  # type: ignore[assignment]
+
+
 class Link:
     """Any number of processes may open it.
 
