@@ -7,7 +7,7 @@
     python simulations/niid_bench.py fednova-dirichlet
     python simulations/niid_bench.py results --plot curves.png
 
-Each run carries on where it was stopped. docs/reproduction.md has the setting and the results.
+Each run carries on where it was stopped. docs/performance.md has the setting and the results.
 """
 
 import argparse
