@@ -54,27 +54,42 @@ class Port:
     def __init__(self, link: Link, reports: devices.Reports) -> None:
         self._link, self._reports = link, reports.nodes
         self._held: dict[int, asyncio.Future[bool]] = {}
+        self._calls: set[asyncio.Task[Response]] = set()
+        self._is_closed = False
         self.state = SimpleNamespace(linkstate_factory=link.factory)  # Where Flower looks for it.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, headers = Request({**scope, "app": self}, receive), dict[str, str]()
-        response = await flower.http_error_translator(
-            request, lambda _: self._answer(request, headers)
+        call = asyncio.create_task(
+            flower.http_error_translator(request, lambda _: self._answer(request, headers))
         )
+        self._calls.add(call)
+        try:
+            response = await call
+        except asyncio.CancelledError:  # The server stops. The node calls again when it is back.
+            response = Response(status_code=503)
+        finally:
+            self._calls.remove(call)
         response.headers.update(headers)
         await response(scope, receive, send)
 
     async def watch(self, database: sqlite3.Connection, is_over: Callable[[], bool]) -> None:
-        """Release the nodes for which any process has stored a whole request, and revoked ones."""
+        """Release the nodes for which any process has stored a whole request, and revoked ones.
+
+        Once it is over, every call is refused: those held, those half read, and any later one.
+        """
         while not is_over():
             await asyncio.sleep(0.05)
             with contextlib.suppress(sqlite3.OperationalError):
                 for (node,) in database.execute(_DUE, [time.time()]).fetchall():
                     self._release(node % 2**64, is_due=True)
-        for node in list(self._held):
-            self._release(node, is_due=False)
+        self._is_closed = True
+        for call in self._calls:
+            call.cancel()
 
     async def _answer(self, request: Request, headers: dict[str, str]) -> Response:
+        if self._is_closed:
+            raise HTTPException(503)
         if request.method != "POST" or request.scope["raw_path"] not in _CALLS:
             raise HTTPException(404)
         name, kind = _CALLS[request.scope["raw_path"]]

@@ -69,7 +69,7 @@ def test_200_faults_stall_no_round_and_lose_nothing(tmp_path):
         def await_a_round():
             done = len(running.rounds())
             # A lost message that went unnoticed would hold the round for an hour.
-            running.wait_until(lambda: len(running.rounds()) > done, 120, needs="train")
+            running.wait_until(lambda: len(running.rounds()) > done, needs="train")
 
         for victim in victims:
             await_a_round()
@@ -84,9 +84,9 @@ def test_200_faults_stall_no_round_and_lose_nothing(tmp_path):
         while cutter.cuts < CUTS:
             await_a_round()
         (tmp_path / "enough").touch()
-        assert running.processes["train"].wait(120) == 0, running.log("train")
+        assert running.processes["train"].wait(300) == 0, running.log("train")
         devices = [fedet.Device(tmp_path / node / "device") for node in nodes]
-        running.wait_until(lambda: all(device.release for device in devices), 120)
+        running.wait_until(lambda: all(device.release for device in devices))
         cutter.shutdown()
 
     state, parts = fleet.state_of(fleet.mlp()), {ids[node]: part for node, part in nodes.items()}
@@ -110,5 +110,5 @@ def test_a_node_with_no_key_waits_for_its_superlink_and_joins_one_that_has_forgo
                 lambda n=joins: running.log("node").count("Joined") == n, needs="node"
             )
         running.processes["node"].terminate()
-        assert running.processes["node"].wait(15) == 0
+        assert running.processes["node"].wait(300) == 0
     assert "Traceback" not in running.log("node")

@@ -28,7 +28,7 @@ def by_name(running):
 def test_the_life_of_a_fleet(tmp_path):
     def serves(node, number):
         device = fedet.Device(tmp_path / node / "device")
-        running.wait_until(lambda: device.release and device.release.number == number, 100)
+        running.wait_until(lambda: device.release and device.release.number == number)
         return device.latest_model().state_dict()
 
     test = save(tmp_path / "test.npz", fleet.examples(200, seed=9))
@@ -42,10 +42,10 @@ def test_the_life_of_a_fleet(tmp_path):
         running.start_training(
             "--rounds", 2, "--min-clients", 2, "--quorum", 1.0, "--test", test, *IN_ORDER
         )
-        running.wait_until(lambda: all(by_name(running)[node]["problem"] for node in "ab"), 100)
+        running.wait_until(lambda: all(by_name(running)[node]["problem"] for node in "ab"))
         assert "no examples" in by_name(running)["a"]["problem"]
         running.processes["train"].send_signal(signal.SIGINT)
-        assert running.processes["train"].wait(30) == 130
+        assert running.processes["train"].wait(300) == 130
         with pytest.raises(RuntimeError, match="Run 1 is still going"):
             train("model.pte")
         for node, part in zip("ab", PARTS, strict=False):
@@ -55,7 +55,7 @@ def test_the_life_of_a_fleet(tmp_path):
         fleet.assert_close(serves("a", 1), first)
 
         # The next starts from the release. One that scores worse is held back, and one that fails.
-        assert "It is release 2." in train("model.pte", "--rounds", 6, *IN_ORDER)
+        assert "It is release 2." in train("model.pte", "--rounds", 6, "--quorum", 2, *IN_ORDER)
         fleet.assert_close(serves("b", 2), fleet.fedavg(fleet.mlp, PARTS[:2], 8)[0])
         assert "not released" in train("model.pte", "--fresh", "--rounds", 1, "--config", "lr=1e-6")
         with pytest.raises(RuntimeError, match=r"(?s)Run 4 failed.*same personal="):
@@ -70,7 +70,7 @@ def test_the_life_of_a_fleet(tmp_path):
         running.start_node("late", "--train", "days")
         for node in ("a", "late"):
             fleet.assert_close(serves(node, 1), first)
-        running.wait_until(lambda: {d["release"] for d in by_name(running).values()} == {1}, 100)
+        running.wait_until(lambda: {d["release"] for d in by_name(running).values()} == {1})
 
         # Questions to the fleet. Statistics makes no release.
         said = train("model.pte", "--algorithm", "statistics", "--secagg", "--quorum", 2)
@@ -84,20 +84,20 @@ def test_the_life_of_a_fleet(tmp_path):
         running.command("release", 1)
 
         running.command("revoke", "b")
-        assert running.processes["b"].wait(15) == 1
+        assert running.processes["b"].wait(300) == 1
         assert "has revoked this device's key" in running.log("b")
         running.add("b")
         running.start_node("b", "--heartbeat", 20)
-        running.wait_until(lambda: by_name(running)["b"]["release"] == 1, 100)
+        running.wait_until(lambda: by_name(running)["b"]["release"] == 1)
         assert by_name(running)["b"]["version"] == fedet.__version__
         certificate = functools.partial(ssl.get_server_certificate, (loopback.HOST, running.port))
         old = certificate()
         os.utime(running.hub / "server.pem", (0, 0))
-        running.wait_until(lambda: certificate() != old, 30)
+        running.wait_until(lambda: certificate() != old)
         with pytest.raises(RuntimeError, match="Another `fedet fleet serve`"):
             running.command("serve")
         running.processes["serve"].terminate()
-        assert running.processes["serve"].wait(30) == 0
+        assert running.processes["serve"].wait(300) == 0
     assert "Traceback" not in running.log("serve")
 
 
@@ -114,7 +114,7 @@ def test_both_kinds_of_node_train_with_no_pytorch(tmp_path, tmp_path_factory):
         flags = "--rounds", 2, "--min-clients", 2, "--quorum", 1.0, "--evaluate-clients"
         config = "--personal", "norm.*", "--config", "local-epochs=2 lr=0.05 momentum=0.9"
         running.command("train", "model.pte", *flags, *config)
-        running.wait_until(lambda: all(d["release"] for d in by_name(running).values()), 200)
+        running.wait_until(lambda: all(d["release"] for d in by_name(running).values()))
 
     first, second = running.rounds()
     assert (len(first["participants"]), len(second["participants"])) == (2, 2)

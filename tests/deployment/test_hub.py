@@ -58,19 +58,22 @@ def key_of(hub, name):
     return Invite.read(hub.folder.with_name(f"{name}.invite")).key
 
 
-def post(hub, path, body=b"", key=None, headers=None):
+async def call(port, path, body=b"", key=None, headers=None):
     """The status of one call to the port. `path` is sent as it is spelt."""
     request = httpx.Request("POST", "https://hub/", content=body, headers=headers)
     if key:
         private = load_ssh_private_key(key.encode(), None)
         signer = flower.NodeAuthHttpInterceptor(private, private.public_key())
         signer.intercept(ProtobufRequestContext("", None, request), lambda _: None)
-    port = Port(Link(hub), devices.Reports())
 
     def spelt(scope, receive, send):
         return port(scope | {"raw_path": path.encode()}, receive, send)
 
-    return asyncio.run(httpx.ASGITransport(spelt).handle_async_request(request)).status_code
+    return (await httpx.ASGITransport(spelt).handle_async_request(request)).status_code
+
+
+def post(hub, *arguments, **options):
+    return asyncio.run(call(Port(Link(hub), devices.Reports()), *arguments, **options))
 
 
 def look(hub, name):
@@ -163,6 +166,29 @@ def test_a_calls_size_is_bounded_whether_or_not_it_is_declared(hub):
     declared = {"content-length": str(2**28)}
     assert post(hub, "/v1/fleet/push-object", headers=declared) == 413
     assert post(hub, "/v1/fleet/pull-messages", endless(), key_of(hub, "a")) == 413
+
+
+def test_a_port_that_closes_refuses_calls_that_are_held_half_read_or_late(hub):
+    port, stalled = Port(Link(hub), reports := devices.Reports()), asyncio.Event()
+    said = {"fedet-report": json.dumps({"version": "1", "heartbeat": 1800})}
+
+    def pull(body):
+        path = "/v1/fleet/pull-messages"
+        return asyncio.create_task(call(port, path, body, key_of(hub, "a"), said))
+
+    async def half():
+        yield b"\n"
+        stalled.set()
+        await asyncio.Future()
+
+    async def close():
+        under_way = [pull(look(hub, "a")), pull(half())]
+        await stalled.wait()
+        assert [report.version for report in reports.nodes.values()] == ["1"]  # It is held.
+        await port.watch(None, lambda: True)
+        return await asyncio.gather(*under_way, pull(look(hub, "a")), pull(half()))
+
+    assert asyncio.run(asyncio.wait_for(close(), 100)) == [503] * 4
 
 
 def test_a_devices_text_stays_text(hub):

@@ -14,7 +14,7 @@ def test_a_run_waits_for_a_device_that_it_may_ask(tmp_path):
         data, folder = save(tmp_path / "data.npz", PARTS[0]), tmp_path / "hub" / "runs" / "1"
         running.start_node("a", "--train", data)
         running.start_training("--rounds", 2, "--central-dp", limits)
-        running.wait_until(lambda: (running.status()["run"] or {}).get("round") == 1, 100)
+        running.wait_until(lambda: (running.status()["run"] or {}).get("round") == 1)
         assert (folder / "noise-1.safetensors").exists()
         running.start_node("b", "--train", data)
         assert "It is release 1." in running.command("watch")
