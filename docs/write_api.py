@@ -77,7 +77,8 @@ def _section(title: str, body: str) -> str:
 def _commands(name: str, command: Any) -> Iterator[str]:
     if subcommands := getattr(command, "commands", None):
         for key, each in subcommands.items():
-            yield from _commands(f"{name} {key}", each)
+            if not each.hidden:
+                yield from _commands(f"{name} {key}", each)
         return
     yield f"### {name}"
     yield inspect.cleandoc(command.help or "")

@@ -1,11 +1,12 @@
 """The ``fedet`` command."""
 
 import sys
-from typing import Annotated
+import warnings
+from typing import Annotated, Any
 
 import typer
 
-from fedet import FedetError, __version__
+from fedet import FedetError, FedetWarning, __version__
 from fedet.cli.demo import demo
 from fedet.cli.device import device_app
 from fedet.cli.doctor import doctor
@@ -42,7 +43,15 @@ def _options(
     """Federated learning with Flower on ExecuTorch."""
 
 
+def _format_warning(message: Any, *details: Any, usual: Any = warnings.formatwarning) -> str:
+    """The user of a command has no use for the line of code that warned."""
+    return (
+        f"warning: {message}\n" if isinstance(message, FedetWarning) else usual(message, *details)
+    )
+
+
 def main() -> None:
+    warnings.formatwarning = _format_warning  # type: ignore[assignment]
     try:
         app()
     except FedetError as error:

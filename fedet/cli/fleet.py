@@ -186,6 +186,15 @@ def train(
     _follow(run)
 
 
+@fleet_app.command(hidden=True)
+def work(folder: Folder, number: int) -> None:
+    """Carry out a run. `serve` starts this."""
+    from fedet.fleet import training
+    from fedet.fleet.runs import Run
+
+    training.carry_out(Run(_hub(folder), number))
+
+
 @fleet_app.command()
 def watch(folder: Folder) -> None:
     """Follow the latest run to its end, and exit as `train` would."""

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from fedet.errors import ConfigError, DataError
 from fedet.fleet.hub import Hub
 from fedet.fleet.runs import Run
 from fedet.node.records import Record
+from fedet.runtime.metrics import tolerant
+from fedet.server.goal import Goal
+from fedet.server.plan import Plan
 
 
 class Release(BaseModel):
@@ -65,11 +69,11 @@ class Model(NamedTuple):
     scores: dict[str, float]
     is_whole: bool
 
-    def scores_on(self, test: Any) -> dict[str, float]:
+    def scores_on(self, test: Any, metrics: Mapping[str, Any]) -> dict[str, float]:
         trainer = fedet.Trainer(self.program, names=self.names or None)
         trainer.load_state_dict(trainer.state_dict() | self.arrays)
-        result = trainer.evaluate(test)
-        return {"loss": result.loss, **result.metrics}
+        result = trainer.evaluate(test, metrics=tolerant(metrics, {}))
+        return {"loss": result.loss} | {k: v for k, v in result.metrics.items() if math.isfinite(v)}
 
 
 def model_of(run: Run) -> Model:
@@ -105,11 +109,13 @@ def _epsilon(run: Run, known: Releases) -> float | None:
     return None if None in spent else sum(filter(None, spent))
 
 
-def conclude(run: Run, test: Any) -> None:
+def conclude(run: Run, plan: Plan) -> None:
     """End a run, and release its model unless that scores worse than the current release.
 
-    Both are scored on `test`, or else on the last --test, or else as their devices scored them.
+    Both are scored on the run's test, or else on the last --test, or else as their devices scored
+    them. The run's `keep_best` decides, if both have that score.
     """
+    test = plan.options.test
     with run.hub.lock("change"):
         if run.outcome:
             return
@@ -122,18 +128,22 @@ def conclude(run: Run, test: Any) -> None:
             if test is None and (path := next(filter(Path.exists, earlier), None)):
                 test = run.examples(path)
             if test is not None and all(model.is_whole for model in models):
-                scores = [model.scores_on(test) for model in models]
-        new, old = scores[0], scores[-1]
-        name, sign = ("accuracy", 1) if "accuracy" in new.keys() & old.keys() else ("loss", -1)
-        is_compared = name in new and name in old
-        if served and is_compared and not sign * new[name] >= sign * old[name]:
+                scores = [model.scores_on(test, plan.metrics) for model in models]
+        # With that prefix, a goal asks for the devices' scores even where the server has its own.
+        new, old = (
+            {f"client_{name}": value for name, value in models[at].scores.items()} | scores[at]
+            for at in (0, -1)
+        )
+        goals = plan.goal, Goal("accuracy", higher=True), Goal("loss", higher=False)
+        goal = next((each for each in goals if each and each.name in new.keys() & old.keys()), None)
+        if served and goal and goal.beats(old[name := goal.name], new[name]):
             message = (
                 f"It is not released: its {name} is {new[name]:.4g}, and that of release "
                 f"{served.number} is {old[name]:.4g}."
             )
         else:
-            message = f"It is release {release(run, new)}."
-            if served and not is_compared:
+            message = f"It is release {release(run, scores[0])}."
+            if served and not goal:
                 message += (
                     f" No --test or --evaluate-clients compared it with release {served.number}."
                 )

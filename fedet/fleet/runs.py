@@ -1,5 +1,6 @@
 """A hub's runs, as files."""
 
+import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,9 +34,13 @@ class Training(Record):
 
 
 class Progress(Record):
+    """The next round waits for `needs` devices. Limits on participation bar those in `barred`."""
+
     round: int = 0
     rounds: int = 0
     summary: str | None = None
+    needs: int = 0
+    barred: list[int] = []
 
 
 class Outcome(Record):
@@ -79,3 +84,12 @@ class Run:
         """The first outcome stands. Call it under the hub's lock "change"."""
         if self.outcome is None:
             Outcome(state=state, message=message).write(self._outcome)
+        self.remove_spent_noise()
+
+    def remove_spent_noise(self) -> None:
+        """Correlated noise is a secret that serves only to resume, and an ended run never does."""
+        if self.outcome:
+            for path in self.folder.glob("noise-*"):
+                path.unlink(missing_ok=True)
+            for path in self.folder.glob(".noise-*"):  # One that was being written.
+                shutil.rmtree(path, ignore_errors=True)

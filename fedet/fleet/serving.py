@@ -119,7 +119,8 @@ class _Runner:
         if (run := Run.latest(self._hub)) is None or run.outcome:
             return
         print(f"Run {run.number} is going. Its log is {run.log}.", flush=True)
-        command = [sys.executable, "-Pm", "fedet.fleet.training", str(run.folder)]
+        place = str(run.hub.folder), str(run.number)
+        command = [sys.executable, "-Pm", "fedet", "fleet", "work", *place]
         with run.log.open("ab") as log:  # The process ends when its stdin closes.
             pipes: Any = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
             with subprocess.Popen(command, start_new_session=True, **pipes) as process:
@@ -127,9 +128,10 @@ class _Runner:
                     time.sleep(0.2)
                 process.kill()
         self._link.end_runs("training")
-        place = run.number, Progress.read_or_new(run.progress).round
-        self._crashes[place] += 1
-        if self._crashes[place] == _MOST_CRASHES:
+        run.remove_spent_noise()  # The process may have written more after the run was stopped.
+        stage = run.number, Progress.read_or_new(run.progress).round
+        self._crashes[stage] += 1
+        if self._crashes[stage] == _MOST_CRASHES:
             why = f"Its process died {_MOST_CRASHES} times in a round ({process.returncode})."
             with self._hub.lock("change"):
                 run.end("failed", f"{why} Is there enough memory?")

@@ -16,7 +16,7 @@ def status(hub: Hub) -> dict[str, Any]:
     is_served, run, releases = hub.is_served(), Run.latest(hub), Releases.of(hub)
     said = Reports.read_or_new(hub.folder / REPORTS).nodes
     found = (Reports.read_or_new(run.folder / REPORTS) if run else Reports()).nodes
-    devices = []
+    devices: list[dict[str, Any]] = []
     for name, node in sorted(enrolled(Link(hub)).items()):
         report = said[node.node_id]
         last = max(report, found[node.node_id], key=lambda each: each.problem_at)
@@ -30,10 +30,11 @@ def status(hub: Hub) -> dict[str, Any]:
             "problem": last.problem,
             "problem_at": _time(last.problem_at),
         })  # fmt: skip
+    online = {int(device["id"]) for device in devices if device["online"]}
     return {
         "address": hub.settings.address,
         "serving": is_served,
-        "run": run and _about(run, is_served),
+        "run": run and _about(run, is_served, online),
         "release": releases.current,
         "releases": [
             each.model_dump()
@@ -45,11 +46,18 @@ def status(hub: Hub) -> dict[str, Any]:
     }
 
 
-def _about(run: Run, is_served: bool) -> dict[str, Any]:
-    going = {"state": "running" if is_served else "paused", "message": None}
-    progress, outcome = Progress.read_or_new(run.progress), run.outcome
-    about = progress.model_dump() | (outcome.model_dump() if outcome else going)
-    return {"number": run.number} | {key: about[key] for key in about if key != "version"}
+def _about(run: Run, is_served: bool, online: set[int]) -> dict[str, Any]:
+    progress, state, message = Progress.read_or_new(run.progress), "running", None
+    if outcome := run.outcome:
+        state, message = outcome.state, outcome.message
+    elif not is_served:
+        state = "paused"
+    elif (ready := len(online.difference(progress.barred))) < progress.needs:
+        message = f"It waits for devices: it needs {progress.needs}, and {ready} are online."
+        if resting := len(online) - ready:
+            message += f" Its limits on participation bar {resting} more."
+    about = progress.model_dump(include={"round", "rounds", "summary"})
+    return {"number": run.number, **about, "state": state, "message": message}
 
 
 def _time(seconds: float) -> str | None:

@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import sys
 import threading
 import traceback
 from pathlib import Path
@@ -69,18 +68,19 @@ def submit(hub: Hub, training: Training, path: Path | None, test: Path | None, f
             run.examples(test)
             (shutil.copytree if test.is_dir() else shutil.copyfile)(test.expanduser(), run.test)
             os.sync()
-        plan = _server(run, training).plan
+        plan = _server(run, training, link := Link(hub)).plan
         try:
-            check_turns(plan, len(enrolled(Link(hub))))
+            check_turns(plan, len(enrolled(link)))
         except ConfigError as error:
             run.log.write_text(f"The run will wait until more devices are added. {error}\n")
         training.has_limits = bool(plan.dp and plan.dp.limits)
-        Progress(rounds=plan.rounds).write(run.progress)
+        needs = max(plan.options.min_clients, plan.dp.fewest_online if plan.dp else 1)
+        Progress(rounds=plan.rounds, needs=needs).write(run.progress)
         training.write(run.folder / TRAINING)
     return run
 
 
-def _server(run: Run, training: Training) -> FedetServerApp:
+def _server(run: Run, training: Training, link: Link) -> FedetServerApp:
     reports = Reports.read_or_new(run.folder / REPORTS)
     own = _own_app(training).plan.options if training.app else Options(**_arguments(training))
 
@@ -88,8 +88,14 @@ def _server(run: Run, training: Training) -> FedetServerApp:
         for failure in record.failures:
             reports.nodes[failure.client].complain(failure.reason)
         reports.write(run.folder / REPORTS)
-        done = record.round - (not record.updated)
-        Progress(round=done, rounds=plan.rounds, summary=str(record)).write(run.progress)
+        done, dp = record.round - (not record.updated), server.plan.dp
+        progress = Progress(round=done, rounds=plan.rounds, summary=str(record))
+        if done < plan.rounds:
+            progress.needs = dp.fewest_online if dp else 1
+        if dp and dp.limits:
+            ids = (node.node_id for node in enrolled(link).values())
+            progress.barred = [node for node in ids if not dp.may_ask(node)]
+        progress.write(run.progress)
         return own.on_round and own.on_round(record)
 
     options = dataclasses.replace(
@@ -109,7 +115,8 @@ def _server(run: Run, training: Training) -> FedetServerApp:
             if name in plan.schema.shared or not np.array_equal(array, plan.program.initial[name])
         }
         options.initial = NamedState(changed, start.names)
-    return FedetServerApp(Plan(run.program, options))
+    server = FedetServerApp(Plan(run.program, options))
+    return server
 
 
 def _own_app(training: Training) -> FedetServerApp:
@@ -163,7 +170,9 @@ def _report_findings(run: Run) -> None:
         run.end("finished", f"It found {text:.1000}{'...' * (len(text) > 1000)}, in {run.findings}")
 
 
-def _main(run: Run) -> None:
+def carry_out(run: Run) -> None:
+    """The whole life of a run's process."""
+
     def exit_with_the_server() -> None:
         os.read(0, 1)
         os._exit(1)
@@ -177,11 +186,11 @@ def _main(run: Run) -> None:
     try:
         training = run.training
         os.chdir(training.folder if training.app else run.folder)
-        grid = Link(run.hub).start_run("training")
+        grid = (link := Link(run.hub)).start_run("training")
         context = Context(grid.run.run_id, 1, {}, RecordDict(), {})
-        (server := _server(run, training))(grid, context)
+        (server := _server(run, training, link))(grid, context)
         if server.plan.trains:
-            releases.conclude(run, server.plan.options.test)
+            releases.conclude(run, server.plan)
         else:
             _report_findings(run)
     except flower.RunNotRunningException:
@@ -194,8 +203,3 @@ def _main(run: Run) -> None:
             traceback.print_exc()
         with run.hub.lock("change"):
             run.end("failed", str(error) if isinstance(error, FedetError) else repr(error))
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    _main(Run(Hub(folder.parents[1]), int(folder.name)))

@@ -2,10 +2,13 @@
 
 import asyncio
 import datetime
+import functools
 import json
 import stat
+import warnings
 
 import httpx
+import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_ssh_private_key
@@ -14,9 +17,9 @@ from flwr.supercore.protobuf.client import ProtobufRequestContext
 from typer.testing import CliRunner
 
 import fedet
-from fedet.cli import app
+from fedet.cli import app, main
 from fedet.cli import fleet as cli
-from fedet.fleet import devices, keys, training
+from fedet.fleet import devices, keys, releases, training
 from fedet.fleet.hub import Hub
 from fedet.fleet.link import Link
 from fedet.fleet.port import Port
@@ -25,6 +28,8 @@ from fedet.node import flower, joining
 from fedet.node.joining import Invite
 from fedet.runtime import bindings
 from tests import fleet
+
+link_of = functools.cache(Link)  # Opening one is slow.
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +78,11 @@ async def call(port, path, body=b"", key=None, headers=None):
 
 
 def post(hub, *arguments, **options):
-    return asyncio.run(call(Port(Link(hub), devices.Reports()), *arguments, **options))
+    return asyncio.run(call(Port(link_of(hub), devices.Reports()), *arguments, **options))
 
 
 def look(hub, name):
-    node = devices.enrolled(Link(hub))[name].node_id
+    node = devices.enrolled(link_of(hub))[name].node_id
     return flower.fleet_pb2.PullMessagesRequest(node={"node_id": node}).SerializeToString()
 
 
@@ -117,7 +122,7 @@ def test_a_fleet_is_never_overwritten_and_a_newer_one_is_refused(hub, tmp_path):
 def test_one_wrong_name_adds_none(hub, tmp_path, names):
     with pytest.raises(fedet.ConfigError, match="name"):
         devices.add(hub, names, tmp_path, None)
-    assert "c" not in devices.enrolled(Link(hub)) and not list(tmp_path.iterdir())
+    assert "c" not in devices.enrolled(link_of(hub)) and not list(tmp_path.iterdir())
 
 
 def test_a_revoked_key_is_gone_for_good_and_its_name_is_free(hub, tmp_path):
@@ -151,7 +156,7 @@ def test_a_call_needs_a_known_key_and_speaks_only_for_it(hub):
     assert post(hub, path, b"\xff", signers[0]) == 400
     assert post(hub, path, body, signers[0], {"fedet-report": "{"}) == 400
 
-    a, b = (devices.enrolled(Link(hub))[name].node_id for name in "ab")
+    a, b = (devices.enrolled(link_of(hub))[name].node_id for name in "ab")
     request = {"metadata": {"src_node_id": 1, "dst_node_id": b, "message_type": "train"}}
     push = flower.fleet_pb2.PushMessagesRequest(node={"node_id": a}, messages_list=[request])
     assert post(hub, "/v1/fleet/push-messages", push.SerializeToString(), signers[0]) == 401
@@ -169,7 +174,7 @@ def test_a_calls_size_is_bounded_whether_or_not_it_is_declared(hub):
 
 
 def test_a_port_that_closes_refuses_calls_that_are_held_half_read_or_late(hub):
-    port, stalled = Port(Link(hub), reports := devices.Reports()), asyncio.Event()
+    port, stalled = Port(link_of(hub), reports := devices.Reports()), asyncio.Event()
     said = {"fedet-report": json.dumps({"version": "1", "heartbeat": 1800})}
 
     def pull(body):
@@ -193,7 +198,7 @@ def test_a_port_that_closes_refuses_calls_that_are_held_half_read_or_late(hub):
 
 def test_a_devices_text_stays_text(hub):
     text, reports = "\x1b[2J[red]x[/red]\nb  yes", devices.Reports()
-    reports.nodes[devices.enrolled(Link(hub))["a"].node_id].complain(text)
+    reports.nodes[devices.enrolled(link_of(hub))["a"].node_id].complain(text)
     reports.write(hub.folder / devices.REPORTS)
     assert r"\x1b[2J[red]x[/red]\nb  yes" in command(hub, "status")
     first = json.loads(command(hub, "status", "--json"))["devices"][0]
@@ -225,7 +230,7 @@ def test_a_run_waits_for_the_server_with_all_that_it_was_told(tmp_path, train):
     hub = Hub.create(tmp_path / "hub", "localhost", 1, None)
     private = "--central-dp", "clients=9 clipping-norm=1 target-epsilon=2"
     train("--rounds", 7, "--algorithm", "FedAvgM server-momentum=0.5", *private, on=hub)
-    plan = training._server(run := Run.latest(hub), run.training).plan
+    plan = training._server(run := Run.latest(hub), run.training, None).plan
     assert (plan.rounds, plan.is_private, plan.options.quorum) == (7, True, 0.5)
     assert plan.strategy.layers[-1].server_momentum == 0.5
     command(hub, "stop")
@@ -233,7 +238,7 @@ def test_a_run_waits_for_the_server_with_all_that_it_was_told(tmp_path, train):
     with pytest.raises(fedet.ConfigError, match="no release yet"):
         command(hub, "release", 1)
     train("--algorithm", "fedbuff buffer=2 concurrency=3", on=hub)
-    plan = training._server(run := Run.latest(hub), run.training).plan
+    plan = training._server(run := Run.latest(hub), run.training, None).plan
     assert (run.number, plan.fedbuff.buffer, plan.options.quorum) == (2, 2, None)
 
 
@@ -249,3 +254,71 @@ def test_a_revoked_device_cannot_return_during_a_run_that_limits_participation(t
         devices.add(hub, ["A"], tmp_path, None)
     command(hub, "stop")
     devices.add(hub, ["a"], tmp_path, None)
+
+
+def test_a_run_says_when_it_waits_for_devices_and_keeps_no_noise_once_stopped(tmp_path, train):
+    def message():
+        with hub.lock("serve"):
+            return json.loads(command(hub, "status", "--json"))["run"]["message"]
+
+    hub = Hub.create(tmp_path / "hub", "localhost", 1, None)
+    devices.add(hub, ["a", "b"], tmp_path, None)
+    limits = "clients-per-round=1 max-participations=1 clipping-norm=1 target-epsilon=2"
+    train("--rounds", 2, "--central-dp", limits, on=hub)
+    run, link = Run.latest(hub), link_of(hub)
+    a, b = (node.node_id for _, node in sorted(devices.enrolled(link).items()))
+    assert message() == "It waits for devices: it needs 1, and 0 are online."
+    link.state.activate_node(a, 1000)
+    assert message() is None
+
+    plan = training._server(run, run.training, link).plan
+    plan.dp.draw([a])
+    plan.options.on_round(fedet.RoundRecord(round=1, updated=True))
+    assert message().endswith("0 are online. Its limits on participation bar 1 more.")
+    link.state.activate_node(b, 1000)
+    assert message() is None
+
+    (noise := run.folder / "noise-1.safetensors").touch()
+    run.remove_spent_noise()
+    assert noise.exists()
+    command(hub, "stop")
+    assert not noise.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ([], "It is release 2."),
+        (["--keep-best", "auc"], "It is not released: its auc is 0.5, and that of release 1 is 1."),
+    ],
+)
+def test_the_score_that_keeps_the_best_round_decides_the_release(tmp_path, train, flags, said):
+    def finish(head):
+        """A run whose model gives `head @ x`, on inputs that are positive."""
+        train("--test", tmp_path / "test.npz", "--metric", "auc", *flags, on=hub)
+        plan = training._server(run := Run.latest(hub), run.training, None).plan
+        state = {name: np.zeros_like(array) for name, array in fleet.state_of(fleet.mlp()).items()}
+        state["body.weight"][:4], state["head.weight"][:, :4] = np.eye(4), head
+        options = {"initial": state, "config": {"lr": 1e-9}, "test": plan.options.test}
+        fleet.simulate(rounds=1, run_dir=run.folder, **options)
+        releases.conclude(run, plan)
+        return run.outcome.message
+
+    hub = Hub.create(tmp_path / "hub", "localhost", 1, None)
+    y = np.array([0, 0, 0, 0, 1, 2])
+    np.savez(tmp_path / "test.npz", x=np.c_[np.eye(3)[y], np.ones(6)].astype("float32"), y=y)
+    # The first ranks every class right, but always says 2. The second always says 0, and no more.
+    assert finish(np.c_[np.eye(3), [0, 0, 3]]) == "It is release 1."
+    assert finish(np.c_[np.zeros((3, 3)), [1, 0, 0]]) == said
+
+
+def test_a_command_shows_a_warning_as_a_plain_line(monkeypatch):
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # So it is put back.
+    monkeypatch.setattr("sys.argv", ["fedet", "--version"])
+    with pytest.raises(SystemExit):
+        main()
+    ours, other = (
+        warnings.formatwarning(kind("Careful."), kind, "file.py", 1, None)
+        for kind in (fedet.FedetWarning, RuntimeWarning)
+    )
+    assert (ours, other) == ("warning: Careful.\n", "file.py:1: RuntimeWarning: Careful.\n")
