@@ -50,18 +50,22 @@ class Transfer:
             memory.after_call(response.ByteSize())
             return response
 
+        def objects(ids: list[str]) -> dict[str, bytes]:
+            return flower.inflation.pull_objects(
+                ids,
+                flower.object_calls.make_pull_object_fn_protobuf(pull, **self._where),
+                max_time=self.header.metadata.ttl,
+                max_tries_per_object=None,
+                initial_backoff=_FIRST_PAUSE,
+                backoff_cap=_LONGEST_PAUSE,
+            )
+
         (tree,) = self._tree.children  # The root holds only what the header does.
         ids = [part.object_id for part in flower.inflatable.iterate_object_tree(tree)]
-        contents = flower.inflation.pull_objects(
-            ids,
-            flower.object_calls.make_pull_object_fn_protobuf(pull, **self._where),
-            max_time=self.header.metadata.ttl,
-            max_tries_per_object=None,
-            initial_backoff=_FIRST_PAUSE,
-            backoff_cap=_LONGEST_PAUSE,
-        )
-        content: Any = flower.inflation.inflate_object_from_contents(tree.object_id, contents)
+        content: Any = flower.inflation.inflate_object_from_contents(tree.object_id, objects(ids))
         if len(ids) > 2 or not packing.is_packed(content):  # Otherwise the server deletes it.
+            # This deletes the root too, which would fail the server's upload if it came first.
+            objects([self._tree.object_id])
             request = flower.message_pb2.ConfirmMessageReceivedRequest(
                 **self._where, message_object_id=self._tree.object_id
             )

@@ -55,6 +55,28 @@ def test_a_small_request_and_its_reply_take_seven_calls(link):
     assert last == 2 * ["PullObject"] + ["PushMessages"] + 3 * ["PushObject"]
 
 
+def test_a_node_that_is_quicker_than_the_servers_upload_does_not_spoil_it(link):
+    node = link.ids["app1"]
+
+    def job(grid, _):
+        calls = grid._runtime_client
+        push = calls.PushObject
+
+        def root_last(request):
+            time.sleep(4 * request.object_content.startswith(b"Message"))
+            return push(request)
+
+        calls.PushObject = root_last
+        try:
+            (reply,) = grid.send_and_receive([Message(RecordDict(), node, "query")], timeout=100)
+        finally:
+            del calls.PushObject
+        return reply.has_content()
+
+    link.submit(job)
+    assert link.outcome()
+
+
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
@@ -66,7 +88,7 @@ def test_a_small_request_and_its_reply_take_seven_calls(link):
 )
 def test_a_fleet_gives_the_simulations_numbers(link, options, tolerance):
     result = link.train(rounds=2, **options)
-    assert not any(record.failures for record in result.history)
+    assert [record.failures for record in result.history] == [(), ()]
     assert_close(result.state_dict, fleet.simulate(**options).state_dict, tolerance)
 
 
