@@ -13,8 +13,12 @@ from flwr.superlink.federation import NoOpFederationManager
 from flwr.superlink.grid import InMemoryGrid
 
 import fedet
-from fedet.wire.flower import TaskIdentity, serde, set_message_id
+from fedet.wire.flower import TaskIdentity, serde
 from tests import fleet
+
+
+def set_message_id(message):
+    vars(message.metadata)["_message_id"] = str(uuid.uuid4())
 
 
 def serve(app, folders, program=None, **options):
@@ -42,7 +46,7 @@ def serve(app, folders, program=None, **options):
                 for request in state.get_message_ins(node, 1):
                     reply = app(serde.message_from_proto(serde.message_to_proto(request)), context)
                     if reply is not None:
-                        set_message_id(reply, str(uuid.uuid4()))
+                        set_message_id(reply)
                         replies.append((proto := serde.message_to_proto(reply)).SerializeToString())
                         state.store_message_res(serde.message_from_proto(proto))
 

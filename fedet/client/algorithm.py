@@ -110,7 +110,7 @@ class ClientHalf:
             work,
             id=self._id,
             seed=seed,
-            config=self._request.config,
+            config=dict(self._request.config),
             options=MappingProxyType(work.settings.fit_options()),
             round=work.settings.server_round,
             data=work.examples(work.data),

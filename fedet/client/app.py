@@ -10,18 +10,21 @@ from fedet.checks import flag
 from fedet.client.context import is_in_simulation, node_of
 from fedet.client.gate import Gate
 from fedet.client.handler import AppOptions, ClientFn, Handler
-from fedet.client.mods import Mod, read_mods
+from fedet.client.legacy import answer_query
+from fedet.client.mods import Mod, around, read_mods
 from fedet.client.node import Node
-from fedet.errors import ConfigError, FedetError
+from fedet.errors import ConfigError
 from fedet.privacy.dp import LocalDP
 from fedet.runtime import RecordDP
-from fedet.wire import delivery, messages, packing
-from fedet.wire.arrays import serialised
-from fedet.wire.flower import MessageTypeLegacy, content_of
-from fedet.wire.protocol import Terms, WantsError
+from fedet.wire import messages, packing
+from fedet.wire.arrays import content_of, copied
+from fedet.wire.codes import Refusal
+from fedet.wire.flower import MessageTypeLegacy
+from fedet.wire.protocol import GIVE_MODEL, Reply, Request
 
+_ROUND = (MessageType.TRAIN, MessageType.EVALUATE)
 # Flower's decorators cannot register the two legacy queries.
-_UNREGISTERED = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
+_QUERIES = (MessageTypeLegacy.GET_PARAMETERS, MessageTypeLegacy.GET_PROPERTIES)
 
 
 def client_app(
@@ -86,58 +89,66 @@ class FedetClientApp(ClientApp):
         message.metadata.message_type = kind
         packed, node = packing.is_packed(message.content), None
         try:
-            node = node_of(context)
-            self._open(message, node, packed)
-            is_ours = kind == messages.GIVE_MODEL or kind in _UNREGISTERED
+            node = self._node(context)
+            message.content = packing.unpack(message.content)
+            node.request = messages.read_head(message)
+            message.content = messages.without_attached(message.content)
+            if kind not in (*_ROUND, GIVE_MODEL):  # A handler of the user's gets real bytes.
+                message.content = content_of({k: copied(r) for k, r in message.content.items()})
+            is_ours = kind in (GIVE_MODEL, *_QUERIES)
             with node.at_work():
                 reply = (self._serve if is_ours else super().__call__)(message, context)
             if kind != MessageType.TRAIN and reply.has_content() and _has_arrays(reply.content):
                 node.gate.refuse_bare_arrays(kind, node.device)
         except Exception as error:
             node = node or Node(gate=Gate(is_simulated=is_in_simulation(context)))
-            return _failed(message, node, error)
-        if reply.has_content() and packed:
-            message.content = RecordDict()  # Frees the request before the reply is copied.
-            reply.content = packing.pack_reply(reply.content)
-        elif reply.has_content():
-            arrays = messages.records(reply.content, ArrayRecord)
-            whole = dict(reply.content.items()) | {k: serialised(r) for k, r in arrays.items()}
-            reply.content = content_of(whole)
+            return messages.write_answer(node.failed(kind, error), node.request, message)
+        if packed and reply.has_content():
+            message.content, node.request = RecordDict(), Request()  # Freed before the next copy.
+            reply.content = packing.pack(reply.content)
         return reply
+
+    def answer(self, request: Request, context: Context) -> Reply | Refusal:
+        """What the app answers to a request that needs no decoding, as in a simulation."""
+        node = self._node(context)
+        node.request = request
+        try:
+            with node.at_work():
+                return Handler(self._options, node, context).answer(request)
+        except Exception as error:
+            return node.failed(request.kind, error)
 
     def with_mod(self, mod: Mod) -> "FedetClientApp":
         """An app like this one, with `mod` next to the client."""
         return FedetClientApp(replace(self._options, mods=(*self._options.mods, mod)))
 
-    def _open(self, message: Message, node: Node, packed: bool) -> None:
-        """Move fedet's records from the request to the node. Mods see what the strategy sent."""
+    def _node(self, context: Context) -> Node:
+        node = node_of(context)
         node.is_own_app, node.has_mods = True, bool(self._options.mods)
         node.gate.required = self._options.protections
-        if packed:  # Mods get Flower's own arrays, which they may keep or send on.
-            message.content = packing.unpack(message.content, copy=node.has_mods)
-        node.config = messages.read_config(message.content)
-        node.terms = Terms.read(node.config)
-        node.program, node.piece = delivery.detach(message.content, node.terms)
-        node.received = messages.received_in(message.content)
-        message.content.pop(messages.RECEIVED, None)
+        return node
 
     def _serve(self, message: Message, context: Context) -> Message:
         node = Node.answering()
         assert node is not None
-        return Handler(self._options, node, context).answer(message)
+        head, handler, gate = node.request, Handler(self._options, node, context), node.gate
+
+        def answer(inner: Message) -> Message:
+            if head.kind in _QUERIES:
+                return answer_query(handler.client().to_client(), inner)
+            request = replace(messages.read_request(inner), received=head.received)
+            return messages.write_answer(gate.select(handler.ask(request)), request, inner)
+
+        # Under another server, and with nothing to protect, mods may give a message any form.
+        is_free = not (head.terms.version or head.terms.compression or head.secagg is not None)
+        if head.kind in _QUERIES:
+            return around(self._options.mods, answer, node)(message, context)
+        if is_free and head.kind in _ROUND and not gate.changes_updates(head.config):
+            gate.require_masks(None)  # A mod may answer without asking the client.
+            return around(self._options.mods, answer, node)(message, context)
+        request = messages.read_request(message, head)
+        return messages.write_answer(handler.answer(request), request, message)
 
 
 def _has_arrays(content: RecordDict) -> bool:
     return any(messages.records(content, ArrayRecord).values())
-
-
-def _failed(message: Message, node: Node, error: Exception) -> Message:
-    if isinstance(error, WantsError) and node.terms.version:
-        messages.write_details(content := RecordDict(), error.details)
-        return Message(content, reply_to=message)
-    text, code = node.gate.refusal(error)
-    if code != "no-program":
-        node.log_failure(message.metadata.message_type, error)
-    if node.gate.is_simulated and not isinstance(error, FedetError):
-        raise error
-    return messages.error_reply(message, text, code)

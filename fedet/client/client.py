@@ -1,6 +1,5 @@
 """The Flower NumPyClient around a training program."""
 
-import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -151,13 +150,14 @@ class ExecuTorchClient(NumPyClient):
     def _answer(self, stage: Stage, parameters: NDArrays, config: Config) -> Reply:
         node = self._node()
         try:
+            config, terms = Terms.split(require_mapping(config))
             request = Request(
                 stage=stage,
-                arrays=dict(zip(map(str, itertools.count()), parameters, strict=False)),
-                config=require_mapping(config),
-                terms=Terms.read(config),
-                received=node.received,
+                arrays={str(index): array for index, array in enumerate(parameters)},
                 by_position=True,
+                config=config,
+                terms=terms,
+                received=node.request.received,
             )
             reply = self.local.answer(self.local.named(request), node)
         except Exception as error:

@@ -19,6 +19,7 @@ from fedet.storage import state_folder
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.config import canonical
+from fedet.wire.protocol import Request
 
 # The node config belongs to whoever starts the SuperNode. No server can set it.
 DEVICE_KEY = "fedet-device"
@@ -111,7 +112,7 @@ def _of_stock_app() -> Node | None:
     if frame is None:
         return None
     node, content = node_of(frame.f_locals["context"]), frame.f_locals["message"].content
-    node.received = messages.received_in(content)
+    node.request = Request(received=from_record(content.get(messages.RECEIVED, {})))
     node.gate.masks = "flower" if messages.SECAGG in content else None
     node.has_mods = True  # It may have some, and there is no way to tell.
     return node

@@ -10,7 +10,7 @@ from fedet.device import Device, Limits
 from fedet.errors import DeclinedError, FedetError, StateError
 from fedet.privacy.dp import Clipping, LocalDP
 from fedet.runtime import RecordDP
-from fedet.wire.codes import CODES
+from fedet.wire.codes import CODES, Refusal
 from fedet.wire.protocol import CLIPPING_NORM, NORM_BIT, Details, Reply, Request
 from fedet.wire.schema import Schema
 from fedet.wire.tensors import as_float, checked_update
@@ -149,10 +149,9 @@ class Gate:
         is_about_setup = isinstance(error, FedetError) and error.code not in ("data", "no-data")
         return self.required.local_dp is not None and (self.has_used_data or not is_about_setup)
 
-    def refusal(self, error: Exception) -> tuple[str, str]:
-        """The text and the code with which an error leaves."""
+    def refusal(self, error: Exception) -> Refusal:
         code = error.code if isinstance(error, FedetError) and error.code in CODES else "failed"
-        return str(error) if self.is_simulated else CODES[code].words, code
+        return Refusal(str(error) if self.is_simulated else CODES[code].words, code)
 
     def _protect(self, request: Request, reply: Reply, schema: Schema | None) -> Reply:
         assert reply.details is not None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from flwr.app import Message
 from flwr.client import Client, NumPyClient
 from flwr.common import (
     Code,
@@ -20,7 +21,8 @@ from flwr.common import (
 
 from fedet.client.node import Node
 from fedet.errors import FedetError
-from fedet.wire.messages import DETAILS
+from fedet.wire.flower import MessageTypeLegacy, recorddict_compat
+from fedet.wire.messages import DETAILS, read_config
 
 
 class LegacyClient(Client):
@@ -59,3 +61,14 @@ class LegacyClient(Client):
             raise error
         text, code = gate.refusal(error)
         return text, {DETAILS: code}
+
+
+def answer_query(client: Client, message: Message) -> Message:
+    config = read_config(message.content)
+    if message.metadata.message_type == MessageTypeLegacy.GET_PARAMETERS:
+        parameters = client.get_parameters(GetParametersIns(config))
+        content = recorddict_compat.getparametersres_to_recorddict(parameters, keep_input=False)
+    else:
+        properties = client.get_properties(GetPropertiesIns(config))
+        content = recorddict_compat.getpropertiesres_to_recorddict(properties)
+    return Message(content, reply_to=message)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Context, Message
 from flwr.client.mod import secaggplus_mod
 from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 
@@ -18,7 +18,7 @@ from fedet.privacy.masks import Masked
 from fedet.wire import flower, messages
 from fedet.wire.protocol import EVAL_LOSS, TRAIN_LOSS, Details, Reply, Request
 
-Work = Callable[[Message], tuple[Request, Reply]]
+Work = Callable[[Request], tuple[Request, Reply]]
 
 _Key, _Step = flower.secaggplus_constants.Key, flower.secaggplus_constants.Stage
 
@@ -32,24 +32,20 @@ def masks_of(step: Mapping[str, Any]) -> Masks:
     return "strong" if step.get(masks.FORM_KEY) == masks.FORM else "flower"
 
 
-def answer_step(message: Message, context: Context, work: Work) -> Message:
+def answer_step(asked: Request, context: Context, work: Work) -> Reply:
     """Answer one SecAgg+ step. In the third, `work` is called with the strategy's request.
 
     The server cannot screen a masked update, so `work` must raise for a bad one. This client then
     counts as a dropout, and the sum of the others is still right.
     """
-    step: Any = message.content[messages.SECAGG]
-    _check_step(step)
-    is_strong, kind = masks_of(step) == "strong", message.metadata.message_type
+    _check_step(step := asked.secagg or {})
+    is_strong = masks_of(step) == "strong"
     added: dict[str, Any] = {masks.FORM_KEY: masks.FORM} if is_strong and is_first(step) else {}
-    content = RecordDict()
-    messages.write_details(content, Details(version=__version__))
+    reply = Reply(details=Details(version=__version__))
 
-    def masked(*_: object) -> Message:
-        nonlocal content
-        message.metadata.message_type = kind
-        message.content.pop(messages.SECAGG)
-        request, reply = work(message)
+    def masked(message: Message, _: Context) -> Message:
+        nonlocal reply
+        request, reply = work(replace(asked, secagg=None))
         assert reply.details is not None
         weight = request.terms.weight or reply.details.weight or reply.count
         state = context.state[flower.secaggplus_constants.RECORD_KEY_STATE]
@@ -77,19 +73,14 @@ def answer_step(message: Message, context: Context, work: Work) -> Message:
                 reply.details = reply.details.model_copy(update={"weight": float(count)})
             else:  # Another server goes by the count alone.
                 reply.count = count
-        content = messages.write_reply(replace(reply, arrays={}), request)
         result = FitRes(Status(Code.OK, ""), ndarrays_to_parameters(arrays), count, {})
         answer = flower.recorddict_compat.fitres_to_recorddict(result, keep_input=False)
         return Message(answer, reply_to=message)
 
-    message.metadata.message_type = MessageType.TRAIN  # The mod lets any other type pass.
-    try:
-        answer: Any = secaggplus_mod(message, context, masked).content[messages.SECAGG]
-    finally:
-        message.metadata.message_type = kind
-    answer.update(added)
-    content[messages.SECAGG] = answer
-    return Message(content, reply_to=message)
+    # The mod lets any type of message but "train" pass.
+    message = messages.as_message(Request(secagg=step), context.node_id)
+    answer = secaggplus_mod(message, context, masked).content[messages.SECAGG]
+    return replace(reply, arrays={}, secagg={**answer, **added})
 
 
 def _with_strong_masks(

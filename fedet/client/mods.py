@@ -1,25 +1,26 @@
-"""Flower's privacy mods, read as settings.
+"""A client's mods. The user's own run on messages, and Flower's privacy mods are read as settings.
 
-Each of them works in one API. The DP ones also skip 0-dim arrays, and crash on integers and on a
+Each of those works in one API. The DP ones also skip 0-dim arrays, and crash on integers and on a
 zero update. So a client never calls them, and gives the same protection by its own steps.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from flwr.app import Context, Message, MessageType
+from flwr.app import ArrayRecord, Context, Message, MessageType
 from flwr.client import mod as legacy
 from flwr.clientapp import mod as current
 
 from fedet.checks import flag
 from fedet.client.gate import Masks, Protections
-from fedet.errors import ConfigError
+from fedet.client.node import Node
+from fedet.errors import ConfigError, StateError
 from fedet.privacy.dp import LocalDP
 from fedet.runtime import RecordDP
 from fedet.wire import messages
-from fedet.wire.protocol import CLIPPING_NORM
+from fedet.wire.protocol import CLIPPING_NORM, Details, Reply, Request
 
 CallNext = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, CallNext], Message]
@@ -32,6 +33,45 @@ _CLIPPING = (
     current.fixedclipping_mod,
     current.adaptiveclipping_mod,
 )
+
+
+def around(mods: Sequence[Mod], answer: Callable[[Message], Message], node: Node) -> CallNext:
+    def innermost(message: Message, _: Context) -> Message:
+        with node.at_work():  # A mod may call from another thread.
+            return answer(message)
+
+    return legacy.make_ffn(innermost, list(mods))
+
+
+def through_mods(
+    mods: Sequence[Mod],
+    request: Request,
+    node: Node,
+    context: Context,
+    ask: Callable[[Request], Reply],
+) -> Reply:
+    """The reply of `ask` as the mods leave it. It has details only if they did ask."""
+    details: Details | None = None
+
+    def answer(inner: Message) -> Message:
+        nonlocal details
+        reply = ask(asked := replace(messages.read_request(inner), received=request.received))
+        details = reply.details
+        return messages.write_answer(reply, asked, inner)
+
+    message = messages.as_message(replace(request, received={}, program={}), context.node_id)
+    reply = messages.read_reply(around(mods, answer, node)(message, context), request)
+    if details is not None:
+        reply.details = details
+        reply.take_legacy_metrics(reply.metrics)
+    others = [key for key, record in reply.records.items() if isinstance(record, ArrayRecord)]
+    if others and node.gate.changes_updates(request.config):
+        raise StateError(
+            f"The reply has the arrays {others} beside the update, which would leave with no "
+            "mask, clipping or noise. Send them from a fedet.Algorithm.",
+            code="private",
+        )
+    return replace(reply, details=details and reply.details, secagg=None)
 
 
 def read_mods(

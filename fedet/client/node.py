@@ -12,7 +12,8 @@ from fedet.client.gate import Gate
 from fedet.client.state import Store
 from fedet.device import Device
 from fedet.errors import DeclinedError, FedetError
-from fedet.wire.protocol import Piece, Terms
+from fedet.wire.codes import Refusal
+from fedet.wire.protocol import Reply, Request, WantsError
 
 _log = logging.getLogger("flwr")
 _answering: ContextVar["Node | None"] = ContextVar("answering", default=None)
@@ -29,10 +30,7 @@ class Node:
         device: The device that the node config names or, if `may_choose`, a real node's default.
         may_choose: Whether a device that the client names takes its place.
         clock: A simulated node's, if it has a speed.
-        config: The request's config, and `terms` are fedet's keys in it.
-        program: The files of a program that came with the request.
-        piece: The piece of a base, if the message brings one.
-        received: What the server half of an algorithm sent.
+        request: The one that is being answered, perhaps without its model.
         is_own_app: Whether `client_app` is answering, which protects all that a client returns.
         has_mods: Whether mods of the user's may see the message.
     """
@@ -45,11 +43,7 @@ class Node:
     may_choose: bool = True
     clock: SimulatedClock | None = None
     gate: Gate = field(default_factory=Gate)
-    config: Config = field(default_factory=dict)
-    terms: Terms = field(default=Terms())
-    program: Tensors | None = None
-    piece: Piece | None = None
-    received: Tensors = field(default_factory=dict)
+    request: Request = field(default=Request())
     is_own_app: bool = False
     has_mods: bool = False
 
@@ -73,6 +67,16 @@ class Node:
             self.device = own
         return self.device
 
+    def failed(self, kind: str, error: Exception) -> Reply | Refusal:
+        """What leaves in place of a reply. A simulation gets an error of the user's as it is."""
+        if isinstance(error, WantsError) and self.request.terms.version:
+            return Reply(details=error.details)
+        if (refusal := self.gate.refusal(error)).code != "no-program":
+            self.log_failure(kind, error)
+        if self.gate.is_simulated and not isinstance(error, FedetError):
+            raise error
+        return refusal
+
     def log_failure(self, stage: str, error: Exception) -> None:
         """Keep the whole text of an error on the device, since no more than its code leaves."""
         is_ours = isinstance(error, FedetError)
@@ -82,6 +86,6 @@ class Node:
             self.device.rounds.add(
                 stage,
                 outcome="declined" if isinstance(error, DeclinedError) else "failed",
-                program=self.terms.program,
+                program=self.request.terms.program,
                 reason=str(error) if is_ours else repr(error),
             )

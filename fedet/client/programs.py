@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from fedet.client.node import Node
 from fedet.device import Device, Limits
 from fedet.device.limits import admit, load_within
@@ -14,7 +16,7 @@ from fedet.program.file import weights_beside
 from fedet.runtime import cache
 from fedet.runtime.cache import ProgramLike, as_program
 from fedet.wire.codes import CODES
-from fedet.wire.protocol import Piece, WantsError
+from fedet.wire.protocol import Request, WantsError
 
 
 def find(given: ProgramLike | None, node: Node, device: Device | None) -> Program:
@@ -23,8 +25,8 @@ def find(given: ProgramLike | None, node: Node, device: Device | None) -> Progra
         program = _of_file(given, device)
     elif given is not None:
         program = as_program(given)
-    elif node.terms.program is not None:
-        program = _of_request(node.terms.program, node, device)
+    elif (digest := node.request.terms.program) is not None:
+        program = _of_request(digest, node.request, device)
     elif device is not None:
         program = device.programs.only_installed()
     else:
@@ -44,12 +46,12 @@ def _of_file(path: str | os.PathLike[str], device: Device | None) -> Program:
     )
 
 
-def _of_request(digest: str, node: Node, device: Device | None) -> Program:
+def _of_request(digest: str, request: Request, device: Device | None) -> Program:
     """The program that came with the request or earlier ones. If some of it did not, ask for it.
 
     A simulated node has no folder, and shares the programs that its process has loaded.
     """
-    limits, terms = Limits() if device is None else device.limits, node.terms
+    limits, terms = Limits() if device is None else device.limits, request.terms
     if device is None and (loaded := cache.find(digest)):
         return loaded
     if device is None and terms.program_base:
@@ -57,11 +59,11 @@ def _of_request(digest: str, node: Node, device: Device | None) -> Program:
             "The program has a base of frozen weights, which a node keeps on disk, and this "
             "simulated one has no folder. Give its client the program, or a device=."
         )
-    size = sum(part.nbytes for part in (node.program or {}).values())
+    size = sum(part.nbytes for part in request.program.values())
     admit(limits, digest, max(terms.program_size, size), terms.program_memory)
-    if node.program is not None:
-        files = {name: part.tobytes() for name, part in node.program.items()}
-        node.program = None  # Its memory is free before the training needs any.
+    if request.program:
+        files = {name: part.tobytes() for name, part in request.program.items()}
+        request.program.clear()  # Its memory is free before the training needs any.
         program = verified(digest, files.get("pte", b""), files.get("ptd"))
         admit(limits, digest, program.size, program.working_memory)
         if device is not None:
@@ -69,20 +71,21 @@ def _of_request(digest: str, node: Node, device: Device | None) -> Program:
         if program.base is None:
             return program
     if device is not None:
-        if node.piece is None and (kept := device.programs.find(digest)):
+        if not request.piece and (kept := device.programs.find(digest)):
             return kept
-        _ask_for_base(digest, node.piece, device)
+        _ask_for_base(digest, request, device)
         device.programs.require_room(terms.program_size, terms.program_base)
         require_ready(limits)
     raise ProgramError(CODES["no-program"].words, code="no-program")
 
 
-def _ask_for_base(digest: str, piece: Piece | None, device: Device) -> None:
+def _ask_for_base(digest: str, request: Request, device: Device) -> None:
     """If only the program's base is missing, store any piece that came and ask for the next."""
     program = device.programs.cached.own_part(digest)
     if program is None or program.base is None:
         return
     device.programs.admit(program)
-    received = device.programs.receive_base(program, *(piece or Piece(0, b"")))
+    start, data = request.terms.base_start or 0, request.piece.get("data", np.empty(0, np.uint8))
+    received = device.programs.receive_base(program, start, data.tobytes())
     require_ready(device.limits)
     raise WantsError("base", received=received)

@@ -40,6 +40,7 @@ from fedet.runtime.cache import LoadedProgram, ProgramLike
 from fedet.runtime.metrics import Metric, check_metrics
 from fedet.wire import run_config
 from fedet.wire.config import RoundConfig, resembled, unread
+from fedet.wire.npy import frozen
 from fedet.wire.protocol import EVAL_LOSS, Details, Reply, Request, Terms, WantsError
 from fedet.wire.schema import schema_of
 from fedet.wire.tensors import listing
@@ -111,7 +112,8 @@ class LocalClient:
         """Train or evaluate. The reply's arrays must not be written to."""
         started, stage, device = time.monotonic(), request.stage, node.choose(self.device)
         sent = self.schema.to_state(self.schema.ordered(request.arrays))
-        request, settings = self._settings(request, node)
+        request = self._with_run_config(request, node)
+        settings = request.settings
         limits = self.admit(stage, request.terms, node)
         client_id, state = node.id if self._id is None else self._id, self.state(node)
         half = ClientHalf(self._algorithm, request, node, state, client_id)
@@ -147,8 +149,8 @@ class LocalClient:
             reply.details.sums = sums
         if device is not None:
             device.programs.touch(self.program.digest)
-            self._log(device, request, settings, reply, time.monotonic() - started)
-            self._keep_passing_model(request, settings, sent, node, half.name)
+            self._log(device, request, reply, time.monotonic() - started)
+            self._keep_passing_model(request, sent, node, half.name)
         return reply
 
     def admit(self, stage: Stage, terms: Terms, node: Node) -> Limits | None:
@@ -184,11 +186,11 @@ class LocalClient:
 
     def details(self, terms: Terms, node: Node, **others: Any) -> Details:
         """What this client says of itself."""
+        others.setdefault("algorithm", terms.algorithm.name if terms.algorithm else "")
         return Details(
             version=__version__,
             program=self.program.digest,
             personal=sorted(self.schema.personal) or None,
-            algorithm=terms.algorithm.name if terms.algorithm else "",
             device=node.choose(self.device) is not None,
             **others,
         )
@@ -204,7 +206,7 @@ class LocalClient:
     def _train(
         self, request: Request, half: ClientHalf, work: Work, state: ClientState
     ) -> tuple[Reply, dict[str, Any]]:
-        uploads, trained = half.train(work), work.trainer.state_dict()
+        uploads, trained = half.train(work), frozen(work.trainer.weights)
         if personal := self.schema.personal:
             state.keep_personal({n: array for n, array in trained.items() if n in personal})
         self.latest, (count, metrics) = trained, work.summary()
@@ -228,18 +230,18 @@ class LocalClient:
         details = {"undefined": undefined or None, "weight": weight, "sums": score.sums}
         return Reply(count=count, metrics=metrics), details
 
-    def _settings(self, request: Request, node: Node) -> tuple[Request, RoundConfig]:
+    def _with_run_config(self, request: Request, node: Node) -> Request:
         """Under another server than fedet's, the client must see to it that each key has effect."""
         if request.terms.version or request.stage != "train":
-            return request, RoundConfig.parse(request.config)
+            return request
         config = run_config.beneath(request.config, node.run_config, self.program.manifest)
-        settings = RoundConfig.parse(config)
-        for key in () if self.has_own_code or node.has_mods else settings.others:
+        request = dataclasses.replace(request, config=config)
+        for key in () if self.has_own_code or node.has_mods else request.settings.others:
             if resembled(key):
                 raise unread([key])
             text = f"Nothing on this client reads the config key {key!r:.80}."
             warnings.warn(text, FedetWarning, stacklevel=2)
-        return dataclasses.replace(request, config=config), settings
+        return request
 
     def _names(self, terms: Terms, node: Node, stage: Stage) -> Names:
         """How to read tables. What only the tables know, fedet's server puts to a vote."""
@@ -308,9 +310,7 @@ class LocalClient:
             moment = zlib.crc32(np.ascontiguousarray(sent[self.schema.shared[0]]).data)
         return derive_seed(settings.seed, moment, client_id)
 
-    def _log(
-        self, device: Device, request: Request, settings: RoundConfig, reply: Reply, seconds: float
-    ) -> None:
+    def _log(self, device: Device, request: Request, reply: Reply, seconds: float) -> None:
         assert reply.details is not None
         if reason := reply.details.stop_reason:
             _log.info("Training stopped after %d steps: %s.", reply.details.steps, reason)
@@ -319,7 +319,7 @@ class LocalClient:
             outcome="stopped" if reason else "done",
             reason=reason or None,
             program=self.program.digest,
-            server_round=settings.server_round,
+            server_round=request.settings.server_round,
             examples=reply.count,
             loss=next(iter(reply.metrics.values()), None),
             steps=reply.details.steps,
@@ -327,12 +327,12 @@ class LocalClient:
         )
 
     def _keep_passing_model(
-        self, request: Request, settings: RoundConfig, sent: Tensors, node: Node, algorithm: str
+        self, request: Request, sent: Tensors, node: Node, algorithm: str
     ) -> None:
         """Only fedet's two apps pass on a run's result. Otherwise, keep each model once trained."""
         if node.is_own_app and request.terms.version:
             return
-        is_first = request.stage == "train" and settings.server_round == 1
+        is_first = request.stage == "train" and request.settings.server_round == 1
         if is_first or all(np.array_equal(a, self.program.initial[n]) for n, a in sent.items()):
             return
         try:

@@ -63,7 +63,7 @@ def app_on_files(
 
     def client_fn(_: Context) -> ExecuTorchClient:
         # A release must arrive even while the data is damaged, or is for another program.
-        is_release = (node := Node.answering()) and node.terms.release
+        is_release = (node := Node.answering()) and node.request.terms.release
         train, test = (
             path if path and path.exists() and not is_release else None for path in paths
         )

@@ -19,7 +19,9 @@ from fedet.node.membership import Membership
 from fedet.node.pacing import Shutdown, Stopped, poll_pause, retry_pause
 from fedet.node.runs import Runs
 from fedet.node.transfer import Transfer
-from fedet.wire import delivery, link, messages
+from fedet.wire import link, messages
+from fedet.wire.codes import code_of
+from fedet.wire.protocol import GIVE_MODEL
 
 _log = logging.getLogger("flwr")
 _COLLECTION_SECONDS = 8.0
@@ -84,7 +86,7 @@ class Node:
                     raise
                 _log.warning("Run %d has ended.", transfer.header.metadata.run_id)
             self._last_reply = transfer.header.metadata.run_id, transfer.reply_id
-            if transfer.header.metadata.message_type == messages.GIVE_MODEL:
+            if transfer.header.metadata.message_type == GIVE_MODEL:
                 self._note_release()
             del transfer
             memory.trim()
@@ -147,12 +149,12 @@ class Node:
             return
         if not taken:
             _log.warning("%s: the server no longer waits for the reply.", label)
-        elif delivery.wants_program(reply):
+        elif reply.has_error() and code_of(reply.error.code) == "no-program":
             _log.info("%s: asked for the program.", label)
-        elif (received := delivery.base_received(reply)) is not None:
-            _log.info("%s: has %.1f MB of the program's base.", label, received / 1e6)
         elif reply.has_error():
             _log.warning("%s: %s", label, reply.error.reason)
+        elif (details := messages.read_details(reply.content)) and details.wants == "base":
+            _log.info("%s: has %.1f MB of the program's base.", label, details.received / 1e6)
         else:
             _log.info("%s: answered in %.2f s.", label, time.monotonic() - started)
 

@@ -6,6 +6,7 @@ makes of them is noised, and only then does a server optimiser take its step.
 
 import contextlib
 import functools
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.server.flower.drivers import Driver
 from fedet.server.history import Failure
-from fedet.server.mean import Mean, Spool
+from fedet.server.mean import Mean
 from fedet.server.plan import Plan
 from fedet.server.rules import NoUpdateError
 from fedet.server.screening import Screen
+from fedet.server.spool import Spool
 from fedet.wire.protocol import NORM_BIT, UPLOAD_PREFIX, Reply, Request
 from fedet.wire.tensors import as_float
 
@@ -61,7 +63,7 @@ class Aggregation:
         if info.rule is None and info.optimizer is not None:
             self._averaged |= schema.moving.intersection(before, schema.buffers)
         self._whole: dict[int, Tensors] = {}  # For a strategy with an aggregation of its own.
-        self._shown = Spool() if self._rule and driver.shows_arrays else None
+        self._shown = Spool()
         self.replies: list[Reply] = []
 
     def add(self, reply: Reply) -> None:
@@ -79,10 +81,9 @@ class Aggregation:
                 self._rule.add(
                     request.arrays, {n: a for n, a in after.items() if n in schema.moving}, reply
                 )
-        if self._shown is not None:
-            self._shown.put(
-                reply.client, {n: as_float(after[n]) for n in request.arrays if n in after}
-            )
+        if self._rule and self._driver.shows_arrays:
+            shown = {name: as_float(after[name]) for name in request.arrays if name in after}
+            self._shown[reply.client] = pickle.dumps(shown, protocol=5)
         elif not self._rule:
             self._whole[reply.client] = {n: after[n].astype(self._dtype) for n in request.arrays}
 
@@ -119,15 +120,9 @@ class Aggregation:
         return np.float64 if has_krum else np.float32
 
     def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
-        driver, requests, replies, inner = (
-            self._driver,
-            self._requests,
-            self.replies,
-            self._plan.strategy.inner,
-        )
-        no_result = (
-            f"{type(inner).__name__} gave no result from {len(replies)} of {len(requests)} clients."
-        )
+        driver, requests, replies = self._driver, self._requests, self.replies
+        inner, name = self._plan.strategy.inner, self._plan.strategy.name
+        no_result = f"{name} gave no result from {len(replies)} of {len(requests)} clients."
         if self._rule is None:
             whole = [replace(reply, arrays=self._whole.pop(reply.client)) for reply in replies]
             with _secret_noise():
@@ -139,11 +134,8 @@ class Aggregation:
         if len(replies) / len(requests) < needed:
             raise NoUpdateError(no_result)
         arrays, chosen = self._rule.result()
-        if self._shown is not None:
-            shown = self._shown.views()
-            replies = [replace(reply, arrays=shown.get(reply.client, {})) for reply in replies]
         replies = replies if chosen is None else [replies[index] for index in chosen]
-        return arrays, driver.train_metrics(requests, replies)
+        return arrays, driver.train_metrics(requests, replies, self._shown)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from fedet.algorithms import FedBuff
 from fedet.aliases import Tensors
@@ -21,10 +20,8 @@ from fedet.server.mean import Mean
 from fedet.server.plan import Plan
 from fedet.server.rounds import OnUpdate, Rounds
 from fedet.server.rules import NoUpdateError
-from fedet.wire import messages
-from fedet.wire.arrays import from_record, to_record
-from fedet.wire.config import RoundConfig, merged
-from fedet.wire.flower import content_of
+from fedet.wire.config import merged
+from fedet.wire.npy import frozen
 from fedet.wire.protocol import Reply, Request
 from fedet.wire.tensors import as_float
 
@@ -56,13 +53,13 @@ class BufferedRounds(Rounds):
         self._settings, self._timeline = plan.fedbuff, fleet.timeline()
         self._exchange = self.exchange("train", self._timeline or fleet.open())
         self._tasks: dict[int, tuple[_Task, Request]] = {}  # By node, in the order of making.
-        self._models: dict[int, ArrayRecord] = {}  # By round, while a task has that model.
+        self._models: dict[int, Tensors] = {}  # By round, while a task has that model.
         self._version = 0
 
     def train(self, number: int) -> RoundRecord:
         started, sampler = self._now(), _Sampler(self.plan, self.fleet, number)
         self._exchange.tally = tally = Tally()
-        self._models[number] = to_record(self.model.arrays)
+        self._models[number] = frozen(self.model.arrays)
         buffer, replies = _Buffer(self._settings, self.plan.schema.trainable), list[Reply]()
         self._fill(sampler, number)
         for arrival in self._exchange.receive(self._read):
@@ -97,19 +94,19 @@ class BufferedRounds(Rounds):
             "version": self._version,
             "time": self._now(),
             "tasks": {node: list(task) for node, (task, _) in self._tasks.items()},
-            "models": {number: from_record(model) for number, model in self._models.items()},
+            "models": self._models,
         }
         return super().state_dict() | {"training": training}
 
     def load_state_dict(self, arrays: Tensors, state: Mapping[str, Any]) -> None:
         super().load_state_dict(arrays, state)
         self._version, saved = state["training"]["version"], state["training"]
-        self._models = {number: to_record(model) for number, model in saved["models"].items()}
+        self._models = {number: frozen(model) for number, model in saved["models"].items()}
         online = set(self.fleet.grid.get_node_ids())
         for node, fields in saved["tasks"].items():
             if node in online:
                 self._set_time((task := _Task(*fields)).time)
-                self._exchange.ask({node: self._request(node, task)}, task.round)
+                self._exchange.ask({node: self._request(node, task)})
         self._set_time(saved["time"])
 
     def unanswered(self) -> list[int]:
@@ -124,26 +121,22 @@ class BufferedRounds(Rounds):
         ):
             task = _Task(number, self._version, sampler.asked[node] - 1, self._now())
             requests[node] = self._request(node, task)
-        self._exchange.ask(requests, number)
+        self._exchange.ask(requests)
 
     def _request(self, node: int, task: _Task) -> Request:
-        content = content_of({"arrays": self._models[task.round], "config": ConfigRecord()})
-        request = self.requests.complete(
-            content, "train", task.round, list(self.model.arrays), "train"
-        )
+        request = self.requests.complete(Request(arrays=self._models[task.round]), task.round)
         if task.repeat:  # With the same model and seed, a client would send the same update twice.
-            seed = derive_seed(RoundConfig.parse(request.config).seed, task.repeat)
-            config = merged(request.config, {"seed": seed}) | request.terms.as_config()
-            request.content = messages.with_config(request.content, config)
+            seed = derive_seed(request.settings.seed, task.repeat)
+            request = replace(request, config=merged(request.config, {"seed": seed}))
         self._tasks[node] = task, request
         return request
 
-    def _read(self, node: int, content: RecordDict) -> Reply:
-        task, request = self._tasks[node]
+    def _read(self, request: Request, reply: Reply) -> Reply:
+        task, _ = self._tasks[reply.client]
         if self._version - task.version > self._settings.max_staleness:
             text = f"No reply came within max_staleness={self._settings.max_staleness} steps."
             raise FedetError(text, code="lost")
-        return self.screen.update(node, request, content)
+        return self.screen.update(request, reply)
 
     def _now(self) -> float:
         return 0.0 if self._timeline is None else self._timeline.now

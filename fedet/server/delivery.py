@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 
-from flwr.app import ConfigRecord, Message, RecordDict
-
 from fedet.aliases import Tensors
 from fedet.data.names import Names
 from fedet.errors import FedetError
 from fedet.program import Program
+from fedet.server.detour import ProgramSender
 from fedet.server.exchange import Exchange
 from fedet.server.fleet import Fleet
 from fedet.server.history import Failure
 from fedet.server.tables import TableNames
-from fedet.wire import messages
-from fedet.wire.arrays import to_record
-from fedet.wire.delivery import ProgramSender
-from fedet.wire.flower import content_of
-from fedet.wire.protocol import AlgorithmSpec, Details
+from fedet.wire.npy import frozen
+from fedet.wire.protocol import GIVE_MODEL, AlgorithmSpec, Details, Reply, Request
 
 
 def give_model(
@@ -48,16 +44,15 @@ def give_model(
         "algorithm": AlgorithmSpec(name=algorithm) if algorithm else None,
         "release": release,
     }
-    config = ConfigRecord(sender.terms.model_copy(update=terms).as_config())
-    content = content_of({"arrays": to_record(arrays), "config": config})
+    request = Request(stage="evaluate", kind=GIVE_MODEL, arrays=frozen(arrays), terms=sender.terms)
     exchange = Exchange(fleet.open(), "evaluate", sender, TableNames(names), timeout)
-    exchange.send([Message(content, node, messages.GIVE_MODEL) for node in nodes])
+    exchange.ask(dict.fromkeys(nodes, request.with_terms(**terms)))
     answers: dict[int, Details | Failure] = {}
 
-    def read(node: int, reply: RecordDict) -> None:
-        if (details := messages.read_details(reply)) is None:
+    def read(_: Request, reply: Reply) -> None:
+        if reply.details is None:
             raise FedetError("The node is not one of fedet's.")
-        answers[node] = details
+        answers[reply.client] = reply.details
 
     failures = list(filter(None, exchange.receive(read, (len(nodes) + 1) // 2)))
     return answers | {failure.client: failure for failure in failures}

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -10,21 +10,22 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
+from fedet.wire import messages, packing, sizes
+from fedet.wire.codes import Refusal
+from fedet.wire.protocol import Reply, Request
 
 _log = logging.getLogger("flwr")
 
 
 class Answer(NamedTuple):
-    """A request, and its reply unless none came in time."""
-
-    request: Message
-    reply: Message | None
+    node: int
+    reply: Reply | Refusal
 
 
 class Channel(Protocol):
-    """Requests that are under way. More may be sent while others are still unanswered."""
+    """Requests that are under way, at most one to each node. More may be sent at any time."""
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
+    def send(self, requests: Mapping[int, Request], timeout: float) -> None:
         """Give each request `timeout` seconds from now."""
 
     def receive(self) -> Answer | None:
@@ -83,6 +84,18 @@ class Fleet(Protocol):
     @property
     def states(self) -> NodeStates | None:
         """None for real nodes, which keep their own."""
+
+
+def answer_in(message: Message, request: Request) -> Reply | Refusal:
+    """What a node's message says. This is the one place where the server decodes a reply."""
+    try:
+        if message.has_content():
+            message.content = packing.unpack(message.content)
+        reply = messages.read_reply(message, request)
+        reply.size = sizes.of_content(message.content)
+    except FedetError as error:
+        return Refusal(str(error), error.code)
+    return reply
 
 
 def online_nodes(grid: Grid) -> Sequence[int]:

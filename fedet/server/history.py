@@ -11,7 +11,7 @@ import numpy as np
 
 from fedet.aliases import Stage, Tensors
 from fedet.errors import FedetError
-from fedet.wire.codes import CODES
+from fedet.wire.codes import PASSING
 
 _shown: ContextVar[tuple["RoundRecord", Callable[[], Tensors]]] = ContextVar("shown")
 
@@ -34,7 +34,7 @@ class Failure:
     @property
     def lasting(self) -> bool:
         """Whether waiting cannot cure it."""
-        return self.code not in CODES or CODES[self.code].lasting
+        return self.code not in PASSING
 
 
 class _ReadOnly(dict[Any, Any]):

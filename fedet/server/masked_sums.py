@@ -11,7 +11,7 @@ from fedet.privacy import masks
 from fedet.privacy.masks import Masked
 from fedet.privacy.secagg import FLOWER_LEVELS, FLOWER_MODULUS, SecAgg
 from fedet.wire import flower
-from fedet.wire.arrays import from_npy
+from fedet.wire.npy import from_npy
 from fedet.wire.protocol import Reply, Request
 
 _MASKED = flower.secaggplus_constants.Key.MASKED_PARAMETERS

@@ -1,24 +1,16 @@
 """A weighted mean that takes one update at a time, and the order that makes it repeatable."""
 
-import contextlib
-import functools
-import math
-import mmap
-import tempfile
-import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO
 
 import numpy as np
 
 from fedet.aliases import Tensors
-from fedet.errors import FedetError
 from fedet.server.history import Failure
+from fedet.server.spool import Waiting
+from fedet.wire.codes import LOST
 from fedet.wire.protocol import Reply
-from fedet.wire.tensors import Shape
 
-# How many updates may wait for their turn in memory, or how many bytes of small ones.
-_WAITING, _WAITING_BYTES = 3, 1 << 20
 _BLOCK = 1 << 16
 
 
@@ -54,78 +46,16 @@ def in_order(arrivals: Iterable[Reply | Failure], clients: Sequence[int]) -> Ite
     A sum's rounding depends on its order, and that must not depend on who replied first. Behind a
     slow client, all but a few updates wait in a temporary file.
     """
-    early: dict[int, Reply | Failure] = {}
-    in_memory: set[int] = set()
-    spool, turn = Spool(), 0
+    early, turns = Waiting(), deque(clients)
     for arrival in arrivals:
-        if isinstance(arrival, Reply) and arrival.arrays and arrival.client != clients[turn]:
-            size = sum(array.nbytes for array in arrival.arrays.values())
-            if len(in_memory) < _WAITING or len(in_memory) * size < _WAITING_BYTES:
-                in_memory.add(arrival.client)
-            else:
-                spool.put(arrival.client, arrival.arrays)
-                arrival.arrays = {}
-        early[arrival.client] = arrival
-        while turn < len(clients) and clients[turn] in early:
-            if isinstance(due := early.pop(clients[turn]), Reply):
-                in_memory.discard(due.client)
-                if due.client in spool:
-                    due.arrays = spool.take(due.client)
-                yield due
-            turn += 1
-
-
-class Spool:
-    """Clients' arrays, in a temporary file that goes when this does."""
-
-    def __init__(self) -> None:
-        self._places: dict[int, tuple[int, dict[str, tuple[Shape, np.dtype]]]] = {}
-        self._end = 0
-
-    def __contains__(self, client: int) -> bool:
-        return client in self._places
-
-    @functools.cached_property
-    def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile(prefix="fedet-")  # noqa: SIM115
-        weakref.finalize(self, _discard, file)
-        return file
-
-    def put(self, client: int, tensors: Tensors) -> None:
-        try:
-            start = self._file.seek(self._end if self._places else 0)
-            self._file.writelines(np.ascontiguousarray(array).data for array in tensors.values())
-            self._file.flush()
-        except OSError as error:
-            raise FedetError(
-                f"Cannot keep an update in {tempfile.gettempdir()}: {error.strerror}. Free some "
-                "space, or set TMPDIR."
-            ) from error
-        outline = {name: (array.shape, array.dtype) for name, array in tensors.items()}
-        self._places[client], self._end = (start, outline), self._file.tell()
-
-    def take(self, client: int) -> Tensors:
-        start, outline = self._places.pop(client)
-        self._file.seek(start)
-        tensors = {name: np.empty(*form) for name, form in outline.items()}
-        for array in tensors.values():
-            self._file.readinto(array.data)  # type: ignore[attr-defined]
-        return tensors
-
-    def views(self) -> dict[int, Tensors]:
-        """Each client's arrays, which take no memory until they are read."""
-        if not self._places:
-            return {}
-        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        views: dict[int, Tensors] = {}
-        for client, (offset, outline) in self._places.items():
-            for name, (shape, dtype) in outline.items():
-                array = np.frombuffer(memory, dtype, math.prod(shape), offset)
-                views.setdefault(client, {})[name] = array.reshape(shape)
-                offset += array.nbytes
-        return views
-
-
-def _discard(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # On a full disk, closing tries the failed write again.
-        file.close()
+        reply = arrival if isinstance(arrival, Reply) else LOST
+        if arrival.client != turns[0]:
+            early.put(arrival.client, reply)
+            continue
+        while True:
+            if isinstance(reply, Reply):
+                yield reply
+            turns.popleft()
+            if not turns or turns[0] not in early:
+                break
+            reply = early.take(turns[0])

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from fedet.metrics import BUILT_IN, TOLERANCE, Pooled, Ranked, kind_of
 from fedet.runtime.metrics import Metric, function_of, output_of
-from fedet.wire.protocol import Reply
+from fedet.wire.protocol import Reply, Request
 from fedet.wire.sums import Counting, Packed, total
 
 
@@ -28,6 +28,11 @@ class Pooling:
         self.scores: dict[str, float] = {}
         self.notes: list[str] = []
         self.in_doubt: list[str] = []
+
+    def counting(self, requests: Mapping[int, Request]) -> dict[int, Request]:
+        """The same requests, for the metrics that are `asked`."""
+        made = {r: r.with_terms(metrics=dict(self.asked) or None) for r in set(requests.values())}
+        return {node: made[request] for node, request in requests.items()}
 
     def take(self, replies: Sequence[Reply]) -> None:
         for name, part in (each for reply in replies for each in reply.sums.items()):

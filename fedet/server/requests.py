@@ -3,25 +3,22 @@
 import contextlib
 import random
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
-
-from flwr.app import RecordDict
 
 from fedet.aliases import Config, Stage, Tensors
 from fedet.data.seeding import derive_seed
 from fedet.errors import ConfigError
 from fedet.server.algorithm import ServerHalf
+from fedet.server.detour import ProgramSender
 from fedet.server.flower.drivers import Driver
 from fedet.server.plan import Plan
 from fedet.server.tables import TableNames
-from fedet.wire import messages, rows
-from fedet.wire.arrays import to_record
-from fedet.wire.config import RoundConfig, canonical, merged, sendable
-from fedet.wire.delivery import ProgramSender
+from fedet.wire import rows
+from fedet.wire.config import canonical, merged, sendable
+from fedet.wire.npy import frozen
 from fedet.wire.protocol import CLIPPING_NORM, Request
-from fedet.wire.sums import Counting
 
 # Under SecAgg+ any equal weight would do. A large one keeps the rounding small.
 _EQUAL_WEIGHT = 1024
@@ -48,54 +45,33 @@ class Requests:
         config = self._plan.round_config(number)
         with _seeded_sampling(derive_seed(self._plan.options.seed, number, stage)):
             asked = self._driver.configure(stage, number, model, config)
-        made: dict[tuple[str, int], Request] = {}
-        for _, kind, content in asked:
-            if (kind, id(content)) not in made:
-                made[kind, id(content)] = self.complete(content, stage, number, list(model), kind)
-        by_node = {node: made[kind, id(content)] for node, kind, content in asked}
-        return dict(sorted(by_node.items()))
+        made = {
+            request: self.complete(request, number) for request in dict.fromkeys(asked.values())
+        }
+        return {node: made[asked[node]] for node in sorted(asked)}
 
-    def complete(
-        self, content: RecordDict, stage: Stage, number: int, names: list[str], kind: str
-    ) -> Request:
-        """Add the run's config, beneath the strategy's own keys, and then fedet's keys."""
-        plan, theirs = self._plan, messages.read_config(content)
-        arrays, ours = messages.read_arrays(content, names), plan.round_config(number)
+    def complete(self, request: Request, number: int) -> Request:
+        """Add the run's config, beneath the strategy's own keys, and then fedet's terms."""
+        plan, theirs, ours = self._plan, request.config, self._plan.round_config(number)
         config = merged(merged(sendable({"seed": plan.options.seed}), ours), theirs)
         terms: dict[str, Any] = {"run": self.run, "algorithm": self._half.spec}
         terms["personal"] = plan.personal or None
         if self.tables.agreed != plan.program.manifest.names:
             terms["columns"] = self.tables.agreed.to_json()
-        if stage == "train":
-            self._check(ours, config)
+        if request.stage == "train":
             shown = ours.keys() | (theirs.keys() - {"server-round"})
             self.last_config = {key: value for key, value in config.items() if key in shown}
-            terms |= self._training_terms(arrays, config)
-        request = Request(
-            stage=stage,
-            arrays=arrays,
+            terms |= self._training_terms(request.arrays, config)
+        request = replace(
+            request,
             config=merged({"server-round": number}, config),
             terms=self.program.terms.model_copy(update=terms),
-            received=self._half.sent(stage),
-            kind=kind,
+            received=frozen(self._half.sent(request.stage)),
+            envelope=request.envelope._replace(group=str(number), metadata=None),
         )
-        request.content = messages.with_config(
-            content, {**request.config, **request.terms.as_config()}
-        )
-        if request.received:
-            request.content[messages.RECEIVED] = to_record(request.received)
+        if request.stage == "train":
+            self._check(ours, request)
         return request
-
-    def counting(
-        self, requests: Mapping[int, Request], asked: dict[str, Counting]
-    ) -> dict[int, Request]:
-        """The same requests, for the pooled metrics that are `asked`."""
-        made = {id(request): request for request in requests.values()}
-        for key, request in made.items() if asked else ():
-            terms = request.terms.model_copy(update={"metrics": dict(asked)})
-            content = messages.with_config(request.content, {**request.config, **terms.as_config()})
-            made[key] = replace(request, terms=terms, content=content)
-        return {node: made[id(request)] for node, request in requests.items()}
 
     def _training_terms(self, arrays: Tensors, config: dict[str, Any]) -> dict[str, Any]:
         """How the clients must weigh, clip and shorten their updates."""
@@ -110,9 +86,9 @@ class Requests:
             terms["statistics_gain"] = dp.clipping(arrays, plan.schema.statistics).gain
         return terms
 
-    def _check(self, ours: Config, sent: Config) -> None:
+    def _check(self, ours: Config, request: Request) -> None:
         """A stock strategy may replace a key of the config, and perhaps by a mere default."""
-        settings = RoundConfig.parse(sent)
+        settings, sent = request.settings, request.config
         if sent.keys() - ours.keys() - {"seed", "server-round"}:
             settings.require_effect()
         theirs = {canonical(key): value for key, value in sent.items()}

@@ -213,7 +213,7 @@ class Rounds:
     ) -> tuple[list[Reply], Tally]:
         """Have the clients evaluate. They count again while a metric's bins are too coarse."""
         exchange, replies = self.exchange("evaluate", self.fleet.open()), []
-        tally, asked = exchange.tally, self.requests.counting(requests, pooling.asked)
+        tally, asked = exchange.tally, pooling.counting(requests)
         try:
             pooling.take(replies := list(self._gather(exchange, asked, number)))
         except NoUpdateError as error:
@@ -224,7 +224,7 @@ class Rounds:
                 break
             exchange, again = self.exchange("evaluate", self.fleet.open()), []
             with contextlib.suppress(NoUpdateError):
-                asked = self.requests.counting(requests, pooling.asked)
+                asked = pooling.counting(requests)
                 again = list(self._gather(exchange, asked, number, of_all=True))
             tally.bytes_down += exchange.tally.bytes_down
             tally.bytes_up += exchange.tally.bytes_up
@@ -254,11 +254,8 @@ class Rounds:
             yield from self._gather_masked(exchange, requests, number, enough, of_all)
             return
         screen = self.screen.update if exchange.stage == "train" else self.screen.reply
-        exchange.ask(requests, number)
-        arrivals = exchange.receive(
-            lambda node, content: screen(node, requests[node], content), enough
-        )
-        for reply in in_order(arrivals, list(requests)):
+        exchange.ask(requests)
+        for reply in in_order(exchange.receive(screen, enough), list(requests)):
             if self.on_update is not None and reply.arrays:
                 self.on_update(requests[reply.client], reply)
             yield reply
@@ -271,14 +268,10 @@ class Rounds:
         enough: int,
         of_all: bool,
     ) -> list[Reply]:
-        plan, dp, secagg, first = (
-            self.plan,
-            self.plan.dp,
-            self.plan.options.secagg,
-            next(iter(requests.values())),
-        )
+        plan, dp, secagg = self.plan, self.plan.dp, self.plan.options.secagg
+        first = next(iter(requests.values()))
         assert secagg is not None
-        secure = SecureSum(secagg, exchange, self.screen, requests, number, enough)
+        secure = SecureSum(secagg, exchange, self.screen, requests, enough)
         if exchange.stage == "evaluate":
             return secure.replies({}, 1.0, of_all=of_all)
         if number == 1 and not (dp and dp.sample_rate):

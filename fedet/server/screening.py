@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord
 
 from fedet._version import __version__
 from fedet.aliases import Tensors
@@ -12,10 +12,11 @@ from fedet.errors import ConfigError, FedetError, ProgramError, StateError
 from fedet.server.flower.strategies import counts_examples
 from fedet.server.plan import Plan
 from fedet.server.rules import RULES
-from fedet.wire import compression, messages, rows
+from fedet.wire import compression, rows
 from fedet.wire.protocol import (
     ALGORITHM_KEY,
     COUNT,
+    DELTA,
     EVAL_LOSS,
     NORM_BIT,
     TRAIN_LOSS,
@@ -55,14 +56,11 @@ class Screen:
         self.has_device: dict[int, bool] = {}
         self.has_personal = bool(plan.schema.personal)
 
-    def reply(self, node: int, request: Request, content: RecordDict) -> Reply:
-        """A reply without its arrays."""
-        if details := messages.read_details(content):
+    def reply(self, request: Request, reply: Reply) -> Reply:
+        """Any reply, but for its arrays."""
+        if details := reply.details:
             self._check_setup(details, request)
-        if messages.is_legacy(content) != messages.is_legacy(request.content):
-            raise FedetError("The reply is in the other of Flower's two APIs than the request.")
-        reply = messages.read_reply(content, details)
-        reply.client, self.has_device[node] = node, bool(details and details.device)
+        self.has_device[reply.client] = bool(details and details.device)
         ran = reply.metrics.pop(ALGORITHM_KEY, details and details.algorithm)
         if (spec := request.terms.algorithm) and ran != spec.name:
             raise ConfigError(
@@ -70,7 +68,7 @@ class Screen:
             )
         self._weigh(reply, request)
         self._leave_out_undefined(reply)
-        for part in reply.sums.values() if messages.SECAGG not in content else ():
+        for part in reply.sums.values() if reply.secagg is None else ():
             part.values.array()
         for key, record in reply.records.items():
             if isinstance(record, ArrayRecord) and self._plan.dp:
@@ -82,14 +80,13 @@ class Screen:
                 )
         return reply
 
-    def update(self, node: int, request: Request, content: RecordDict) -> Reply:
+    def update(self, request: Request, reply: Reply) -> Reply:
         """A training reply. Its arrays are finite, and in the order of `request.before`."""
-        reply, before, dp = self.reply(node, request, content), request.before, self._plan.dp
-        record = messages.array_record(content)
-        if not compression.is_compressed(record):
-            after = messages.read_arrays(rows.expanded(content, before), list(before))
+        reply, before, dp = self.reply(request, reply), request.before, self._plan.dp
+        if DELTA not in reply.arrays:
+            after = rows.expanded(before, reply.arrays)
         elif request.terms.compression:
-            after = compression.decode(before, record)
+            after = compression.decode(before, reply.arrays[DELTA])
         else:
             raise StateError("The update is compressed, which this run did not ask for.")
         if not _is_ordinary(before, after):
@@ -103,13 +100,11 @@ class Screen:
             raise ConfigError(
                 "The reply does not say whether it was clipped. Add adaptiveclipping_mod."
             )
-        kept = set(reply.details.personal or ()) if reply.details else set()
         # What a client keeps to itself comes back as it was sent, and must not be in the mean.
-        reply.arrays = (
-            {n: a for n, a in after.items() if n not in kept - self._plan.schema.personal}
-            if kept
-            else after
-        )
+        if reply.details and reply.details.personal:
+            kept = set(reply.details.personal) - self._plan.schema.personal
+            after = {name: array for name, array in after.items() if name not in kept}
+        reply.arrays = after
         return reply
 
     def excess(self, before: Tensors, after: Tensors) -> str | None:
@@ -166,20 +161,14 @@ class Screen:
             raise FedetError(
                 f"The update has weight {weight or count}, not {request.terms.weight}."
             )
-        if (
-            weight is not None
-            and is_training
-            and self._plan.is_private
-            and not request.terms.weight
-        ):
+        rule, is_own = self._plan.strategy.rule, is_training and weight is not None
+        if is_own and self._plan.is_private and not request.terms.weight:
             raise ConfigError(
                 "Under central DP all clients weigh the same. Leave out client.weight."
             )
-        rule = self._plan.strategy.rule
-        if is_training and rule and rule.goes_by_value and weight is not None and not key:
-            raise ConfigError(
-                f"{self._plan.strategy.name} has no weights. Leave out client.weight."
-            )
+        if is_own and rule and rule.goes_by_value and not key:
+            name = self._plan.strategy.name
+            raise ConfigError(f"{name} has no weights. Leave out client.weight.")
         is_equal = is_training and self._plan.weighs_equally and not request.terms.weight
         reply.count, reply.weight = int(count), float(weight or (1 if is_equal else count))
 

@@ -2,22 +2,21 @@
 
 import random
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
 
 from fedet.aliases import Tensors
-from fedet.errors import ConfigError, StateError
+from fedet.errors import StateError
 from fedet.privacy import masks
 from fedet.privacy.secagg import FLOWER_LEVELS, FLOWER_MODULUS, SecAgg
 from fedet.server.exchange import Exchange
 from fedet.server.masked_sums import FlowerSum, StrongSum
 from fedet.server.rules import NoUpdateError
 from fedet.server.screening import Screen, require_version
-from fedet.wire import flower, messages
-from fedet.wire.flower import content_of
-from fedet.wire.protocol import Reply, Request
+from fedet.wire import flower
+from fedet.wire.protocol import Envelope, Reply, Request
 
 _Key, _Step = flower.secaggplus_constants.Key, flower.secaggplus_constants.Stage
 _ANSWERS = {
@@ -46,11 +45,10 @@ class SecureSum:
         exchange: Exchange,
         screen: Screen,
         requests: Mapping[int, Request],
-        number: int,
         enough: int = 0,
     ) -> None:
         self._settings, self._exchange, self._screen = settings, exchange, screen
-        self._requests, self._number, self._enough = requests, number, enough
+        self._requests, self._enough = requests, enough
         self._neighbours: dict[int, set[int]] = {}  # Each client is among its own.
         self._threshold = self._margin = 0
         self._is_fedet: set[int] = set()
@@ -113,13 +111,12 @@ class SecureSum:
         answers = self._step(_Step.SETUP, dict.fromkeys(nodes, terms))
         able = [node for node in answers if answers[node].get(masks.FORM_KEY) == masks.FORM]
         if able and len(able) < len(answers):
-            error = ConfigError(
+            reason = (
                 "The client can make only Flower's masks, which would weaken everyone's. Run "
-                "fedet.client_app on it, or pass fedet.SecAgg(flower_masks=True).",
-                code="needs-secagg",
+                "fedet.client_app on it, or pass fedet.SecAgg(flower_masks=True)."
             )
             for node in answers.keys() - set(able):
-                self._exchange.fail(node, error)
+                self._exchange.fail(node, reason, "needs-secagg")
             return self._set_up(sorted(able))
         self.is_strong = bool(able) if answers else self.is_strong
         self._require_threshold(set(answers))
@@ -148,13 +145,9 @@ class SecureSum:
         """Send the requests, and add each masked reply to `total` as it comes."""
         replies: dict[int, Reply] = {}
 
-        def add(node: int, content: RecordDict) -> None:
-            request = self._requests[node]
-            if node not in self._is_fedet:
-                request = messages.as_legacy(request)
-            reply = self._screen.reply(node, request, content)
-            total.add(content[messages.SECAGG], reply, request)
-            replies[node] = reply
+        def add(request: Request, reply: Reply) -> None:
+            total.add(reply.secagg or {}, self._screen.reply(request, reply), request)
+            replies[reply.client] = replace(reply, secagg=None)
 
         terms = {
             node: {_Key.SOURCE_LIST: list(inbox), _Key.CIPHERTEXT_LIST: list(inbox.values())}
@@ -198,37 +191,34 @@ class SecureSum:
         self,
         step: str,
         terms: Mapping[int, Mapping[str, Any]],
-        take: Callable[[int, RecordDict], None] | None = None,
+        take: Callable[[Request, Reply], None] | None = None,
     ) -> dict[int, Any]:
         """Each client's answer to one step. The step that has a `take` carries the requests."""
-        answers, sent = {}, []
+        answers, sent = {}, {}
 
-        def read(node: int, content: RecordDict) -> None:
-            if details := messages.read_details(content):
-                require_version(details)
-                self._is_fedet.add(node)
-            answer = content.get(messages.SECAGG)
-            if not isinstance(answer, ConfigRecord) or not _ANSWERS[step] <= answer.keys():
+        def read(request: Request, reply: Reply) -> None:
+            if reply.details:
+                require_version(reply.details)
+                self._is_fedet.add(reply.client)
+            if not _ANSWERS[step] <= (reply.secagg or {}).keys():
                 raise StateError(
                     f"The reply is not the {step} step of SecAgg+. Add secaggplus_mod."
                 )
             if take is None:
-                answers[node] = answer
+                answers[reply.client] = reply.secagg
             else:
-                take(node, content)
+                take(request, reply)
 
         for node in sorted(terms):
             request = self._requests[node]
-            if take and node not in self._is_fedet:  # Flower's mod works only in the legacy API.
-                request = messages.as_legacy(request)
-            record = ConfigRecord({_Key.STAGE: step, **terms[node]})
-            content = content_of({**(request.content if take else {}), messages.SECAGG: record})
-            sent.append(Message(content, node, request.stage, group_id=str(self._number)))
-        self._exchange.send(sent)
-        for _ in self._exchange.receive(
-            read, self._enough and max(self._enough, self._threshold + 1)
-        ):
-            pass
+            stage, group = request.stage, request.envelope.group
+            if take is None:
+                request = Request(stage=stage, envelope=Envelope(group=group))
+            elif node not in self._is_fedet:  # Flower's mod works only in the legacy API.
+                request = replace(request, envelope=Envelope.legacy("train", group))
+            sent[node] = replace(request, kind=stage, secagg={_Key.STAGE: step, **terms[node]})
+        self._exchange.ask(sent)
+        list(self._exchange.receive(read, self._enough and max(self._enough, self._threshold + 1)))
         return answers
 
     def _require_threshold(self, stayed: set[int]) -> None:

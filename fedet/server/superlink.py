@@ -13,7 +13,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -21,10 +21,13 @@ import httpx
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedet.server.fleet import Answer, Channel
-from fedet.server.inbox import Inbox
-from fedet.wire import link, messages, packing
+from fedet.errors import FedetError
+from fedet.server.fleet import Answer, Channel, answer_in
+from fedet.server.spool import Waiting
+from fedet.wire import link, messages, packing, sizes
+from fedet.wire.codes import LOST, Refusal
 from fedet.wire.flower import RunNotRunningException
+from fedet.wire.protocol import Reply, Request
 
 T = TypeVar("T")
 
@@ -85,7 +88,8 @@ class _Pending:
         is_lost: Whether it must be sent again.
     """
 
-    request: Message
+    node: int
+    request: Request
     channel: "weakref.ref[_Channel]"
     packer: packing.RequestPacker
     timeout: float
@@ -100,10 +104,6 @@ class _Pending:
     pings: set[str] = field(default_factory=set)
 
     @property
-    def node(self) -> int:
-        return self.request.metadata.dst_node_id
-
-    @property
     def end(self) -> float:
         return self.deadline if self.reply is None else self.upload_by
 
@@ -115,12 +115,12 @@ class _Pending:
 class _Channel:
     def __init__(self, courier: "_Courier") -> None:
         self._courier = courier
-        self.inbox = Inbox()
+        self.inbox = Waiting()
         self.pending: set[_Pending] = set()
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
+    def send(self, requests: Mapping[int, Request], timeout: float) -> None:
         shared = weakref.ref(self), packing.RequestPacker(), timeout, time.monotonic() + timeout
-        batch = [_Pending(request, *shared) for request in requests]
+        batch = [_Pending(node, request, *shared) for node, request in requests.items()]
         with self._courier.changed:
             self.pending.update(batch)
             self._courier.take(batch)
@@ -137,10 +137,10 @@ class _Channel:
                 if not courier.changed.wait(0.2):
                     for pending in list(self.pending):  # In case a call hangs.
                         if max(pending.end, courier.last_call) + pending.grace < time.monotonic():
-                            courier.answer(pending, None)
+                            courier.answer(pending, LOST)
             if courier.stopped:
                 raise courier.stopped
-            return self.inbox.take() if self.inbox else None
+            return Answer(node := self.inbox.first(), self.inbox.take(node)) if self.inbox else None
 
 
 class _Courier:
@@ -167,29 +167,27 @@ class _Courier:
             self._is_running = True
             threading.Thread(target=self._run, name="fedet-grid", daemon=True).start()
 
-    def answer(self, pending: _Pending, reply: Message | None) -> None:
+    def answer(self, pending: _Pending, reply: Reply | Refusal) -> None:
         with self.changed:
             if self._pending.pop(pending, False) is False:
                 return
             self._forget(pending)
             self._last_news = time.monotonic()
             # A node that fails may have been replaced by one that cannot read a packed request.
-            if reply is None or reply.has_error():
+            if isinstance(reply, Refusal) and reply.code != "no-program":
                 self._reads_packed.discard(pending.node)
-            if reply is not None and messages.is_from_fedet(reply):
+            elif isinstance(reply, Refusal) or reply.details:
                 self._reads_packed.add(pending.node)
             if (channel := pending.channel()) is not None:
                 channel.pending.remove(pending)
                 self.changed.notify_all()
                 try:
-                    channel.inbox.put(Answer(pending.request, reply))
-                except OSError as error:
-                    reason = f"The server has no room for the reply in a temporary file: {error}"
-                    refusal = messages.error_reply(pending.request, reason)
-                    channel.inbox.put(Answer(pending.request, refusal))
+                    channel.inbox.put(pending.node, reply)
+                except FedetError as error:
+                    channel.inbox.put(pending.node, Refusal(str(error)))
 
     def _fail(self, pending: _Pending, reason: str, code: str = "lost") -> None:
-        self.answer(pending, messages.error_reply(pending.request, reason, code))
+        self.answer(pending, Refusal(reason, code))
 
     def _forget(self, pending: _Pending) -> None:
         """Have all that the SuperLink holds for a request deleted."""
@@ -266,7 +264,7 @@ class _Courier:
         is_online = pending.node in self._sessions
         pending.offline_since = math.inf if is_online else min(pending.offline_since, now)
         if now >= pending.end or pending.channel() is None:
-            self.answer(pending, None)
+            self.answer(pending, LOST)
         elif not is_online:
             if now - pending.offline_since >= _TIME_TO_REJOIN:
                 self._fail(pending, "The device went offline.")
@@ -278,18 +276,14 @@ class _Courier:
 
     def _fetch(self, pending: _Pending, announced: link.Announced) -> None:
         try:
-            reply = self._call(self._replies.whole, announced)
-            if reply is not None and reply.has_content():
-                reply = Message(packing.unpack(reply.content, copy=True), reply_to=pending.request)
+            if (message := self._call(self._replies.whole, announced)) is not None:
+                self.answer(pending, answer_in(message, pending.request))
         except LookupError:
             pending.is_lost = True
         except (httpx.HTTPError, RunNotRunningException):
             raise
         except Exception as error:
             self._fail(pending, f"The reply could not be read. {error!s:.200}", "update")
-        else:
-            if reply is not None:
-                self.answer(pending, reply)
 
     def _push(self, batch: list[_Pending]) -> None:
         try:
@@ -319,11 +313,13 @@ class _Courier:
         ttl = max(pending.end - time.monotonic(), 0) + pending.grace
         if not pending.is_lost:
             return Message(RecordDict(), pending.node, link.PING, ttl=ttl)
-        content = pending.request.content
+        request, content = pending.request, messages.write_request(pending.request)
         if pending.node in self._reads_packed:
-            is_small = messages.size(content) <= _LARGEST_WHOLE
-            content = packing.pack_reply(content) if is_small else pending.packer.pack(content)
-        return messages.readdressed(pending.request, content, ttl)
+            is_small = sizes.of_content(content) <= _LARGEST_WHOLE
+            content = packing.pack(content) if is_small else pending.packer.pack(content)
+        return Message(
+            content, pending.node, request.kind, ttl=ttl, group_id=request.envelope.group
+        )
 
     def _call(self, function: Callable[..., T], *arguments: Any) -> T:
         result = _repeated(function, *arguments)

@@ -3,43 +3,25 @@
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-from flwr.app import Message
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from fedet.server.fleet import Answer
+from fedet.simulation.jobs import Outcome
+from fedet.simulation.states import States
+from fedet.wire.codes import LOST
+from fedet.wire.protocol import Request
 
-
-class Worked(NamedTuple):
-    """A request that its node has worked on.
-
-    Attributes:
-        seconds: How long that took in simulated time.
-        commit: Gives the node its new state.
-    """
-
-    request: Message
-    reply: Message | None
-    seconds: float
-    commit: Callable[[], None]
-
-    def answer(self, timeout: float) -> Answer:
-        self.commit()
-        return Answer(self.request, self.reply if self.seconds <= timeout else None)
-
-
-Work = Callable[[Sequence[Message]], Iterable[Worked]]
+Work = Callable[[Mapping[int, Request]], Iterable[Outcome]]
 
 
 class AsComputed:
     """Gives each reply as soon as a worker has it. A batch lasts as long as its slowest client."""
 
-    def __init__(self, work: Work, advance: Callable[[float], None]) -> None:
-        self._work, self._advance = work, advance
+    def __init__(self, work: Work, states: States, advance: Callable[[float], None]) -> None:
+        self._work, self._states, self._advance = work, states, advance
         self._batches: deque[Iterator[Answer]] = deque()
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
+    def send(self, requests: Mapping[int, Request], timeout: float) -> None:
         self._batches.append(self._answers(requests, timeout))
 
     def receive(self) -> Answer | None:
@@ -52,11 +34,11 @@ class AsComputed:
     def hurry(self, seconds: float) -> None:
         """Which replies count must not depend on how fast this machine is."""
 
-    def _answers(self, requests: Sequence[Message], timeout: float) -> Iterator[Answer]:
+    def _answers(self, requests: Mapping[int, Request], timeout: float) -> Iterator[Answer]:
         longest = 0.0
-        for finished in self._work(requests):
-            longest = max(longest, finished.seconds)
-            yield finished.answer(timeout)
+        for outcome in self._work(requests):
+            longest = max(longest, outcome.seconds)
+            yield _taken(outcome, self._states, timeout)
         self._advance(min(longest, timeout))
 
 
@@ -67,26 +49,32 @@ class InSimulatedTime:
     wait here. A node's state changes when its reply is given, which keeps a checkpoint whole.
     """
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, states: States) -> None:
         self.now = 0.0
-        self._work, self._numbers = work, itertools.count()
-        self._new: list[tuple[Message, int, float, float]] = []
-        self._due: list[tuple[float, int, float, Worked]] = []
+        self._work, self._states, self._numbers = work, states, itertools.count()
+        self._new: dict[int, Request] = {}
+        self._sent: dict[int, tuple[int, float, float]] = {}
+        self._due: list[tuple[float, int, float, Outcome]] = []
 
-    def send(self, requests: Sequence[Message], timeout: float) -> None:
-        self._new += [(request, next(self._numbers), self.now, timeout) for request in requests]
+    def send(self, requests: Mapping[int, Request], timeout: float) -> None:
+        self._new |= requests
+        self._sent |= {node: (next(self._numbers), self.now, timeout) for node in requests}
 
     def receive(self) -> Answer | None:
-        new, self._new = self._new, []
-        terms = {id(request): rest for request, *rest in new}
-        for finished in self._work([request for request, *_ in new]):
-            number, sent, timeout = terms[id(finished.request)]
-            due = sent + min(finished.seconds, timeout)
-            heapq.heappush(self._due, (due, int(number), timeout, finished))
+        new, self._new = self._new, {}
+        for outcome in self._work(new):
+            number, sent, timeout = self._sent.pop(outcome.node)
+            due = sent + min(outcome.seconds, timeout)
+            heapq.heappush(self._due, (due, number, timeout, outcome))
         if not self._due:
             return None
-        self.now, _, timeout, finished = heapq.heappop(self._due)
-        return finished.answer(timeout)
+        self.now, _, timeout, outcome = heapq.heappop(self._due)
+        return _taken(outcome, self._states, timeout)
 
     def hurry(self, seconds: float) -> None:
         """Only a synchronous round has a quorum."""
+
+
+def _taken(outcome: Outcome, states: States, timeout: float) -> Answer:
+    states[outcome.node] = outcome.state
+    return Answer(outcome.node, outcome.reply if outcome.seconds <= timeout else LOST)

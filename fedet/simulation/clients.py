@@ -1,7 +1,7 @@
 """The simulated clients: a deployed ClientApp, with each one's speed and reliability."""
 
-import contextlib
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,15 @@ from fedet.client.clock import SimulatedClock
 from fedet.client.context import SimulatedContext
 from fedet.client.handler import AppOptions
 from fedet.data.seeding import derive_seed
-from fedet.errors import ConfigError, FedetError
+from fedet.errors import ConfigError
 from fedet.program import Program
 from fedet.runtime.cache import LoadedProgram
-from fedet.simulation.grid import App
-from fedet.wire import messages
-from fedet.wire.config import RoundConfig
+from fedet.server.fleet import answer_in
+from fedet.wire import messages, sizes
+from fedet.wire.codes import CODES, Refusal
+from fedet.wire.protocol import Reply, Request
+
+App = Callable[[Message, Context], Message]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,47 +29,48 @@ class Clients:
     """All that a worker needs to answer for any client: an app or its options, and their pace.
 
     Attributes:
+        app: A user's app gets messages. fedet's own gets the requests as they are.
         program: The server's, for clients of the user's that run the program which it names.
     """
 
     app: AppOptions | App
-    program: Program | None
-    method: str | None
-    seed: int
-    dropout_rates: np.ndarray | None
-    speeds: np.ndarray | None
+    program: Program | None = None
+    method: str | None = None
+    seed: int = 0
+    dropout_rates: np.ndarray | None = None
+    speeds: np.ndarray | None = None
 
-    def build_app(self) -> App:
-        app = FedetClientApp(self.app) if isinstance(self.app, AppOptions) else self.app
-        if self.program is None and self.dropout_rates is None and self.speeds is None:
-            return app
-        return functools.partial(self._answer, app)
-
-    def _answer(self, app: App, message: Message, context: Context) -> Message:
+    def answer(self, request: Request, context: SimulatedContext) -> Reply | Refusal:
         if self.program is not None:
             LoadedProgram.of(self.program, method=self.method)  # So that it need not be sent.
-        trains = messages.asks_to_train(message)
-        if trains and self._drops_out(message, context.node_id):
-            return messages.error_reply(message, "The client dropped out.", "dropped")
-        if self.speeds is None or not isinstance(context, SimulatedContext):
-            return app(message, context)
-        context.clock = clock = SimulatedClock(float(self.speeds[context.node_id]))
-        epochs, reply = _settings(message).local_epochs, app(message, context)
-        if trains and reply.has_content() and not clock.examples:
-            # A client that is not fedet's does not count the examples as it reads them.
-            with contextlib.suppress(FedetError):
-                clock.examples = epochs * (messages.read_reply(reply.content, None).count or 0)
+        node, trains = context.node_id, request.trains
+        if trains and self.dropout_rates is not None:
+            draw = derive_seed(self.seed, request.settings.server_round, node, "dropout") / 2**32
+            if draw < self.dropout_rates[node]:
+                return Refusal(CODES["dropped"].words, "dropped")
+        if self.speeds is not None:
+            context.clock = SimulatedClock(float(self.speeds[node]))
+        if not isinstance(self.app, AppOptions):
+            reply = answer_in(self.call(messages.as_message(request, node), context), request)
+        elif isinstance(reply := self._own_app.answer(request, context), Reply):
+            reply.size, is_legacy = sizes.of_reply(reply, request), request.envelope.is_legacy
+            reply.metrics = reply.legacy_metrics() if is_legacy else reply.message_metrics()
+        # A client that is not fedet's does not count the examples as it reads them.
+        if trains and context.clock and not context.clock.examples and isinstance(reply, Reply):
+            context.clock.examples = request.settings.local_epochs * (reply.count or 0)
         return reply
 
-    def _drops_out(self, message: Message, index: int) -> bool:
-        if self.dropout_rates is None:
-            return False
-        draw = derive_seed(self.seed, _settings(message).server_round, index, "dropout") / 2**32
-        return bool(draw < self.dropout_rates[index])
+    def call(self, message: Message, context: Context) -> Message:
+        asked = context.node_id, message.metadata.message_id
+        reply = (self._own_app if isinstance(self.app, AppOptions) else self.app)(message, context)
+        if (reply.metadata.src_node_id, reply.metadata.reply_to_message_id) != asked:
+            raise ValueError("The app's answer is no reply. Build it with reply_to=message.")
+        return reply
 
-
-def _settings(message: Message) -> RoundConfig:
-    return RoundConfig.parse(messages.read_config(message.content))
+    @functools.cached_property
+    def _own_app(self) -> FedetClientApp:
+        assert isinstance(self.app, AppOptions)
+        return FedetClientApp(self.app)
 
 
 def per_client(name: str, given: Any, population: int, *, rates: bool) -> np.ndarray | None:

@@ -3,12 +3,13 @@
 import contextlib
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fedet.checks import whole
 from fedet.errors import ConfigError, FedetWarning
-from fedet.simulation.grid import App, LocalGrid
+from fedet.simulation.clients import Clients
+from fedet.simulation.grid import LocalGrid
 from fedet.simulation.workers.pool import Pool, WorkerError
 from fedet.simulation.workers.processes import local_workers, usable_cores
 from fedet.simulation.workers.shared_data import SharedData
@@ -32,13 +33,13 @@ class Engine:
             raise ConfigError("engine='ray' needs Ray: pip install 'fedet[ray]'.")
 
     @contextlib.contextmanager
-    def grid(self, build: Callable[[], App], population: int) -> Iterator[LocalGrid]:
-        """A grid whose nodes run the app that `build` makes. No worker outlives the block."""
-        grid = LocalGrid.serving(build(), population)
+    def grid(self, clients: Clients, population: int) -> Iterator[LocalGrid]:
+        """A grid of `clients`. No worker outlives the block."""
+        grid = LocalGrid.serving(clients, population)
         with contextlib.ExitStack() as stack:
             try:
                 if self.workers != 0:
-                    pool = stack.enter_context(self._pool(build, population))
+                    pool = stack.enter_context(self._pool(clients, population))
                     grid = LocalGrid(population, pool, cost=pool.cost)
             except WorkerError as error:
                 if self.workers is not None or self.name == "ray":
@@ -49,9 +50,9 @@ class Engine:
             yield grid
 
     @contextlib.contextmanager
-    def _pool(self, build: Callable[[], App], population: int) -> Iterator[Pool]:
+    def _pool(self, clients: Clients, population: int) -> Iterator[Pool]:
         try:
-            shared = SharedData.pack(build, same_machine=self.name == "local")
+            shared = SharedData.pack(clients, same_machine=self.name == "local")
         except Exception as error:
             raise WorkerError(
                 f"The clients' data, metrics or mods cannot be sent to a worker ({error})."

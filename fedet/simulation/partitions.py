@@ -24,7 +24,6 @@ from fedet.errors import DataError
 from fedet.program import Program
 from fedet.runtime.metrics import Metric
 from fedet.server.tables import most_agreed
-from fedet.wire.config import RoundConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +48,14 @@ class Partitioned:
         node = Node.answering() or Node()
         train, test = self._source("partitions", index), self._source("tests", index)
         if train is not None and train.may_draw:
-            asked = RoundConfig.parse(node.config)
+            asked = node.request.settings
             seed = derive_seed(asked.seed, asked.server_round, index, "train")
             if node.gate.required.record_dp:
                 # Known draws would pass to other examples when one joins, and move the whole sum.
                 seed = secrets.randbits(128)
             train = with_seed(train, seed, repeatable=False)
         if test is not None and test.may_draw:
-            seed = derive_seed(RoundConfig.parse(node.config).seed, index, "evaluate")
+            seed = derive_seed(node.request.settings.seed, index, "evaluate")
             test = with_seed(test, seed, repeatable=True)
         return ExecuTorchClient(
             self.program,

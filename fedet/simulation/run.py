@@ -23,9 +23,10 @@ from fedet.server.options import Options
 from fedet.server.plan import Plan, Simulated
 from fedet.server.refusals import check_plan
 from fedet.server.run import Run
-from fedet.simulation.clients import Clients, per_client
+from fedet.simulation.clients import App, Clients, per_client
 from fedet.simulation.engines import Engine
-from fedet.simulation.grid import App, LocalGrid, context_of, quiet_flower
+from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.jobs import context_of
 from fedet.simulation.partitions import Partitioned, central_test, datasets_of
 from fedet.simulation.progress import show_progress
 from fedet.simulation.states import IN_MEMORY, ReadOnDemand
@@ -117,7 +118,7 @@ class _Simulation:
         # Simulated seconds say nothing of how long a healthy worker may take.
         patience = max(options.timeout, 0 if options.speeds is None else Options.timeout)
         engine = Engine(options.engine, options.workers, patience)
-        with quiet_flower(), engine.grid(clients.build_app, self._population) as grid:
+        with quiet_flower(), engine.grid(clients, self._population) as grid:
             self._grid, grid.elapsed = grid, None if options.speeds is None else 0.0
             grid.identity = {
                 "local_dp": local_dp and repr(local_dp),
@@ -220,7 +221,7 @@ class _Simulation:
         states, digest = self._grid.states, self._program.digest
 
         def read(node: int) -> Tensors:
-            store = ContextStore(context_of(node, states[node]).state)
+            store = ContextStore(context_of(node, states[node], 0).state)
             own = ClientState(store, digest).own_model()
             return {name: array.copy() for name, array in own.items()}
 

@@ -23,7 +23,7 @@ class FaultMod:
         if self.fault == "crash":
             raise RuntimeError("The test made this client crash.")
         if self.fault == "no-data":
-            request = messages.read_request(message.content, "train")
+            request = messages.read_request(message)
             content = messages.write_reply(Reply(arrays=request.arrays, count=0), request)
             return Message(content, reply_to=message)
         reply = call_next(message, context)

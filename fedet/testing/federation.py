@@ -14,10 +14,11 @@ from fedet.client.app import FedetClientApp
 from fedet.errors import ConfigError, FedetError
 from fedet.runtime.cache import ProgramLike
 from fedet.server import RoundRecord, server_app
-from fedet.simulation.codec import decode_message
-from fedet.simulation.grid import App, Job, LocalGrid, Outcome, quiet_flower, run_job
+from fedet.simulation.clients import App
+from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.testing.faults import FAULTS, FaultMod
-from fedet.wire.messages import asks_to_train
+from fedet.wire.codes import LOST
 from fedet.wire.protocol import Reply, Request
 
 
@@ -41,7 +42,7 @@ class Round(RoundRecord):
 class Federation:
     """Runs `app` on nodes 0 to `clients` - 1, under the server that `fedet.server_app` builds.
 
-    Each message is serialised and each node has its own `context.state`, as in a deployment.
+    The app gets Flower's messages, and each node has its own `context.state`, as in a deployment.
 
     Args:
         app: Any Flower `ClientApp`. A node's `partition-id` is its number.
@@ -128,9 +129,9 @@ class Federation:
             if fault is None:
                 yield run_job(self._app, job)
             elif fault == "late":
-                yield run_job(self._app, job)._replace(reply=None)
+                yield run_job(self._app, job)._replace(reply=LOST)
             elif fault in ("offline", "drop"):
-                continue
+                yield Outcome(job.node, LOST, job.state)
             elif isinstance(self._app, FedetClientApp):
                 # Inside the app, so that the fault comes before masking and compression.
                 yield run_job(self._app.with_mod(FaultMod(fault)), job)
@@ -141,4 +142,4 @@ class Federation:
         fault = self._faults.get((job.node, self._number)) or self._faults.get((job.node, None))
         if fault in (None, "offline"):
             return fault
-        return fault if asks_to_train(decode_message(job.message)) else None
+        return fault if isinstance(job.request, Request) and job.request.trains else None

@@ -11,14 +11,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, StateError
-from fedet.wire.protocol import UPLOAD_PREFIX
+from fedet.wire.protocol import DELTA, UPLOAD_PREFIX, Encoded
 from fedet.wire.tensors import as_float
 
-_KEY = "fedet-delta"
 _FORMAT = "fedet.delta.v1"
 _BLOCK = 256
 _DEFAULT_FRACTION = 0.08
@@ -49,8 +47,8 @@ class Compression:
 
     def encode(
         self, before: Tensors, after: Tensors, lossy: Collection[str], residual: Tensors
-    ) -> tuple[ArrayRecord, Tensors]:
-        """The record to send, and the residual to pass in next time.
+    ) -> tuple[dict[str, Encoded], Tensors]:
+        """The arrays to send, and the residual to pass in next time.
 
         Tensors that changed but are not in `lossy` go exactly: a running mean is a measurement,
         so an error carried over to the next round would count twice.
@@ -79,8 +77,8 @@ class Compression:
         # The codes hardly repeat, so looking further back than one byte only takes time.
         deflater = zlib.compressobj(strategy=zlib.Z_RLE)
         data = b"".join([*map(deflater.compress, parts), deflater.flush()])
-        record = ArrayRecord({_KEY: Array("uint8", (len(data),), _FORMAT, data)})
-        return record, deltas if self.fraction < 1 else {}
+        arrays = {DELTA: Encoded("uint8", (len(data),), _FORMAT, data)}
+        return arrays, deltas if self.fraction < 1 else {}
 
     def _select(self, deltas: Tensors) -> Tensors:
         """The largest values of the model, and apart from it of each of an algorithm's uploads."""
@@ -98,19 +96,14 @@ class Compression:
         return masks
 
 
-def is_compressed(record: ArrayRecord) -> bool:
-    return _KEY in record
-
-
-def decode(before: Tensors, record: ArrayRecord) -> Tensors:
+def decode(before: Tensors, array: Encoded) -> Tensors:
     """The tensors that a compressed update of `before` stands for.
 
     Every size comes from `before`, so a sender cannot make this allocate more than the model.
     """
-    array = record[_KEY]
-    if array.stype != _FORMAT:
+    if (stype := getattr(array, "stype", None)) != _FORMAT:
         raise StateError(
-            f"The update is compressed as {array.stype!r}, and this fedet reads {_FORMAT!r}. "
+            f"The update is compressed as {stype!r:.40}, and this fedet reads {_FORMAT!r}. "
             "Upgrade fedet on the server."
         )
     largest = sum(4 * tensor.size + 8 for tensor in before.values())

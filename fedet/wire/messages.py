@@ -1,118 +1,135 @@
-"""Requests and replies as the messages of both of Flower's APIs.
+"""Requests and replies as the messages of both of Flower's APIs. docs/formats.md has the records.
 
 A legacy message holds its arrays by position, in records with fixed names such as
 `fitins.parameters`. A Message-API one holds them by name, in records that its author names.
 """
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from flwr.app import (
-    Array,
-    ArrayRecord,
-    ConfigRecord,
-    Error,
-    Message,
-    MessageType,
-    MetricRecord,
-    RecordDict,
-)
-from flwr.common import Code, EvaluateRes, FitIns, FitRes, Parameters, Status
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, Metadata, MetricRecord, RecordDict
+from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
 from pydantic import ValidationError
 
 from fedet.aliases import Stage, Tensors
-from fedet.errors import FedetError, StateError
-from fedet.wire.arrays import buffers, from_record, make_array, to_record
-from fedet.wire.codes import CODES
-from fedet.wire.flower import (
-    content_of,
-    record_of,
-    recorddict_compat,
-    secaggplus_constants,
-    serde,
+from fedet.errors import FedetError, ProgramError, StateError
+from fedet.wire.arrays import NUMPY, content_of, copied, from_record, record_of, to_record
+from fedet.wire.codes import CODES, Refusal, code_of
+from fedet.wire.flower import recorddict_compat, secaggplus_constants
+from fedet.wire.npy import to_npy
+from fedet.wire.protocol import (
+    COUNT,
+    DELTA,
+    EVAL_LOSS,
+    Details,
+    Encoded,
+    Envelope,
+    Reply,
+    Request,
+    Terms,
 )
-from fedet.wire.protocol import COUNT, EVAL_LOSS, Details, Reply, Request, Terms
 
 DETAILS = "fedet"
-RECEIVED = "fedet-algorithm.v1"
 SECAGG = secaggplus_constants.RECORD_KEY_CONFIGS
-GIVE_MODEL = "query.fedet"
-"""The type of the message that gives a device a model to serve."""
-
-Pack = Callable[[Tensors], ArrayRecord]
-
-_LEGACY_RECORDS = (
-    "fitins.parameters",
-    "evaluateins.parameters",
-    "fitres.parameters",
-    "evaluateres.loss",
-)
-_MODEL_RECORDS = ("arrays", *_LEGACY_RECORDS)
+RECEIVED, PROGRAM = "fedet-algorithm.v1", "fedet-program.v1"
+# The fields of a request that each travel as an `ArrayRecord` of fedet's own.
+_ATTACHED = {"received": RECEIVED, "program": PROGRAM, "piece": "fedet-base.v1"}
+_OURS = tuple(key.removesuffix("v1") for key in _ATTACHED.values())
+_LEGACY = ("fitins.parameters", "evaluateins.parameters", "fitres.parameters", "evaluateres.loss")
 _OK = Status(Code.OK, "Success")
-_MOST_SIZES = 1024
-_sizes: dict[tuple[Any, ...], int] = {}
 _Record = TypeVar("_Record", ArrayRecord, ConfigRecord, MetricRecord)
+_numbers = itertools.count(1)
 
 
-def read_request(content: RecordDict, stage: Stage) -> Request:
-    config = read_config(content)
+def read_head(message: Message) -> Request:
+    """All of a request but for its model and its envelope, which a mod may have to decode."""
+    content, kind = message.content, message.metadata.message_type
+    if newer := [key for key in content if key.startswith(_OURS) and not key.endswith(".v1")]:
+        raise ProgramError(
+            f"This fedet cannot read the record {newer[0]!r:.40}. Upgrade fedet on the device.",
+            code="old-device",
+        )
+    config, terms = Terms.split(read_config(content))
+    arrays, step = records(content, ArrayRecord), content.get(SECAGG)
+    attached: Any = {name: from_record(arrays[k]) for name, k in _ATTACHED.items() if k in arrays}
     return Request(
-        stage=stage,
-        arrays=from_record(array_record(content)),
+        stage="train" if kind == "train" else "evaluate",
+        kind=kind,
         config=config,
-        terms=Terms.read(config),
-        received=received_in(content),
-        by_position=is_legacy(content),
-        content=content,
+        terms=terms,
+        secagg=None if step is None else dict(step.items()),
+        **attached,
     )
 
 
-def received_in(request: RecordDict) -> Tensors:
-    """The tensors that the server half of an algorithm sent."""
-    record = request.get(RECEIVED)
-    return from_record(record) if isinstance(record, ArrayRecord) else {}
+def read_request(message: Message, head: Request | None = None) -> Request:
+    content, head = without_attached(message.content), head or read_head(message)
+    arrays, config = array_key(content), next(iter(_config_keys(content)), "config")
+    others = {key: record for key, record in content.items() if key not in (arrays, config, SECAGG)}
+    is_old, metadata = is_legacy(content), message.metadata
+    return replace(
+        head,
+        arrays=read_arrays(content),
+        by_position=is_old,
+        envelope=Envelope(is_old, arrays, config, others, metadata.group_id, metadata),
+    )
 
 
-def with_config(content: RecordDict, config: Mapping[str, Any]) -> RecordDict:
-    """A request with the same records as `content`, but for its config."""
-    key = next(iter(_config_keys(content)), "config")
-    return content_of({**content, key: ConfigRecord(dict(config))})
+def without_attached(content: RecordDict) -> RecordDict:
+    """What the strategy sent."""
+    return content_of({key: each for key, each in content.items() if not key.startswith(_OURS)})
 
 
-def as_legacy(request: Request) -> Request:
-    """A request to train, in the legacy API."""
-    if is_legacy(request.content):
-        return request
-    model = recorddict_compat.arrayrecord_to_parameters(array_record(request.content), True)
-    ins = FitIns(model, read_config(request.content))
-    return dataclasses.replace(request, content=recorddict_compat.fitins_to_recorddict(ins, True))
+def write_request(request: Request) -> RecordDict:
+    envelope, config = request.envelope, {**request.config, **request.terms.as_config()}
+    content = {key: copied(record) for key, record in envelope.records.items()}
+    if request.arrays:
+        arrays: Mapping[str, Any] = request.arrays
+        if envelope.is_legacy:
+            arrays = _numbered({n: Encoded("", (), NUMPY, to_npy(a)) for n, a in arrays.items()})
+        content[envelope.array_key] = to_record(arrays)
+    for key, values in ((envelope.config_key, config), (SECAGG, request.secagg)):
+        if values:
+            content[key] = copied(record_of(ConfigRecord, dict(values)))
+    for name, key in _ATTACHED.items():
+        if tensors := getattr(request, name):
+            content[key] = to_record(tensors)
+    return content_of(content)
 
 
-def write_reply(reply: Reply, request: Request, pack: Pack = to_record) -> RecordDict:
+def as_message(request: Request, node: int) -> Message:
+    """`request` as `node` receives it. Unless it came in a message, its metadata are made up."""
+    if (metadata := request.envelope.metadata) is None:
+        number, group = str(next(_numbers)), request.envelope.group
+        metadata = Metadata(1, number, 1, node, "", group, time.time(), 43200, request.kind)
+    return Message(metadata=metadata, content=write_request(request))  # type: ignore[call-overload]
+
+
+def write_answer(answer: Reply | Refusal, request: Request, to: Message) -> Message:
+    if isinstance(answer, Refusal):
+        return error_reply(to, *answer)
+    return Message(write_reply(answer, request), reply_to=to)
+
+
+def error_reply(request: Message, reason: str, code: str = "lost") -> Message:
+    return Message(Error(CODES[code].number, reason), reply_to=request)
+
+
+def write_reply(reply: Reply, request: Request) -> RecordDict:
     """The content that answers `request` in its own API."""
-    if not is_legacy(request.content):
-        metrics = {
-            key: int(value) if isinstance(value, bool) else value
-            for key, value in reply.metrics.items()
-            if not isinstance(value, str | bytes)
-        }
-        own: dict[str, Any] = {"metrics": MetricRecord({**metrics, COUNT: reply.count})}
-        if reply.arrays:
-            own[array_key(request.content)] = pack(reply.arrays)
-        if reply.details is not None:
-            own[DETAILS] = _details_record(reply.details)
-        return content_of(reply.records | own)
-    result = legacy_result(reply, request.stage)
-    if isinstance(result, FitRes):
-        content = content_of(recorddict_compat.fitres_to_recorddict(result, keep_input=False))
-        write_arrays(content, reply.arrays, pack)
-    else:
-        content = recorddict_compat.evaluateres_to_recorddict(result)
-    content.update(reply.records)
+    content = dict(reply.records)
+    if reply.count is not None:
+        content |= _result_records(reply, request)
     if reply.details is not None:
-        write_details(content, reply.details)
-    return content
+        fields = reply.details.model_dump(by_alias=True, exclude_defaults=True, round_trip=True)
+        content[DETAILS] = record_of(ConfigRecord, fields)
+    if reply.secagg is not None:
+        content[SECAGG] = record_of(ConfigRecord, dict(reply.secagg))
+    return content_of(content)
 
 
 def legacy_result(reply: Reply, stage: Stage) -> FitRes | EvaluateRes:
@@ -123,26 +140,28 @@ def legacy_result(reply: Reply, stage: Stage) -> FitRes | EvaluateRes:
     return EvaluateRes(_OK, metrics.pop(EVAL_LOSS, 0.0), reply.count, metrics)
 
 
-def read_reply(content: RecordDict, details: Details | None) -> Reply:
-    """A reply without its arrays, which only their request can name. Nothing is screened yet."""
+def read_reply(message: Message, request: Request) -> Reply:
+    """Nothing is screened yet. A message that is an error, or cannot be read, raises."""
+    if message.has_error():
+        code = code_of(message.error.code)
+        raise FedetError(message.error.reason or CODES[code].words, code=code)
+    content = message.content
+    reply, main = Reply(details=read_details(content)), {DETAILS, SECAGG}
+    if isinstance(step := content.get(SECAGG), ConfigRecord):
+        reply.secagg = dict(step.items())
     if is_legacy(content):
-        main = {key for key in content if key.startswith(("fitres.", "evaluateres."))}
-        metrics = _legacy_metrics(content)
-    else:
-        main = {key := _metric_key(content)}
-        main.update([array_key(content)] if records(content, ArrayRecord) else [])
-        metrics = dict(content[key].items())
-    main.update((DETAILS, SECAGG))
-    return Reply(
-        count=metrics.pop(COUNT, None),
-        metrics=metrics,
-        details=details,
-        records={key: record for key, record in content.items() if key not in main},
-    )
-
-
-def write_details(content: RecordDict, details: Details) -> None:
-    content[DETAILS] = _details_record(details)
+        main |= {key for key in content if key.startswith(("fitres.", "evaluateres."))}
+        reply.metrics = _legacy_metrics(content)
+    elif records(content, MetricRecord):
+        main |= {key := _metric_key(content), array_key(content)}
+        reply.metrics = dict(content[key].items())
+    if reply.metrics and is_legacy(content) != request.envelope.is_legacy:
+        raise FedetError("The reply is in the other of Flower's two APIs than the request.")
+    if reply.metrics and request.stage == "train" and reply.secagg is None:
+        reply.arrays = read_arrays(content, list(request.before))
+    reply.count = reply.metrics.pop(COUNT, None)
+    reply.records = {key: copied(record) for key, record in content.items() if key not in main}
+    return reply
 
 
 def read_details(content: RecordDict) -> Details | None:
@@ -160,18 +179,6 @@ def read_details(content: RecordDict) -> Details | None:
         ) from None
 
 
-def is_from_fedet(reply: Message) -> bool:
-    """Whether a reply has fedet's mark, so that its node reads packed requests."""
-    if reply.has_error():
-        return reply.error.code == CODES["no-program"].number
-    return DETAILS in reply.content
-
-
-def error_reply(request: Message, reason: str, code: str = "lost") -> Message:
-    number = CODES.get(code, CODES["failed"]).number
-    return Message(Error(number, reason), reply_to=request)
-
-
 def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
     """As `content.array_records` and its like, which take ten times as long."""
     items: Any = content.items()  # Flower's records are abstract, which slows `isinstance`.
@@ -179,74 +186,52 @@ def records(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
 
 
 def is_legacy(content: RecordDict) -> bool:
-    return not content.keys().isdisjoint(_LEGACY_RECORDS)
-
-
-def asks_to_train(request: Message) -> bool:
-    """Under SecAgg+ only the third request of a round does, which brings the model."""
-    is_train = request.metadata.message_type == MessageType.TRAIN
-    return is_train and bool(request.content.array_records)
+    return not content.keys().isdisjoint(_LEGACY)
 
 
 def array_key(content: RecordDict) -> str:
-    """The name of the `ArrayRecord` that holds the model."""
-    return _main_key(content, ArrayRecord, _MODEL_RECORDS)
-
-
-def array_record(content: RecordDict) -> ArrayRecord:
-    return content[array_key(content)]  # type: ignore[return-value]
+    """The name of the `ArrayRecord` that holds the model, or would."""
+    keys = [key for key in records(content, ArrayRecord) if not key.startswith(_OURS)]
+    return _main_key(keys or ["arrays"], ArrayRecord, ("arrays", *_LEGACY))
 
 
 def read_arrays(content: RecordDict, names: Sequence[str] | None = None) -> Tensors:
     """A message's arrays. Those of a legacy message are called `names`, or "0", "1" and so on."""
-    tensors = from_record(array_record(content))
-    if names is None or not is_legacy(content):
+    record = content.get(array_key(content))
+    tensors = from_record(record) if isinstance(record, ArrayRecord) else {}
+    if names is None or not is_legacy(content) or DELTA in tensors:
         return tensors
     if len(tensors) != len(names):
         raise StateError(f"The message holds {len(tensors)} arrays, not {len(names)}.")
     return dict(zip(names, tensors.values(), strict=True))
 
 
-def write_arrays(content: RecordDict, tensors: Tensors, pack: Pack = to_record) -> None:
+def write_arrays(content: RecordDict, tensors: Mapping[str, np.ndarray]) -> None:
     """Replace a message's arrays."""
-    if is_legacy(content):
-        tensors = {str(index): array for index, array in enumerate(tensors.values())}
-    content[array_key(content)] = pack(tensors)
+    content[array_key(content)] = to_record(_numbered(tensors) if is_legacy(content) else tensors)
 
 
 def read_config(content: RecordDict) -> dict[str, Any]:
-    config: dict[str, Any] = {}
-    for key in _config_keys(content):
-        config.update(content[key].items())
-    return config
+    return {name: value for key in _config_keys(content) for name, value in content[key].items()}
 
 
-def readdressed(request: Message, content: RecordDict, ttl: float | None = None) -> Message:
-    """A new message like `request`, with `content`."""
-    metadata = request.metadata
-    return Message(
-        content, metadata.dst_node_id, metadata.message_type, ttl=ttl, group_id=metadata.group_id
-    )
+def _result_records(reply: Reply, request: Request) -> dict[str, Any]:
+    if not request.envelope.is_legacy:
+        metrics = MetricRecord({**reply.message_metrics(), COUNT: reply.count})
+        arrays = {request.envelope.array_key: to_record(reply.arrays)} if reply.arrays else {}
+        return {"metrics": metrics, **arrays}
+    result = legacy_result(reply, request.stage)
+    if isinstance(result, EvaluateRes):
+        return dict(recorddict_compat.evaluateres_to_recorddict(result))
+    content = recorddict_compat.fitres_to_recorddict(result, keep_input=False)
+    return {**content, "fitres.parameters": to_record(_numbered(reply.arrays))}
 
 
-def size(content: RecordDict) -> int:
-    """The bytes of a message's content, as Flower serialises it.
-
-    Protobuf is slow and copies the arrays, so each outline of a record is measured once.
-    """
-    total = 0
-    for key, record in content.items():
-        outline = key, type(record), *record, *map(_outline, record.values())
-        if (known := _sizes.get(outline)) is None:
-            if len(_sizes) > _MOST_SIZES:
-                _sizes.clear()
-            known = _sizes[outline] = _measured(key, record)
-        total += known
-    return total
+def _numbered(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+    return tensors if DELTA in tensors else {str(n): a for n, a in enumerate(tensors.values())}
 
 
-def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) -> str:
-    keys = [key for key in records(content, kind) if key != RECEIVED]
+def _main_key(keys: list[str], kind: type, usual: Sequence[str]) -> str:
     main = keys if len(keys) == 1 else [key for key in keys if key in usual]
     if len(main) != 1:
         raise StateError(
@@ -259,10 +244,9 @@ def _main_key(content: RecordDict, kind: type[_Record], usual: Sequence[str]) ->
 
 def _metric_key(content: RecordDict) -> str:
     """The name of the `MetricRecord` that holds a Message reply's count."""
-    counted = [key for key, record in records(content, MetricRecord).items() if COUNT in record]
-    if len(counted) == 1:
-        return counted[0]
-    return _main_key(content, MetricRecord, ["metrics"])
+    found = records(content, MetricRecord)
+    counted = [key for key, record in found.items() if COUNT in record]
+    return _main_key(counted if len(counted) == 1 else list(found), MetricRecord, ["metrics"])
 
 
 def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
@@ -280,34 +264,6 @@ def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
         code = str(result.metrics.get(DETAILS, "failed"))
         raise FedetError(result.status.message or result.status.code.name, code=code)
     return {**result.metrics, **loss, COUNT: result.num_examples}
-
-
-def _details_record(details: Details) -> ConfigRecord:
-    fields = details.model_dump(by_alias=True, exclude_defaults=True, round_trip=True)
-    return record_of(ConfigRecord, fields)
-
-
-def _outline(value: Any) -> Any:
-    """All of a value that its size depends on."""
-    if type(value) in (int, str, bool):
-        return value
-    if isinstance(value, float | bytes):
-        return float if isinstance(value, float) else (bytes, len(value))
-    if isinstance(value, list):
-        return list, *map(_outline, value)
-    if isinstance(value, Array):
-        return value.dtype, tuple(value.shape), value.stype, sum(map(len, buffers(value)))
-    return repr(value)
-
-
-def _measured(key: str, record: Any) -> int:
-    if isinstance(record, ArrayRecord):  # So that a local array does not keep its bytes.
-        forms = {name: _outline(array) for name, array in record.items()}
-        record = ArrayRecord({n: make_array(*f[:3], bytes(f[3])) for n, f in forms.items()})  # type: ignore[call-arg]
-    try:
-        return int(serde.recorddict_to_proto(content_of({key: record})).ByteSize())
-    except (TypeError, ValueError) as error:
-        raise StateError(f"Flower cannot send the record {key!r:.80}: {error}") from error
 
 
 def _config_keys(content: RecordDict) -> list[str]:

@@ -13,9 +13,9 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from google.protobuf.message import DecodeError
 
 from fedet.errors import StateError
-from fedet.wire import delivery, messages
-from fedet.wire.arrays import Buffer, buffers, make_array, viewing
-from fedet.wire.flower import RecordDictProto, content_of, serde
+from fedet.wire import messages
+from fedet.wire.arrays import content_of, make_array
+from fedet.wire.flower import RecordDictProto, serde
 
 _PREFIX = "fedet-packed."
 _RECORD = _PREFIX + "v1"
@@ -46,7 +46,7 @@ class RequestPacker:
 
     def pack(self, content: RecordDict) -> RecordDict:
         records = messages.records(content, ArrayRecord)
-        records.pop(delivery.RECORD, None)
+        records.pop(messages.PROGRAM, None)
         if not records:
             return content
         identity = tuple(
@@ -55,20 +55,20 @@ class RequestPacker:
         )
         if identity not in self._done:
             arrays = content_of({**records})
-            self._done[identity] = arrays, _as_array(to_bytes(arrays))
+            self._done[identity] = arrays, _as_array(_to_bytes(arrays))
         rest = {key: record for key, record in content.items() if key not in records}
         return content_of({_RECORD: self._done[identity][1], **rest})
 
 
-def pack_reply(content: RecordDict) -> RecordDict:
-    """All of a reply as one record. The arrays of `to_local_record` are copied once."""
-    data = to_bytes(content)
+def pack(content: RecordDict) -> RecordDict:
+    """All of a message as one record."""
+    data = _to_bytes(content)
     small = len(data) <= _LARGEST_INLINE
     return content_of({_RECORD: ConfigRecord({_KEY: data}) if small else _as_array(data)})
 
 
-def unpack(content: RecordDict, *, copy: bool) -> RecordDict:
-    """The records that were packed, and the others. Without `copy`, the arrays are local views."""
+def unpack(content: RecordDict) -> RecordDict:
+    """The records that were packed, and the others. The arrays' data are views, not `bytes`."""
     records: dict[str, Any] = {}
     for key, record in content.items():
         if not key.startswith(_PREFIX):
@@ -80,40 +80,37 @@ def unpack(content: RecordDict, *, copy: bool) -> RecordDict:
                 "Upgrade fedet."
             )
         data = record.get(_KEY)
-        records.update(from_bytes(data.data if isinstance(data, Array) else data, copy=copy))
+        records.update(_from_bytes(data.data if isinstance(data, Array) else data))
     return content_of(records)
 
 
-def to_bytes(content: RecordDict) -> bytes:
+def _to_bytes(content: RecordDict) -> bytes:
     records = messages.records(content, ArrayRecord)
     index = {
         key: [(name, array.dtype, array.shape, array.stype) for name, array in record.items()]
         for key, record in records.items()
     }
     emptied = dict.fromkeys(records, ArrayRecord())
-    fields: list[list[Buffer]] = [
-        [json.dumps(index, default=int).encode()],
-        [serde.recorddict_to_proto(content_of({**content, **emptied})).SerializeToString()],
-        *(buffers(array) for record in records.values() for array in record.values()),
+    fields = [
+        json.dumps(index, default=int).encode(),
+        serde.recorddict_to_proto(content_of({**content, **emptied})).SerializeToString(),
+        *(array.data for record in records.values() for array in record.values()),
     ]
-    pieces: list[Buffer] = []
+    pieces = []
     for field in fields:
-        size = sum(map(len, field))
-        pieces += [size.to_bytes(_ALIGNMENT, "little"), *field, bytes(-size % _ALIGNMENT)]
+        size = len(field)
+        pieces += [size.to_bytes(_ALIGNMENT, "little"), field, bytes(-size % _ALIGNMENT)]
     return b"".join(pieces)
 
 
-def from_bytes(data: Any, *, copy: bool) -> RecordDict:
+def _from_bytes(data: Any) -> RecordDict:
     try:
         index, outline, *values = _fields(memoryview(data))
         parsed = serde.recorddict_from_proto(RecordDictProto.FromString(outline))
         records = {key: ArrayRecord() for key in messages.records(parsed, ArrayRecord)}
         entries = [(k, entry) for k, group in json.loads(bytes(index)).items() for entry in group]
         for (key, (name, dtype, shape, stype)), value in zip(entries, values, strict=True):
-            header = str(dtype), tuple(map(int, shape)), str(stype)
-            records[key][name] = (
-                make_array(*header, bytes(value)) if copy else viewing(*header, value)
-            )
+            records[key][name] = make_array(str(dtype), tuple(map(int, shape)), str(stype), value)
     except _MALFORMED as error:
         raise StateError(f"The packed message is malformed ({error!r:.120}).") from error
     return content_of({**parsed, **records})

@@ -1,7 +1,8 @@
 """A request and its reply, as both sides work with them. `messages.py` is their Flower form."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, Json, ValidationError
 from fedet._version import __version__
 from fedet.aliases import Config, Stage, Tensors
 from fedet.errors import ConfigError, ProgramError
+from fedet.wire.config import RoundConfig
 from fedet.wire.sums import Counting, Sum
 from fedet.wire.tensors import Shape
 
@@ -20,6 +22,10 @@ EVAL_LOSS = "eval_loss"
 CLIPPING_NORM, NORM_BIT = "clipping_norm", "norm_bit"
 ALGORITHM_KEY = "fedet-algorithm"
 UPLOAD_PREFIX = "fedet/"
+DELTA = "fedet-delta"
+"""The name of the one array of a compressed update."""
+GIVE_MODEL = "query.fedet"
+"""The kind of request that gives a device a model to serve."""
 
 _PREFIX = "fedet-"
 # Nothing else from the network becomes part of a path.
@@ -78,9 +84,10 @@ class Terms(BaseModel):
     release: int | None = None
 
     @staticmethod
-    def read(config: Config) -> "Terms":
-        """The terms in `config`. One that this fedet does not know cannot be met, so it raises."""
-        return _read_terms(*((k, v) for k, v in config.items() if str(k).startswith(_PREFIX)))
+    def split(config: Config) -> tuple[dict[str, Any], "Terms"]:
+        """The rest of `config`, and its terms. One that this fedet does not know raises."""
+        rest = {key: value for key, value in config.items() if not str(key).startswith(_PREFIX)}
+        return rest, _read_terms(*(item for item in config.items() if item[0] not in rest))
 
     def as_config(self) -> dict[str, Any]:
         return self.model_dump(by_alias=True, exclude_defaults=True, round_trip=True)
@@ -108,33 +115,82 @@ def _numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".") if part.isdecimal() and len(part) < 9]
 
 
-@dataclass(kw_only=True)
-class Request:
-    """What a client is asked to do.
+class Encoded(NamedTuple):
+    """An array in one of fedet's shorter forms, with the fields of Flower's `Array`."""
+
+    dtype: str
+    shape: Shape
+    stype: str
+    data: bytes
+
+
+class Envelope(NamedTuple):
+    """How a request is a message of Flower's. Only the codec looks into it.
 
     Attributes:
-        arrays: The model.
-        config: The round config, with the keys of `terms`.
-        received: What the server half of an algorithm sends.
-        by_position: Whether the arrays still have numbers for names, as in Flower's legacy API.
-        kind, content: The message's type and records, which only the codecs look into.
+        array_key, config_key: The names of the records that hold the model and the config.
+        records: Whatever else a strategy has put in the message.
+        metadata: Those of the message in which a client got the request.
     """
 
-    stage: Stage
-    arrays: Tensors
-    config: Config
-    terms: Terms
-    received: Tensors = field(default_factory=dict)
-    by_position: bool = False
-    kind: str = ""
-    content: Any = None
+    is_legacy: bool = False
+    array_key: str = "arrays"
+    config_key: str = "config"
+    records: Mapping[str, Any] = {}
+    group: str = ""
+    metadata: Any = None
 
-    @property
+    @staticmethod
+    def legacy(stage: Stage, group: str = "") -> "Envelope":
+        name = "fitins" if stage == "train" else "evaluateins"
+        return Envelope(True, f"{name}.parameters", f"{name}.config", group=group)
+
+
+@dataclass(kw_only=True, eq=False)
+class Request:
+    """What a client is asked to do. Many clients may share one, so nothing in it is changed.
+
+    Attributes:
+        kind: Flower's type of its message.
+        arrays: The model.
+        by_position: Whether those still have numbers for names, as in Flower's legacy API.
+        config: The round config, without the keys of `terms`.
+        received: What the server half of an algorithm sends.
+        secagg: The step of SecAgg+ that this is, if any.
+        program: The files of the program, for a client that has asked for them.
+        piece: As `data`, some of the program's base, from the byte that `terms` names.
+    """
+
+    stage: Stage = "train"
+    kind: str = "train"
+    arrays: Tensors = field(default_factory=dict)
+    by_position: bool = False
+    config: Config = field(default_factory=dict)
+    terms: Terms = field(default=Terms())
+    received: Tensors = field(default_factory=dict)
+    secagg: Mapping[str, Any] | None = None
+    program: Tensors = field(default_factory=dict)
+    piece: Tensors = field(default_factory=dict)
+    envelope: Envelope = field(default=Envelope())
+
+    @functools.cached_property
     def before(self) -> Tensors:
         """What an update is a change from: the model, and then zeros for each upload."""
         if self.terms.algorithm is None:
             return self.arrays
         return self.arrays | zeros(self.terms.algorithm.uploads)
+
+    @functools.cached_property
+    def settings(self) -> RoundConfig:
+        return RoundConfig.parse(self.config)
+
+    @property
+    def trains(self) -> bool:
+        """Under SecAgg+ only the third request of a round does, which brings the model."""
+        return self.kind == "train" and bool(self.arrays)
+
+    def with_terms(self, **changes: Any) -> "Request":
+        return replace(self, terms=self.terms.model_copy(update=changes))
 
 
 def zeros(uploads: dict[str, Shape]) -> Tensors:
@@ -183,20 +239,25 @@ class Reply:
     """What a client answers.
 
     Attributes:
-        count: The examples that it trained on, or scored.
+        count: The examples that it trained on, or scored. None if the request was for neither.
         arrays: The model after training, and then the algorithm's uploads. A score has none.
+            Until the server has screened them, they may be `Encoded`.
         details: None if the client is not fedet's.
+        secagg: Its answer to a step of SecAgg+.
         records: Whatever else a mod, or a client of the user's, has put in the message.
+        size: On the server, the bytes of its message.
         client: On the server, the node's id.
         weight: On the server, the reply's weight in the mean.
         undefined: On the server, why each metric that was left out has no value.
     """
 
-    count: int
-    arrays: Tensors = field(default_factory=dict)
+    count: Any = None
+    arrays: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     details: Details | None = None
+    secagg: dict[str, Any] | None = None
     records: dict[str, Any] = field(default_factory=dict)
+    size: int = 0
     client: int = 0
     weight: float = 0
     undefined: dict[str, str] = field(default_factory=dict)
@@ -204,6 +265,14 @@ class Reply:
     @property
     def sums(self) -> dict[str, Sum]:
         return (self.details and self.details.sums) or {}
+
+    def message_metrics(self) -> dict[str, Any]:
+        """The metrics that a `MetricRecord` can hold."""
+        return {
+            key: int(value) if type(value) is bool else value
+            for key, value in self.metrics.items()
+            if type(value) not in (str, bytes)
+        }
 
     def legacy_metrics(self) -> dict[str, Any]:
         """The metrics as `NumPyClient.fit` returns them."""
@@ -216,13 +285,6 @@ class Reply:
         self.metrics = {key: value for key, value in metrics.items() if key not in _AS_METRICS}
         details = {name: metrics[key] for key, name in _AS_METRICS.items() if key in metrics}
         self.details = self.details.model_copy(update=details)
-
-
-class Piece(NamedTuple):
-    """Some of a program's base, from the byte `start`."""
-
-    start: int
-    data: bytes | memoryview
 
 
 class WantsError(ProgramError):

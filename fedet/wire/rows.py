@@ -5,19 +5,17 @@ Rows are compared by their bits, so the server rebuilds the very array that the 
 docs/formats.md gives the bytes.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
-from flwr.app import Array, ArrayRecord, RecordDict
 
 from fedet.aliases import Tensors
 from fedet.errors import StateError
-from fedet.wire import messages
-from fedet.wire.arrays import buffers, from_record, make_array, to_local_record
-from fedet.wire.flower import content_of, record_of
-from fedet.wire.tensors import Shape
+from fedet.wire.protocol import Encoded
 
 VERSION = 1
-_PREFIX = "fedet.rows."
-_FORMAT = f"{_PREFIX}v{VERSION}"
+_FORMAT = f"fedet.rows.v{VERSION}"
 _FLOAT, _WORD = np.dtype("<f4"), np.dtype("<u4")
 # An array with fewer values takes longer to compare than to send.
 _FEWEST_VALUES = 4096
@@ -27,57 +25,42 @@ _FEWEST_ROWS, _SMALL_LAYER = 256, 1 << 17
 _LARGEST_SHARE = 0.75
 
 
-def worth_comparing(request: RecordDict) -> bool:
-    """Whether the model has an array that is large enough."""
-    arrays = messages.array_record(request).values()
-    return any(_is_large(array.shape, len(buffers(array)[-1])) for array in arrays)
-
-
-def shrink(reply: RecordDict, before: Tensors) -> None:
-    """Replace each array of `reply` that mostly equals its own in `before` by its changed rows."""
-    record, bases = messages.array_record(reply), _by_key(reply, before)
-    changed = {
-        key: rows
-        for key, after in from_record(record).items()
-        if key in bases and (rows := _encode(bases[key], after)) is not None
+def shrunk(before: Tensors, after: Tensors) -> dict[str, Any]:
+    """`after`, with the changed rows for each large array that mostly equals its own before."""
+    return {
+        name: (array.size >= _FEWEST_VALUES and _encode(before.get(name), array)) or array
+        for name, array in after.items()
     }
-    if changed:  # A mod may have kept the record, or have answered with the request's.
-        reply[messages.array_key(reply)] = record_of(ArrayRecord, dict(record.items()) | changed)
 
 
-def expanded(reply: RecordDict, before: Tensors) -> RecordDict:
-    """The arrays of `reply`, all whole. Every size comes from `before`, not from the sender."""
-    record = messages.array_record(reply)
-    if not (keys := [key for key, array in record.items() if array.stype.startswith(_PREFIX)]):
-        return reply
-    bases, whole = _by_key(reply, before), {}
-    for key in keys:
-        if record[key].stype != _FORMAT:
+def expanded(before: Tensors, after: Mapping[str, Any]) -> Tensors:
+    """The arrays of `after`, all whole. Every size comes from `before`, not from the sender."""
+    whole = dict(after)
+    for name, array in after.items():
+        if not isinstance(array, Encoded):
+            continue
+        if array.stype != _FORMAT:
             raise StateError(
-                f"The update's rows are in the format {record[key].stype!r:.40}, and this fedet "
-                f"reads {_FORMAT!r}. Upgrade fedet on the server."
+                f"The update's rows are in the format {array.stype!r:.40}, and this fedet reads "
+                f"{_FORMAT!r}. Upgrade fedet on the server."
             )
         try:
-            whole[key] = _decode(bases.get(key), record[key])
+            whole[name] = _decode(before.get(name), array)
         except ValueError as error:
             raise StateError(
-                f"The changed rows of the array {key!r:.200} do not fit the request: {error}."
+                f"The changed rows of the array {name!r:.200} do not fit the request: {error}."
             ) from error
-    arrays = record_of(ArrayRecord, dict([*record.items(), *to_local_record(whole).items()]))
-    return content_of({messages.array_key(reply): arrays})
+    return whole
 
 
-def _by_key(reply: RecordDict, before: Tensors) -> Tensors:
-    """`before` under the keys that its arrays have in `reply`."""
-    if not messages.is_legacy(reply):
-        return before
-    return dict(zip(messages.array_record(reply), before.values(), strict=False))
-
-
-def _encode(before: np.ndarray, after: np.ndarray) -> Array | None:
-    if not (_has_rows(before) and (after.dtype, after.shape) == (_FLOAT, before.shape)):
+def _encode(before: np.ndarray | None, after: np.ndarray) -> Encoded | None:
+    if len(after) < _FEWEST_ROWS and after.nbytes < _SMALL_LAYER:
         return None
-    if not _is_large(before.shape, before.nbytes):
+    if (
+        before is None
+        or not _has_rows(before)
+        or (after.dtype, after.shape) != (_FLOAT, before.shape)
+    ):
         return None
     old, new = _words(before), _words(after)
     width = old.shape[1]
@@ -89,15 +72,15 @@ def _encode(before: np.ndarray, after: np.ndarray) -> Array | None:
     if len(indices) > most:
         return None
     data = b"".join([_checksum(old), indices.astype(_WORD).tobytes(), new[indices].tobytes()])
-    return make_array("float32", after.shape, _FORMAT, data)
+    return Encoded("float32", after.shape, _FORMAT, data)
 
 
-def _decode(before: np.ndarray | None, array: Array) -> np.ndarray:
+def _decode(before: np.ndarray | None, array: Encoded) -> np.ndarray:
     if before is None or not _has_rows(before):
         raise ValueError("it has no such array of float32")
-    if (array.dtype, tuple(array.shape)) != ("float32", before.shape):
+    if (array.dtype, array.shape) != ("float32", before.shape):
         raise ValueError(
-            f"they are of {array.dtype:.20} {tuple(array.shape)!s:.80}, not float32 {before.shape}"
+            f"they are of {array.dtype:.20} {array.shape!s:.80}, not float32 {before.shape}"
         )
     old, data = _words(before), array.data
     height, width = old.shape
@@ -114,12 +97,6 @@ def _decode(before: np.ndarray | None, array: Array) -> np.ndarray:
     new = old.copy()
     new[indices] = values.reshape(count, width)
     return new.view(_FLOAT).reshape(before.shape)
-
-
-def _is_large(shape: Shape, size: int) -> bool:
-    """Whether an array of `size` bytes is worth comparing. A legacy one does not give its shape."""
-    may_be_table = not shape or shape[0] >= _FEWEST_ROWS
-    return size >= (_FEWEST_VALUES * _FLOAT.itemsize if may_be_table else _SMALL_LAYER)
 
 
 def _has_rows(array: np.ndarray) -> bool:

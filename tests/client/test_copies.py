@@ -1,4 +1,4 @@
-"""A client may copy its weights three times in a round, and one of those is into the program."""
+"""A client copies its weights twice in a round: into the program, and out as the reply."""
 
 import tracemalloc
 
@@ -22,7 +22,7 @@ def program():
 
 
 @pytest.mark.parametrize("device", [False, True])
-def test_a_round_allocates_two_copies(program, tmp_path, device):
+def test_a_round_allocates_one_copy(program, tmp_path, device):
     claim_identity()
     app = fedet.client_app(lambda _: fedet.ExecuTorchClient(program, DATA))
     context = Context(1, 0, {"fedet-device": str(tmp_path)} if device else {}, RecordDict(), {})
@@ -34,4 +34,4 @@ def test_a_round_allocates_two_copies(program, tmp_path, device):
         arrays = app(request, context).content["arrays"]
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert 2 * SIZE <= peaks[-1] < 2.2 * SIZE
+    assert SIZE <= peaks[-1] < 1.3 * SIZE  # Comparing it with the initial model takes a quarter.

@@ -15,8 +15,8 @@ import fedet
 from fedet.algorithms import FedBuff
 from fedet.cli import main
 from fedet.runtime import cache
+from fedet.server import detour
 from fedet.simulation.grid import LocalGrid
-from fedet.wire import delivery
 from tests.device.based import PIECE, TEXTS, Nodes, expected, program, starts
 from tests.device.support import contents, flip_a_bit, with_limits
 from tests.fleet import assert_close, assert_same
@@ -24,7 +24,7 @@ from tests.fleet import assert_close, assert_same
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(delivery, "_PIECE", PIECE)
+    monkeypatch.setattr(detour, "_PIECE", PIECE)
     cache.clear()
 
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.export.experimental import _export_forward_backward
 
 import fedet
+from fedet.server.detour import ProgramSender
 from fedet.simulation.grid import LocalGrid
-from fedet.wire import delivery
 from fedet.wire.arrays import from_record, to_record
 from tests import fleet
 from tests.device.support import PARTS, contents, flip_a_bit, nodes, run, with_limits
@@ -47,7 +47,7 @@ def deliveries(app):
 
 def request(*, attach=None, record="fedet-program.v1", **config):
     program = fleet.program()
-    config = ConfigRecord(delivery.ProgramSender(program).terms.as_config() | config)
+    config = ConfigRecord(ProgramSender(program).terms.as_config() | config)
     content = RecordDict({"arrays": fedet.initial_arrays(program), "config": config})
     if attach is not None:
         content[record] = to_record({"pte": np.frombuffer(attach, np.uint8)})

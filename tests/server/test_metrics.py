@@ -14,6 +14,7 @@ from torch import nn
 import fedet
 from fedet import metrics
 from fedet.wire import messages
+from fedet.wire.protocol import Reply
 from fedet.wire.sums import Packed, Sum
 from tests import fleet
 
@@ -110,7 +111,7 @@ def sites_of(x, y):
     return [(x[rows], y[rows]) for rows in (order[:20], rest[:90], rest[90:])]
 
 
-def evaluated(sites, *, own=None, mods=(), **options):
+def evaluated(sites, *, own=None, around=None, **options):
     """A round that leaves the model as it is, on clients that have no metrics but their `own`."""
     program = identity(sites[0][0].shape[1])
 
@@ -118,11 +119,12 @@ def evaluated(sites, *, own=None, mods=(), **options):
         data = sites[context.node_config["partition-id"]]
         return fedet.ExecuTorchClient(program, data, data, metrics=own)
 
+    app = around and functools.partial(around, app=fedet.client_app(client_fn))
+    clients = {"client_app": app} if app else {"client_fn": client_fn}
     result = fedet.simulate(
         program,
         len(sites),
-        client_fn=client_fn,
-        mods=mods,
+        **clients,
         evaluate_clients=True,
         **{"rounds": 1, "config": {"lr": 0.0}, "workers": 0, "progress": False} | options,
     )
@@ -193,15 +195,15 @@ def test_a_recount_that_loses_a_client_is_not_used(secagg):
 
 
 def test_damaged_counts_cost_only_their_client():
-    def damages(message, context, call_next):
-        reply = call_next(message, context)
+    def damages(message, context, app):
+        reply = app(message, context)
         if context.node_id == 0 and (details := messages.read_details(reply.content)).sums:
             details.sums["f1"] = Sum(values=Packed(dtype="<u4", shape=(2**40,), data=b"x"))
-            messages.write_details(reply.content, details)
+            reply.content.update(messages.write_reply(Reply(details=details), None))
         return reply
 
     sites = sites_of(*noisy(2))
-    record = evaluated(sites, metrics=COUNTED, mods=[damages])
+    record = evaluated(sites, metrics=COUNTED, around=damages)
     assert [failure.client for failure in record.failures] == [0]
     rest = of_logits(*map(np.concatenate, zip(*sites[1:], strict=True)))
     assert_scores(record.metrics, {"f1": rest["f1"]})

@@ -37,13 +37,13 @@ def test_a_round_adds_the_same_to_the_folder_whatever_its_number(tmp_path):
 
 
 def test_a_checkpoint_writes_only_the_states_that_changed(tmp_path, monkeypatch):
-    written, unsaved = [], states.StateFile.unsaved
+    written, unsaved = [], states.States.unsaved
 
     def spy(self):
         written.append(tuple(dict(unsaved(self))))
         return unsaved(self)
 
-    monkeypatch.setattr(states.StateFile, "unsaved", spy)
+    monkeypatch.setattr(states.States, "unsaved", spy)
     parts = fleet.partitions(*[8] * 6)
     options = {"personal": "head.*", "client_tests": parts, "run_dir": tmp_path, "resume": True}
     for rounds in (3, 5):
@@ -69,7 +69,7 @@ def test_states_on_disk_and_in_parts_give_the_same_bits(tmp_path, monkeypatch):
 
 def test_states_of_changing_sizes(monkeypatch):
     monkeypatch.setattr(states, "IN_MEMORY", 500)
-    rng, file, expected = np.random.default_rng(0), states.StateFile(), {}
+    rng, file, expected = np.random.default_rng(0), states.States(), {}
     for size in range(300):
         node = int(rng.integers(5))
         file[node] = expected[node] = rng.bytes(int(rng.integers(size + 1)))

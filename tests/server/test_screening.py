@@ -29,7 +29,7 @@ BAD_REPLIES = {
     ),
     "broadcastable": (change_arrays(lambda t: {k: a[:1] for k, a in t.items()}), "has shape"),
     "short": (change_arrays(lambda t: dict(list(t.items())[:3])), "missing|3 arrays, not 4"),
-    "no arrays": (lambda content: content.pop(messages.array_key(content)), "ArrayRecord|other"),
+    "no arrays": (lambda content: content.pop(messages.array_key(content)), "missing|other"),
     "negative count": (lambda content: fleet.write_count(content, -5), "is -5"),
     "huge count": (lambda content: fleet.write_count(content, 10**15), "whole number"),
     "fractional count": (lambda content: fleet.write_count(content, 2.5), "is 2.5"),

@@ -13,9 +13,10 @@ from torch import nn
 
 import fedet
 from fedet.algorithms import Scaffold
-from fedet.simulation.codec import Body, Packet
-from fedet.simulation.grid import Job, LocalGrid, Outcome, run_job
+from fedet.simulation.grid import LocalGrid
+from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.simulation.workers.pool import Pool
+from fedet.wire.protocol import Reply, Request
 from tests import fleet
 from tests.fleet import assert_same
 
@@ -105,15 +106,13 @@ class Instant:
     def run(self, jobs):
         for job in jobs:
             self.made += 1
-            yield Outcome(
-                job.node, Packet((), Body((), (("", "", "", (), "", bytes(2 << 20)),))), b""
-            )
+            yield Outcome(job.node, Reply(size=2 << 20), b"")
 
 
 def test_workers_wait_for_a_slow_server_and_still_stop():
     pool = Pool(workers := [Instant(), Instant()])
     pool.start()
-    outcomes = pool(Job(node, 50, Packet((), Body()), b"") for node in range(50))
+    outcomes = pool(Job(node, 50, Request(), b"") for node in range(50))
     for taken in range(1, 6):
         next(outcomes)
         time.sleep(0.02)

@@ -2,12 +2,11 @@
 
 import threading
 import time
-import uuid
 
 import httpx
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common.constant import NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 from flwr.server.superlink.linkstate import LinkStateFactory
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID
@@ -17,9 +16,12 @@ from flwr.superlink.grid import InMemoryGrid
 
 from fedet.server import superlink
 from fedet.wire import messages, packing
-from fedet.wire.arrays import from_record, to_record
-from fedet.wire.flower import TaskIdentity, set_message_id
+from fedet.wire.arrays import to_record
+from fedet.wire.codes import LOST
+from fedet.wire.flower import TaskIdentity
 from fedet.wire.link import PING
+from fedet.wire.protocol import Reply, Request
+from tests.real import set_message_id
 
 
 class Link:
@@ -44,8 +46,7 @@ class Link:
         self.channel = superlink.SuperLinkFleet(self.grid).open()
 
     def ask(self, nodes, timeout=60):
-        content = RecordDict({"arrays": to_record({"w": np.ones(3)})})
-        self.channel.send([Message(content, node, "train") for node in nodes], timeout)
+        self.channel.send(dict.fromkeys(nodes, Request(arrays={"w": np.ones(3)})), timeout)
 
     def take(self, node):
         for _ in range(3000):
@@ -58,7 +59,7 @@ class Link:
         """Returns the request."""
         request = request or self.take(node)
         reply = Message(RecordDict(records), reply_to=request)
-        set_message_id(reply, str(uuid.uuid4()))
+        set_message_id(reply)
         self.state.store_message_res(reply)
         return request
 
@@ -74,7 +75,7 @@ def link(monkeypatch):
 
 def test_a_request_expires_when_the_server_gives_up(link):
     link.ask(link.nodes[:1], timeout=0.3)
-    assert link.channel.receive().reply is None
+    assert link.channel.receive().reply == LOST
     assert link.channel.receive() is None
     time.sleep(0.2)
     assert not link.state.get_message_ins(link.nodes[0], 1)
@@ -85,9 +86,9 @@ def test_a_node_that_stays_offline_fails(link, monkeypatch):
     link.ask(link.nodes[:2])
     link.answer(link.nodes[0])
     link.state.deactivate_node(link.nodes[1])
-    replies = {r.metadata.dst_node_id: reply for r, reply in iter(link.channel.receive, None)}
-    assert replies[link.nodes[0]].has_content()
-    assert "went offline" in replies[link.nodes[1]].error.reason
+    replies = dict(iter(link.channel.receive, None))
+    assert replies[link.nodes[0]] == Reply()
+    assert "went offline" in replies[link.nodes[1]].reason
 
 
 @pytest.mark.parametrize("call", ["push_messages", "pull_messages"])
@@ -95,7 +96,7 @@ def test_the_timeout_bounds_a_call_that_hangs(link, call):
     released = threading.Event()
     setattr(link.grid, call, lambda _: released.wait(60) and [])
     link.ask(link.nodes[:2], timeout=0.3)
-    assert [reply for _, reply in iter(link.channel.receive, None)] == [None, None]
+    assert [reply for _, reply in iter(link.channel.receive, None)] == [LOST, LOST]
     released.set()
 
 
@@ -112,7 +113,7 @@ def test_a_call_that_fails_is_made_again(link, call):
     assert set(superlink.SuperLinkFleet(link.grid).grid.get_node_ids()) == set(link.nodes)
     link.ask(link.nodes[:1])
     link.answer(link.nodes[0])
-    assert link.channel.receive().reply.has_content() and not errors
+    assert link.channel.receive().reply == Reply() and not errors
 
 
 def test_a_node_that_rejoins_is_asked_again_only_if_it_lost_its_request(link):
@@ -127,7 +128,7 @@ def test_a_node_that_rejoins_is_asked_again_only_if_it_lost_its_request(link):
     link.answer(keeper, ping)
     kinds = [link.answer(loser).metadata.message_type for _ in range(2)]
     assert [ping.metadata.message_type, *kinds] == [PING, PING, "train"]
-    assert [a.reply.has_content() for a in iter(link.channel.receive, None)] == [True, True]
+    assert [a.reply for a in iter(link.channel.receive, None)] == [Reply(), Reply()]
     assert not link.state.get_message_ins(keeper, 1)
 
 
@@ -137,25 +138,23 @@ def test_a_request_that_crashes_its_node_is_given_up(link, monkeypatch):
     link.take(link.nodes[0])
     link.rejoin(link.nodes[0])
     link.answer(link.nodes[0])
-    assert "Does it crash?" in link.channel.receive().reply.error.reason
+    assert "Does it crash?" in link.channel.receive().reply.reason
 
 
 def test_a_hurried_channel_keeps_what_has_come(link):
     link.ask(link.nodes[:2])
     link.answer(link.nodes[0])
     link.channel.hurry(0.2)
-    assert [a.reply is None for a in iter(link.channel.receive, None)] == [False, True]
+    assert [a.reply == LOST for a in iter(link.channel.receive, None)] == [False, True]
 
 
 def test_replies_that_came_in_time_wait_for_a_busy_server(link):
     link.ask(link.nodes, timeout=2)
     for index, node in enumerate(link.nodes):
-        link.answer(node, arrays=to_record({"w": np.full(5, index)}))
+        arrays, metrics = to_record({"w": np.full(10**5, index)}), MetricRecord({"num-examples": 1})
+        link.answer(node, arrays=arrays, metrics=metrics)
     time.sleep(2.2)
-    values = {
-        request.metadata.dst_node_id: from_record(reply.content["arrays"])["w"][0]
-        for request, reply in iter(link.channel.receive, None)
-    }
+    values = {node: reply.arrays["w"][0] for node, reply in iter(link.channel.receive, None)}
     assert values == {node: index for index, node in enumerate(link.nodes)}
 
 
@@ -171,10 +170,10 @@ def test_only_a_node_that_says_it_can_gets_packed_requests(link):
         requests = [link.answer(node, **said[node]) for node in nodes]
         assert [packing.is_packed(request.content) for request in requests] == expected
         assert len(list(iter(link.channel.receive, None))) == 3
-    assert list(messages.read_arrays(packing.unpack(requests[0].content, copy=True))) == ["w"]
+    assert list(messages.read_arrays(packing.unpack(requests[0].content))) == ["w"]
 
 
 def test_a_malformed_packed_reply_is_one_failure(link):
     link.ask(link.nodes[:1])
     link.answer(link.nodes[0], **{"fedet-packed.v1": ConfigRecord({"data": b"nonsense"})})
-    assert "malformed" in link.channel.receive().reply.error.reason
+    assert "malformed" in link.channel.receive().reply.reason

@@ -6,7 +6,8 @@ from flwr.serverapp import strategy as message
 
 import fedet
 from fedet.server.superlink import SuperLinkFleet
-from fedet.simulation.grid import LocalGrid, run_job
+from fedet.simulation.grid import LocalGrid
+from fedet.simulation.jobs import run_job
 from tests import fleet
 
 

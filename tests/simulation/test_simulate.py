@@ -10,8 +10,9 @@ from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
 
 import fedet
-from fedet.simulation.codec import decode_message
-from fedet.simulation.grid import LocalGrid, run_job
+from fedet.algorithms import Scaffold
+from fedet.simulation.grid import LocalGrid
+from fedet.simulation.jobs import run_job
 from fedet.wire.flower import serde
 from tests import fleet
 from tests.fleet import IN_ORDER, assert_close, assert_same, mlp, normed
@@ -80,35 +81,43 @@ def test_the_history(family):
         record.loss = 0
 
 
-def test_bytes_are_those_that_cross_the_grid():
+@pytest.mark.parametrize("family", [legacy, message], ids=["legacy", "message"])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "int8"}, {"algorithm": Scaffold()}], ids=str
+)
+def test_a_simulation_gives_what_messages_would_and_counts_their_bytes(family, options):
     app, crossed = fleet.app(), []
 
-    def execute(jobs):
-        for job in jobs:
-            outcome = run_job(app, job)
-            both = map(decode_message, (job.message, outcome.reply))
-            crossed.append([serde.recorddict_to_proto(each.content).ByteSize() for each in both])
-            yield outcome
+    def measured(request, context):
+        size = serde.recorddict_to_proto(request.content).ByteSize()
+        reply = app(request, context)
+        crossed.append([size, serde.recorddict_to_proto(reply.content).ByteSize()])
+        return reply
 
-    server = fedet.server_app(fleet.program(), compression="int8", evaluate_clients=True)
-    record = server.start(LocalGrid(3, execute)).step()
-    assert tuple(np.sum(crossed, axis=0)) == (record.bytes_down, record.bytes_up)
+    options = options | {"evaluate_clients": True, "metrics": {"f1": fedet.metrics.f1}}
+    direct = fleet.simulate(strategy=family.FedAvg(), client_tests=PARTS, **options)
+    coded = fleet.simulate(3, strategy=family.FedAvg(), client_app=measured, **options)
+    assert direct.history == coded.history
+    fleet.assert_same(direct.state_dict, coded.state_dict)
+    counted = [(record.bytes_down, record.bytes_up) for record in direct.history]
+    assert np.sum(crossed, axis=0).tolist() == np.sum(counted, axis=0).tolist()
 
 
 def test_what_flower_could_not_send_fails_only_its_own_client():
-    def spoil(message, context, call_next):
+    def spoil(message, context):
         if context.node_id == 3:
             return message
-        reply = call_next(message, context)
+        reply = app(message, context)
         if context.node_id == 4:
             reply.content["arrays"]["head.bias"].dtype = np.dtype("f4")
         return reply
 
-    record = fleet.simulate([*PARTS, *PARTS[:2]], rounds=1, mods=[spoil]).history[0]
+    app = fleet.app([*PARTS, *PARTS[:2]])
+    record = fleet.simulate(5, rounds=1, client_app=spoil).history[0]
     assert record.participants == (0, 1, 2)
     echoed, malformed = (failure.reason for failure in record.failures)
     assert "no reply" in echoed
-    assert "must be strings" in malformed
+    assert "Flower cannot send" in malformed
 
 
 def test_a_bad_partition_is_one_failed_client():

@@ -18,8 +18,10 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAdam
 
 import fedet
+from fedet.simulation.clients import Clients
 from fedet.simulation.engines import Engine
 from fedet.simulation.workers.processes import usable_cores
+from fedet.wire.protocol import Request
 from tests import fleet
 from tests.fleet import assert_close, assert_same, mlp, normed
 
@@ -168,18 +170,15 @@ def test_a_forked_helper_does_not_hide_a_crash():
 
 
 def test_replies_that_nobody_read_do_not_answer_later_requests():
-    def build():
-        return lambda message, _: Message(message.content, reply_to=message)
+    def echo(message, _):
+        return Message(message.content, reply_to=message)
 
-    def requests(number):
-        content = RecordDict({"config": ConfigRecord({"number": number})})
-        return [Message(content, node, "query") for node in range(4)]
-
-    with Engine("local", 1, 60).grid(build, 4) as grid:
+    content = RecordDict({"config": ConfigRecord({"number": 2})})
+    with Engine("local", 1, 60).grid(Clients(app=echo), 4) as grid:
         channel = grid.open()
-        channel.send(requests(1), 60)
+        channel.send(dict.fromkeys(range(4), Request(config={"number": 1})), 60)
         channel.receive()
-        replies = grid.send_and_receive(requests(2))
+        replies = grid.send_and_receive([Message(content, node, "query") for node in range(4)])
     assert [reply.content["config"]["number"] for reply in replies] == [2] * 4
 
 

@@ -5,9 +5,10 @@ import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedet import StateError
-from fedet.wire import messages
-from fedet.wire.arrays import from_npy, from_record, to_local_record, to_record
+from fedet.wire import sizes
+from fedet.wire.arrays import from_record, to_record
 from fedet.wire.flower import serde
+from fedet.wire.npy import from_npy, frozen, to_npy
 
 ARRAYS = {
     "scalar": np.array(3),
@@ -29,12 +30,16 @@ def test_the_quick_ways_give_what_flowers_do():
     arrays = {name: array.copy(order="C") for name, array in ARRAYS.items()}
     theirs = ArrayRecord({name: Array(array) for name, array in arrays.items()})
     assert to_record(arrays).object_id == theirs.object_id
-    for name, local in to_local_record(arrays).items():
-        np.testing.assert_array_equal(local.numpy(), arrays[name], strict=True)
-        assert not np.shares_memory(local.numpy(), arrays[name])
-        assert local.data == theirs[name].data
-        local.data = Array(np.ones(2)).data
-        np.testing.assert_array_equal(local.numpy(), np.ones(2), strict=True)
+    for name, array in frozen(ARRAYS).items():
+        np.testing.assert_array_equal(array, arrays[name], strict=True)
+        assert not array.flags.writeable and not np.shares_memory(array, ARRAYS[name])
+        assert to_npy(array) is to_npy(array) and to_npy(array) == theirs[name].data
+
+
+def test_a_view_of_frozen_bytes_is_encoded_as_itself():
+    square = frozen({"": np.arange(9.0).reshape(3, 3)})[""]
+    for view in (square.T, square[::-1], square[1:], square.reshape(9), square.view(np.int64)):
+        np.testing.assert_array_equal(np.load(io.BytesIO(to_npy(view))), view, strict=True)
 
 
 @pytest.mark.parametrize("name", ["", "é" * 70])
@@ -44,7 +49,7 @@ def test_a_size_is_flowers_on_both_sides_of_each_step_in_a_length_prefix(name):
             {name: Array("uint8", (length, 0, -1)[: length % 4], "raw", bytes(length))}
         )
         content = RecordDict({name: arrays, "none": ArrayRecord(), "m": MetricRecord({"n": 1})})
-        assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize()
+        assert sizes.of_content(content) == serde.recorddict_to_proto(content).ByteSize()
 
 
 def test_a_size_is_flowers_for_each_kind_of_value():
@@ -55,7 +60,7 @@ def test_a_size_is_flowers_for_each_kind_of_value():
     ):
         for value in values:
             content = RecordDict({"record": kind({"": value, "name": value})})
-            assert messages.size(content) == serde.recorddict_to_proto(content).ByteSize(), value
+            assert sizes.of_content(content) == serde.recorddict_to_proto(content).ByteSize(), value
 
 
 def header(shape, descr="<f4"):

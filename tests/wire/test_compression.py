@@ -19,13 +19,14 @@ LOSSY = {"weight", "tiny", "none"}
 
 
 def encode(spec, after=AFTER, residual=None):
-    return Compression.parse(spec).encode(BEFORE, after, LOSSY, residual or {})
+    arrays, residual = Compression.parse(spec).encode(BEFORE, after, LOSSY, residual or {})
+    return arrays["fedet-delta"], residual
 
 
 @pytest.mark.parametrize(("spec", "ratio"), [("int8", 3.8), ("topk", 20)])
 def test_size(spec, ratio):
     record, _ = encode(spec)
-    assert sum(array.nbytes for array in AFTER.values()) / record.count_bytes() > ratio
+    assert sum(array.nbytes for array in AFTER.values()) / len(record.data) > ratio
 
 
 def test_int8_is_within_half_a_step_of_each_tensor_and_buffers_are_exact():
@@ -62,7 +63,7 @@ def test_topk_sends_the_largest_and_owes_the_rest():
 )
 def test_a_payload_of_the_wrong_size_is_refused_in_little_memory(damage):
     record, _ = encode("topk")
-    record["fedet-delta"].data = damage(record["fedet-delta"].data)
+    record = record._replace(data=damage(record.data))
     tracemalloc.start()
     try:
         with pytest.raises(StateError, match="does not fit"):
@@ -74,7 +75,7 @@ def test_a_payload_of_the_wrong_size_is_refused_in_little_memory(damage):
 
 def test_a_newer_format_is_refused():
     record, _ = encode("int8")
-    record["fedet-delta"].stype = "fedet.delta.v2"
+    record = record._replace(stype="fedet.delta.v2")
     with pytest.raises(StateError, match="Upgrade"):
         decode(BEFORE, record)
 

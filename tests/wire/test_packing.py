@@ -5,8 +5,8 @@ import pytest
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 import fedet
-from fedet.wire import delivery, messages, packing
-from fedet.wire.arrays import from_record, to_local_record, to_record
+from fedet.wire import messages, packing
+from fedet.wire.arrays import content_of, copied, from_record, to_record
 from fedet.wire.flower import serde
 from tests import fleet
 
@@ -18,48 +18,58 @@ TENSORS = {
 }
 
 
-def content(pack=to_record, **more):
+def content(**more):
     opaque = ArrayRecord({"0": Array("", (), "other", b"\x00abc")})
     metrics = MetricRecord({"loss": 0.5, "counts": [1, 2]})
     config = ConfigRecord({"lr": 0.1, "key": b"\xff"})
-    return RecordDict({"arrays": pack(TENSORS | more), "m": metrics, "opaque": opaque, "c": config})
+    return RecordDict(
+        {"arrays": to_record(TENSORS | more), "m": metrics, "opaque": opaque, "c": config}
+    )
 
 
-@pytest.mark.parametrize("pack", [to_record, to_local_record])
-@pytest.mark.parametrize("copy", [True, False])
+def unpacked(packed):
+    return content_of({key: copied(record) for key, record in packing.unpack(packed).items()})
+
+
 @pytest.mark.parametrize("size", [1, 100_000])
-def test_a_reply_comes_back_whole(pack, copy, size):
+def test_a_reply_comes_back_whole(size):
     big = np.ones(size, np.float32)
-    packed = packing.pack_reply(content(pack, big=big))
+    packed = packing.pack(content(big=big))
     (record,) = packed.values()
     assert isinstance(record, ArrayRecord) == (size > 1)  # Only an array travels in pieces.
-    unpacked = packing.unpack(packed, copy=copy)
-    assert serde.recorddict_to_proto(unpacked) == serde.recorddict_to_proto(content(big=big))
-    assert all(array.flags.aligned for array in from_record(unpacked["arrays"]).values())
+    assert serde.recorddict_to_proto(unpacked(packed)) == serde.recorddict_to_proto(
+        content(big=big)
+    )
+    assert all(
+        array.flags.aligned for array in from_record(packing.unpack(packed)["arrays"]).values()
+    )
 
 
 def test_requests_share_one_array_and_keep_their_own_configs():
     packer, first = packing.RequestPacker(), content()
-    first[delivery.RECORD] = to_record({"pte": np.zeros(9, np.uint8)})
+    first[messages.PROGRAM] = to_record({"pte": np.zeros(9, np.uint8)})
     second = RecordDict({**first, "c": ConfigRecord({"lr": 1.0})})
     one, two = packer.pack(first), packer.pack(second)
-    assert list(one) == ["fedet-packed.v1", "m", "c", delivery.RECORD]
+    assert list(one) == ["fedet-packed.v1", "m", "c", messages.PROGRAM]
     assert one["fedet-packed.v1"] is two["fedet-packed.v1"]
-    assert dict(packing.unpack(two, copy=True)) == dict(second)
-    other = packing.unpack(packer.pack(content(mask=np.array([False]))), copy=True)
+    assert dict(unpacked(two)) == dict(second)
+    other = packing.unpack(packer.pack(content(mask=np.array([False]))))
     assert from_record(other["arrays"])["mask"].tolist() == [False]
 
 
 def test_damage_is_an_error_that_fedet_names():
-    data, rng = packing.to_bytes(content()), np.random.default_rng(0)
+    def read(data):
+        return packing.unpack(RecordDict({"fedet-packed.v1": ConfigRecord({"data": data})}))
+
+    data, rng = packing.pack(content())["fedet-packed.v1"]["data"], np.random.default_rng(0)
     for length in range(0, len(data), 16):
         with pytest.raises(fedet.StateError, match="malformed"):
-            packing.from_bytes(data[:length], copy=False)
+            read(data[:length])
     for place in range(len(data)):
         damaged = bytearray(data)
         damaged[place] = rng.integers(256)
         try:
-            assert isinstance(packing.from_bytes(bytes(damaged), copy=False), RecordDict)
+            assert isinstance(read(bytes(damaged)), RecordDict)
         except fedet.StateError as error:
             assert "malformed" in str(error)
 
@@ -76,6 +86,6 @@ def test_a_client_packs_only_the_reply_to_a_packed_request():
 
     plain = fleet.ask(fleet.app(), request())
     packed = fleet.ask(fleet.app(), packing.RequestPacker().pack(request()))
-    assert messages.is_from_fedet(plain)
+    assert messages.DETAILS in plain.content
     assert packing.is_packed(packed.content) and not packing.is_packed(plain.content)
-    assert dict(packing.unpack(packed.content, copy=True)) == dict(plain.content)
+    assert dict(unpacked(packed.content)) == dict(plain.content)

@@ -21,9 +21,8 @@ DENSE = 2000 * 6 * 4
 
 
 def sent(before, after):
-    reply = RecordDict({"arrays": to_record(after)})
-    rows.shrink(reply, before)
-    return packing.unpack(packing.pack_reply(reply), copy=False)
+    reply = RecordDict({"arrays": to_record(rows.shrunk(before, after))})
+    return packing.unpack(packing.pack(reply))
 
 
 def bits(tensors):
@@ -48,13 +47,13 @@ def test_every_bit_arrives_and_only_the_rows_that_differ_travel():
         after[name][7] = 1
     after["layer"][:, 0, 0] += 1
     reply = sent(before, after)
-    assert bits(messages.read_arrays(rows.expanded(reply, before))) == bits(after)
+    assert bits(rows.expanded(before, messages.read_arrays(reply))) == bits(after)
     sizes = [len(array.data) for array in reply["arrays"].values()]
     assert sizes == [4 + 4 * 28, 4 + 28, 4 + 8, 4, 4 + 28, 128 + DENSE, 128 + DENSE // 2]
 
 
 def indices(*values):
-    return lambda a: {"data": a.data[:4] + np.array(values, "<u4").tobytes() + a.data[12:]}
+    return lambda a: {"data": bytes(a.data[:4]) + np.array(values, "<u4").tobytes() + a.data[12:]}
 
 
 @pytest.mark.parametrize(
@@ -77,7 +76,7 @@ def test_malformed_rows_are_refused(damage, cause):
     reply = sent({"table": TABLE}, {"table": after})
     vars(reply["arrays"]["table"]).update(damage(reply["arrays"]["table"]))
     with pytest.raises(StateError, match=cause):
-        rows.expanded(reply, {"table": TABLE})
+        rows.expanded({"table": TABLE}, messages.read_arrays(reply))
 
 
 @pytest.fixture(scope="module")
@@ -97,9 +96,8 @@ def unoffered(app):
     """`app` as a client that knows nothing of rows."""
 
     def answer(request, context):
-        config = messages.read_config(request.content)
-        del config["fedet-rows"]
-        request.content = messages.with_config(request.content, config)
+        for record in request.content.config_records.values():
+            del record["fedet-rows"]
         return app(request, context)
 
     return answer
@@ -121,7 +119,7 @@ def test_a_run_ends_as_with_dense_uploads(program, options):
         tensors[first] = np.concatenate([tensors[first][:1] / 2, tensors[first][1:]])
         messages.write_arrays(request.content, tensors)
         reply = call_next(request, context)
-        assert messages.array_record(reply.content)[first].numpy().shape == (2000, 6)
+        assert messages.read_arrays(reply.content)[first].shape == (2000, 6)
         return reply
 
     app = client_app(program, mods=[halve])

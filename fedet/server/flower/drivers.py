@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import logging
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status, parameters_to_ndarrays
@@ -20,20 +21,13 @@ from fedet.server.flower.clients import Clients
 from fedet.server.flower.grid import StrategyGrid
 from fedet.server.flower.strategies import StrategyInfo, is_stock
 from fedet.server.history import Failure
+from fedet.server.spool import Spool
 from fedet.wire import messages
-from fedet.wire.arrays import from_npy, from_record, to_local_record, to_npy, to_record
-from fedet.wire.flower import content_of, recorddict_compat
-from fedet.wire.protocol import COUNT, Reply, Request
+from fedet.wire.arrays import NUMPY, content_of, from_record, to_record
+from fedet.wire.npy import from_npy, to_npy
+from fedet.wire.protocol import COUNT, Envelope, Reply, Request
 
-Aggregate = tuple[Tensors | None, dict[str, Any]]
-
-
-class Asked(NamedTuple):
-    """What a strategy wants sent to one node. Many share one content."""
-
-    node: int
-    kind: str
-    content: RecordDict
+Aggregated = tuple[Tensors | None, dict[str, Any]]
 
 
 class Driver:
@@ -64,17 +58,25 @@ class Driver:
         if hasattr(self._info.optimizer, "momentum_vector"):
             self._info.optimizer.current_arrays = to_record(arrays)
 
-    def configure(self, stage: Stage, number: int, arrays: Tensors, config: Config) -> list[Asked]:
-        """Have the strategy choose the clients of one stage, and make their requests."""
+    def configure(
+        self, stage: Stage, number: int, arrays: Tensors, config: Config
+    ) -> dict[int, Request]:
+        """Have the strategy choose the clients of one stage, and their requests. Many share one."""
         self._grid.restart()
         configure = getattr(self._strategy, f"configure_{stage}")
         try:
-            sent = configure(number, to_record(arrays), ConfigRecord(dict(config)), self._grid)
-            return [Asked(m.metadata.dst_node_id, m.metadata.message_type, m.content) for m in sent]
+            sent = list(configure(number, to_record(arrays), ConfigRecord({**config}), self._grid))
         except ValueError as error:
             raise ConfigError(f"{self._info.name} cannot run as set: {error}") from error
         except PrivacyBudgetExhausted as error:
             raise BudgetSpentError(str(error)) from error
+        made: dict[tuple[str, int], Request] = {}
+        asked = {}
+        for message in sent:
+            if (key := (message.metadata.message_type, id(message.content))) not in made:
+                made[key] = replace(messages.read_request(message), stage=stage)
+            asked[message.metadata.dst_node_id] = made[key]
+        return asked
 
     def aggregate(
         self,
@@ -83,15 +85,16 @@ class Driver:
         requests: Mapping[int, Request],
         replies: Sequence[Reply],
         failures: Sequence[Failure],
-    ) -> Aggregate:
+    ) -> Aggregated:
         """What the strategy's own method makes of the replies: any new arrays, and its metrics."""
         self._grid.restart()
-        contents = dict(
-            zip((r.client for r in replies), self._contents(requests, replies), strict=True)
-        )
+        contents = {
+            reply.client: messages.write_reply(reply, requests[reply.client])
+            for reply in self._reported(replies)
+        }
         reasons, answers = {failure.client: failure.reason for failure in failures}, []
         for node, request in requests.items():
-            asked = Message(request.content, node, request.kind)
+            asked = Message(RecordDict(), node, request.kind)
             if node in contents:
                 answers.append(Message(contents[node], reply_to=asked))
             else:
@@ -101,15 +104,19 @@ class Driver:
         arrays, metrics = self._info.inner.aggregate_train(number, answers)
         return from_record(arrays) if arrays else None, dict(metrics or {})
 
-    def train_metrics(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> Any:
-        """What a stock strategy's metric function makes of the training replies."""
-        inner, contents = self._info.inner, list[Any]()
-        if self.shows_arrays:
-            contents = self._contents(requests, replies)
-        else:  # This is all that Flower's own function reads. Real records take far longer.
-            for reply in self._reported(replies):
-                metrics = {COUNT: reply.count} | reply.metrics
-                contents.append(SimpleNamespace(metric_records={"metrics": metrics}))
+    def train_metrics(
+        self, requests: Mapping[int, Request], replies: Sequence[Reply], arrays: Spool
+    ) -> dict[str, Any]:
+        """What a stock strategy's metric function makes of the training replies.
+
+        Args:
+            arrays: Those of the replies, if the function `shows_arrays`.
+        """
+        inner, told = self._info.inner, self._reported(replies)
+        contents: Any = _Contents(requests, told, arrays)
+        if not self.shows_arrays:  # This is all that Flower's own reads, and far quicker to make.
+            records = ({"metrics": {COUNT: reply.count} | reply.metrics} for reply in told)
+            contents = [SimpleNamespace(metric_records=each) for each in records]
         return dict(inner.train_metrics_aggr_fn(contents, inner.weighted_by_key) or {})
 
     def step(self, number: int, mean: Tensors) -> Tensors:
@@ -131,14 +138,10 @@ class Driver:
 
     def _step(self, optimizer: Any, number: int, mean: Tensors) -> Tensors:
         weight = MetricRecord({optimizer.weighted_by_key: 1})
-        content = content_of({"arrays": to_local_record(mean), "metrics": weight})
+        content = content_of({"arrays": to_record(mean), "metrics": weight})
         reply = Message(content, reply_to=Message(RecordDict(), 0, "train"))
         with _no_count_of_replies():
             return from_record(optimizer.aggregate_train(number, [reply])[0])
-
-    def _contents(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> list[Any]:
-        pack = to_record if self._info.rule is None else to_local_record
-        return [messages.write_reply(r, requests[r.client], pack) for r in self._reported(replies)]
 
     def _reported(self, replies: Sequence[Reply]) -> list[Reply]:
         """What a strategy is told: each reply's weight under its key, and no metric that is odd."""
@@ -149,6 +152,24 @@ class Driver:
             weighed = {"count": weight} if key == COUNT else {"metrics": metrics | {key: weight}}
             told.append(replace(reply, **{"metrics": metrics, **weighed}))  # type: ignore[arg-type]
         return told
+
+
+@dataclass
+class _Contents(Sequence[RecordDict]):
+    """The contents of replies. Each has its arrays in memory only while it is looked at."""
+
+    requests: Mapping[int, Request]
+    replies: Sequence[Reply]
+    arrays: Spool
+
+    def __len__(self) -> int:
+        return len(self.replies)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(reply := self.replies[index], Reply):
+            whole = replace(reply, arrays=pickle.loads(self.arrays[reply.client]))
+            return messages.write_reply(whole, self.requests[reply.client])
+        return replace(self, replies=reply)
 
 
 class LegacyDriver(Driver):
@@ -179,20 +200,28 @@ class LegacyDriver(Driver):
         elif optimizer is not None:
             optimizer.initial_parameters = _parameters(arrays)
 
-    def configure(self, stage: Stage, number: int, arrays: Tensors, config: Config) -> list[Asked]:
+    def configure(
+        self, stage: Stage, number: int, arrays: Tensors, config: Config
+    ) -> dict[int, Request]:
         self._grid.restart()
-        verb = "fit" if stage == "train" else stage
-        configure = getattr(self._strategy, f"configure_{verb}")
-        pack = getattr(recorddict_compat, f"{verb}ins_to_recorddict")
+        configure = getattr(
+            self._strategy, "configure_fit" if stage == "train" else "configure_evaluate"
+        )
         instructions = configure(number, _parameters(arrays), self._clients)
         self._proxies = {proxy.node_id: proxy for proxy, _ in instructions}
-        # Equal instructions share one content, even where FedProx has built them one by one.
-        contents: dict[tuple[int, str], RecordDict] = {}
-        asked = []
+        # Equal instructions share one request, even where FedProx has built them one by one.
+        made: dict[tuple[int, str], Request] = {}
+        asked = {}
         for proxy, ins in instructions:
-            if (key := (id(ins.parameters), repr(ins.config))) not in contents:
-                contents[key] = pack(ins, True)
-            asked.append(Asked(proxy.node_id, stage, contents[key]))
+            if (key := (id(ins.parameters), repr(ins.config))) not in made:
+                made[key] = Request(
+                    stage=stage,
+                    kind=stage,
+                    arrays=self._named(ins.parameters),
+                    config=dict(ConfigRecord(ins.config)),
+                    envelope=Envelope.legacy(stage),
+                )
+            asked[proxy.node_id] = made[key]
         return asked
 
     def aggregate(
@@ -202,7 +231,7 @@ class LegacyDriver(Driver):
         requests: Mapping[int, Request],
         replies: Sequence[Reply],
         failures: Sequence[Failure],
-    ) -> Aggregate:
+    ) -> Aggregated:
         self._grid.restart()
         errors = [Exception(failure.reason) for failure in failures]
         results = [
@@ -212,13 +241,11 @@ class LegacyDriver(Driver):
             loss, metrics = self._strategy.aggregate_evaluate(number, results, errors)
             return None, dict(metrics) if loss is None else {"loss": loss, **metrics}
         parameters, metrics = self._info.inner.aggregate_fit(number, results, errors)
-        if parameters is None:
-            return None, dict(metrics)
-        if len(arrays := parameters_to_ndarrays(parameters)) != len(self._names):
-            raise StateError(f"The strategy returned {len(arrays)} arrays, not {len(self._names)}.")
-        return dict(zip(self._names, arrays, strict=True)), dict(metrics)
+        return parameters and self._named(parameters), dict(metrics)
 
-    def train_metrics(self, requests: Mapping[int, Request], replies: Sequence[Reply]) -> Any:
+    def train_metrics(
+        self, requests: Mapping[int, Request], replies: Sequence[Reply], arrays: Spool
+    ) -> dict[str, Any]:
         if not (function := self._info.inner.fit_metrics_aggregation_fn):
             return {}
         return dict(function([(r.count, r.metrics) for r in self._reported(replies)]))
@@ -229,7 +256,12 @@ class LegacyDriver(Driver):
     def _step(self, optimizer: Any, number: int, mean: Tensors) -> Tensors:
         result = FitRes(Status(Code.OK, ""), _parameters(mean), 1, {})
         parameters, _ = optimizer.aggregate_fit(number, [(None, result)], [])
-        return dict(zip(mean, map(from_npy, parameters.tensors), strict=True))
+        return self._named(parameters)
+
+    def _named(self, parameters: Parameters) -> Tensors:
+        if (count := len(parameters.tensors)) != len(self._names):
+            raise StateError(f"The strategy gave {count} arrays, not {len(self._names)}.")
+        return dict(zip(self._names, map(from_npy, parameters.tensors), strict=True))
 
     def _result(self, reply: Reply, stage: Stage) -> Any:
         result = messages.legacy_result(replace(reply, details=None), stage)
@@ -259,7 +291,7 @@ def unlike_metrics(replies: Sequence[Reply], info: StrategyInfo) -> set[str]:
 
 
 def _parameters(arrays: Tensors) -> Parameters:
-    return Parameters(list(map(to_npy, arrays.values())), "numpy.ndarray")
+    return Parameters(list(map(to_npy, arrays.values())), NUMPY)
 
 
 @contextlib.contextmanager

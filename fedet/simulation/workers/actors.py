@@ -23,13 +23,15 @@ from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 from ray._private import ray_constants
 
 from fedet.errors import ConfigError
-from fedet.simulation.grid import App, Job, Outcome, quiet_flower, run_job
+from fedet.simulation.clients import Clients
+from fedet.simulation.grid import quiet_flower
+from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError
 from fedet.simulation.workers.shared_data import SharedData
 from fedet.simulation.workers.worker import ENVIRONMENT, load_app
 
-_apps: list[App] = []  # In an actor's process, the one app that it serves.
+_apps: list[Clients] = []  # In an actor's process, the one app that it serves.
 _model = LastModel()  # And the model that it was last sent.
 
 

@@ -1,33 +1,24 @@
-"""Spares a worker the arrays that it already has, so that it gets a round's model once."""
+"""Spares a worker the request that it already has, so that it gets a round's model once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from fedet.simulation.codec import Body, Packet
-from fedet.simulation.grid import Job
+from fedet.simulation.jobs import Job
 
 
 class LastModel:
-    """The arrays of the last request that had any. The sender and the worker each keep one."""
+    """The request of the last job. The sender and the worker each keep one."""
 
     def __init__(self) -> None:
-        self._arrays: Any = ()
+        self._request: Any = None
 
     def left_out_of(self, jobs: Sequence[Job]) -> list[Job]:
-        """`jobs`, with None for the arrays that repeat."""
-        return self._with_arrays(jobs, lambda arrays: None if arrays == self._arrays else arrays)
+        """`jobs`, with nothing for a request that repeats."""
+        last, self._request = self._request, jobs[-1].request
+        return [job._replace(request=b"") if job.request is last else job for job in jobs]
 
     def put_into(self, jobs: Sequence[Job]) -> list[Job]:
         """The jobs that `left_out_of` was given."""
-        return self._with_arrays(jobs, lambda arrays: self._arrays if arrays is None else arrays)
-
-    def _with_arrays(self, jobs: Sequence[Job], change: Callable[[Any], Any]) -> list[Job]:
-        changed, old, new = [], None, Body()
-        for job in jobs:
-            head, body = job.message
-            if body is not old:  # Jobs that shared a body still do.
-                old = body
-                new = body if body.arrays == () else body._replace(arrays=change(body.arrays))
-                self._arrays = body.arrays or self._arrays
-            changed.append(job._replace(message=Packet(head, new)))
-        return changed
+        jobs = [job if job.request else job._replace(request=self._request) for job in jobs]
+        self._request = jobs[-1].request
+        return jobs

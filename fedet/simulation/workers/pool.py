@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Protocol
 
 from fedet.errors import FedetError
-from fedet.simulation.grid import Job, Outcome, failed
+from fedet.simulation.jobs import Job, Outcome, failed
 
 STARTUP_SECONDS = 600
 # Short jobs go to a worker together, since waiting for each would be a good part of its time.
@@ -95,7 +95,7 @@ class Pool:
         outcomes = self._listen()
         self._unanswered -= len(outcomes)
         with self._room:
-            self._backlog -= sum(outcome.size for outcome in outcomes)
+            self._backlog -= sum(map(_size, outcomes))
             self._room.notify_all()
         return outcomes
 
@@ -148,9 +148,13 @@ class Pool:
     def _hand_in(self, outcomes: list[Outcome]) -> None:
         with self._room:
             self._room.wait_for(lambda: self._backlog < _BACKLOG or self._closed)
-            self._backlog += sum(outcome.size for outcome in outcomes)
+            self._backlog += sum(map(_size, outcomes))
         self._news.put(outcomes)
 
     def _note(self, node: int, seconds: float) -> None:
         self._longest[node] = max(seconds, self._longest.get(node, 0))
         self._usual = seconds if self._usual == math.inf else (7 * self._usual + seconds) / 8
+
+
+def _size(outcome: Outcome) -> int:
+    return getattr(outcome.reply, "size", 0)

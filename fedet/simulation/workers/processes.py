@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedet.simulation.grid import Job, Outcome
+from fedet.simulation.jobs import Job, Outcome
 from fedet.simulation.workers.channel import Channel
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError

@@ -10,7 +10,9 @@ import warnings
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
-from fedet.simulation.grid import App, claim_identity, quiet_flower, reason_for, run_job
+from fedet.simulation.clients import Clients
+from fedet.simulation.grid import claim_identity, quiet_flower
+from fedet.simulation.jobs import reason_for, run_job
 from fedet.simulation.workers.channel import Channel
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.shared_data import SharedData
@@ -19,12 +21,12 @@ from fedet.simulation.workers.shared_data import SharedData
 ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def load_app(shared: SharedData) -> App:
-    """Set this process up, and build the app from the function in `shared`."""
+def load_app(shared: SharedData) -> Clients:
+    """Set this process up, and load the clients in `shared`."""
     bindings.prefer_lean()
     bindings.set_thread_count(1)
     claim_identity()
-    return shared.unpack()()
+    return shared.unpack()
 
 
 def main(descriptor: int, data_file: int) -> None:
@@ -45,7 +47,7 @@ def main(descriptor: int, data_file: int) -> None:
             _serve(app, parent)
 
 
-def _serve(app: App, parent: Channel) -> None:
+def _serve(app: Clients, parent: Channel) -> None:
     gc.freeze()  # What is loaded by now stays, so no collection need look at it again.
     model = LastModel()
     with quiet_flower(), warnings.catch_warnings(record=True) as caught:
