@@ -2,12 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from fedet.data.arrays import as_rows, leaves, map_leaves
+from fedet.data.arrays import leaves, map_leaves
 from fedet.data.names import Groups, Names, listed, permutations
 from fedet.errors import DataError
 
@@ -80,16 +80,13 @@ class Wrapper(Source):
 
 
 class ArraySource(Source):
-    """Examples in arrays. Those that ``is_whole(position, name)`` marks go into every batch."""
+    """Examples in arrays. Those whose names are in ``whole`` go into every batch."""
 
     may_draw = False
 
-    def __init__(
-        self, x: Any, y: Any, is_whole: Callable[[int, str], bool], groups: Groups
-    ) -> None:
-        self._x, self._y = map_leaves(as_rows, x, "x"), map_leaves(as_rows, y, "y")
-        arrays = leaves(self._x, "x") | leaves(self._y, "y")
-        self._whole = {name for i, name in enumerate(arrays) if is_whole(i, name)}
+    def __init__(self, x: Any, y: Any, groups: Groups, whole: Collection[str] = ()) -> None:
+        self._x, self._y, self._whole = x, y, whole
+        arrays = leaves(x, "x") | leaves(y, "y")
         counts = {n: a.shape[:1] for n, a in arrays.items() if n not in self._whole}
         if len(set(counts.values())) != 1 or () in counts.values():
             seen = ", ".join(f"{name} has shape {arrays[name].shape}" for name in counts)
@@ -101,14 +98,21 @@ class ArraySource(Source):
         return self._length
 
     def take(self, indices: np.ndarray) -> tuple[Any, Any]:
-        def rows(name: str, array: np.ndarray) -> np.ndarray:
+        return self._rows(self._x, "x", indices), self._rows(self._y, "y", indices)
+
+    def targets(self, indices: np.ndarray) -> Any:
+        return self._rows(self._y, "y", indices)
+
+    def _rows(self, tree: Any, letter: str, indices: np.ndarray) -> Any:
+        def rows(name: str, array: Any) -> np.ndarray:
             if name in self._whole:
                 return array
             # take is the faster, but would first copy all of an array that has another layout.
-            is_plain = array.flags.c_contiguous and array.flags.aligned
+            flags = getattr(array, "flags", None)  # Sparse rows have none.
+            is_plain = flags is not None and flags.c_contiguous and flags.aligned
             return array.take(indices, 0) if is_plain else array[indices]
 
-        return map_leaves(rows, self._x, "x"), map_leaves(rows, self._y, "y")
+        return map_leaves(rows, tree, letter)
 
 
 class _Arranged(Wrapper):

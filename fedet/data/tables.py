@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedet.data import frames
-from fedet.data.arrays import leaves, map_leaves
+from fedet.data.arrays import as_rows, leaves, map_leaves
 from fedet.data.base import ArraySource, Source, Wrapper
 from fedet.data.cells import Located, class_numbers, is_missing, missing, plain, row_name
-from fedet.data.encoding import NEVER_FITS, Encoded, Encoder, is_transformer
+from fedet.data.encoding import NEVER_FITS, Encoder, is_transformer
 from fedet.data.names import LABEL_NAMES, Groups, Names, find_columns, folded
 from fedet.errors import DataError
 
@@ -90,13 +90,14 @@ def from_pair(x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> Source:
     if y is None and (isinstance(x, Source) or (frames.is_table(x) and not frames.is_in_memory(x))):
         return _Inputs(x if isinstance(x, Source) else table(x, y=()))
 
-    def values(_: str, leaf: Any) -> Any:
-        return frames.read_all(leaf) if frames.is_in_memory(leaf) else leaf
+    def values(name: str, leaf: Any) -> np.ndarray:
+        return as_rows(name, frames.read_all(leaf) if frames.is_in_memory(leaf) else leaf)
 
     arrays = leaves(x, "x") | leaves(y, "y")
     tables = {name: leaf for name, leaf in arrays.items() if frames.is_in_memory(leaf)}
     groups = {name: tuple(map(str, frames.names_of(leaf))) for name, leaf in tables.items()}
-    source = ArraySource(map_leaves(values, x, "x"), map_leaves(values, y, "y"), is_whole, groups)
+    whole = {name for position, name in enumerate(arrays) if is_whole(position, name)}
+    source = ArraySource(map_leaves(values, x, "x"), map_leaves(values, y, "y"), groups, whole)
     if not tables:
         return source
 
@@ -186,7 +187,7 @@ def _read(data: Any, x: Any, y: Any) -> Source:
     if not frames.is_in_memory(data):
         return _HuggingFace(data, x, y, groups)
     x, y = map_leaves(lambda _, names: frames.read(data, names), (x, y), "")
-    return ArraySource(x, y, lambda *_: False, groups)
+    return ArraySource(x, y, groups)
 
 
 def _are_transformers(transform: Any) -> bool:
@@ -228,7 +229,9 @@ def _encoded(data: Any, x: Any, y: Any, transform: Any, targets: list[Any]) -> S
         y = map_leaves(lambda _, names: frames.read(data, names), y, "y")
     elif _names(y):
         y = frames.BatchReader(data, _names(y)).read(np.arange(len(data)), y)
-    return Encoded(inputs, y, len(data), groups, encoding)
+    source = ArraySource(inputs, y, groups)
+    source.names = replace(source.names, encoding=encoding)
+    return source
 
 
 def _class_numbers(data: Any, y: Any, classes: Any) -> tuple[np.ndarray, list[Any]]:

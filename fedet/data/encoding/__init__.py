@@ -3,7 +3,6 @@
 The table is encoded once, so what comes out needs neither pandas nor scikit-learn.
 """
 
-from fedet.data.encoding.encoded import Encoded
 from fedet.data.encoding.encoder import NEVER_FITS, Encoder, is_transformer
 
-__all__ = ["NEVER_FITS", "Encoded", "Encoder", "is_transformer"]
+__all__ = ["NEVER_FITS", "Encoder", "is_transformer"]

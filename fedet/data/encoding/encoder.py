@@ -9,7 +9,7 @@ import numpy as np
 
 from fedet.data.cells import is_missing
 from fedet.data.encoding.blame import blame
-from fedet.data.encoding.encoded import SparseRows
+from fedet.data.encoding.sparse import SparseRows
 from fedet.data.encoding.structure import Expected, expectations, input_names
 from fedet.data.names import folded, listed
 from fedet.errors import DataError, FedetWarning
