@@ -82,7 +82,7 @@ def _commands(name: str, command: Any) -> Iterator[str]:
         return
     yield f"### {name}"
     yield inspect.cleandoc(command.help or "")
-    shown = {max(p.opts, key=len): p.help or "" for p in command.params if not p.hidden}
+    shown = {p.opts[0]: p.help or "" for p in command.params if not p.hidden}
     yield "\n".join(f"- `{flag}`: {text}".rstrip(": ") for flag, text in shown.items())
 
 

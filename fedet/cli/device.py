@@ -5,7 +5,7 @@ import json
 import math
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +13,7 @@ import typer
 from rich.filesize import decimal
 
 import fedet
+from fedet.cli.common import print_table
 from fedet.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -68,9 +69,9 @@ def status(
             f"{releases:,} noised step(s) and update(s). "
             + ("DP is required." if limits.requires_dp else "Work without DP is not counted.")
         )
-    _print_table(("PROGRAM", "STATUS", "LAST USED", "HOLDS"), map(_program_row, held))
-    _print_table(("BASE", "STATUS", "SIZE", "NEEDED BY"), map(_base_row, bases))
-    _print_table(
+    print_table(("PROGRAM", "STATUS", "LAST USED", "HOLDS"), map(_program_row, held))
+    print_table(("BASE", "STATUS", "SIZE", "NEEDED BY"), map(_base_row, bases))
+    print_table(
         ("TIME", "PROGRAM", "ROUND", "STAGE", "EXAMPLES", "LOSS", "STEPS", "SECONDS", "OUTCOME"),
         map(_round_row, last),
     )
@@ -142,21 +143,6 @@ def _round_row(entry: "LoggedRound") -> list[object]:
         entry.examples, loss, entry.steps, seconds,
         f"{entry.outcome}: {entry.reason}" if entry.reason else entry.outcome,
     ]  # fmt: skip
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = [[_printable(cell) for cell in row] for row in (header, *rows)]
-    if len(table) > 1:
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        print()
-        for row in table:
-            print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
-def _printable(cell: object) -> str:
-    """A reason may quote a server, whose text must not steer the terminal."""
-    text = "-" if cell is None else str(cell)
-    return "".join(char if char.isprintable() else " " for char in text)
 
 
 def _total(programs: Sequence["HeldProgram"], bases: Sequence["HeldBase"]) -> str:

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
 from typer import Argument, Option
 
-from fedet.cli.common import given, table
+from fedet.cli.common import given, inert, print_table
 from fedet.errors import ConfigError, FedetError
 
 if TYPE_CHECKING:
@@ -249,7 +247,7 @@ def status(
     print(f"The fleet at {found['address']} is {'' if found['serving'] else 'not '}being served.")
     if run := found["run"]:
         line = "Run {number}, {state}, has done {round} of {rounds} rounds.".format(**run)
-        print(_inert(f"{line} {run['message'] or run['summary'] or ''}"))
+        print(inert(f"{line} {run['message'] or run['summary'] or ''}"))
     for each in found["releases"]:
         scores = (
             f"{name} {score:.4g}" for name, score in each["scores"].items() if score is not None
@@ -288,14 +286,14 @@ def _follow(run: "Run") -> None:
             while outcome is None:
                 time.sleep(0.2)
                 outcome, is_served = run.outcome, run.hub.is_served()
-                print(_inert(log.read()), end="", flush=True)
+                print(inert(log.read()), end="", flush=True)
                 if was_served and not is_served and outcome is None:
                     print("The server is down. The run goes on when it is back.", flush=True)
                 was_served = is_served
     except KeyboardInterrupt:
         print(f"\nRun {run.number} goes on. See `fedet fleet watch` and `stop`.", file=sys.stderr)
         raise typer.Exit(130) from None
-    line = _inert(f"Run {run.number} {outcome.state}. {outcome.message}")
+    line = inert(f"Run {run.number} {outcome.state}. {outcome.message}")
     if outcome.state != "finished":
         raise FedetError(line)
     print(line, flush=True)
@@ -318,20 +316,6 @@ def _await_delivery(hub: "Hub") -> None:
     print(f"{total - len(lacking)} of {total} devices serve release {found['release']}.{rest}")
 
 
-def _inert(text: str, keep: str = "\n") -> str:
-    """A device's text must not steer the terminal."""
-    return "".join(
-        mark if mark.isprintable() or mark in keep else ascii(mark)[1:-1] for mark in text
-    )
-
-
 def _print_table(rows: list[dict[str, Any]], *keys: str) -> None:
-    grid = table(*(key.replace("_", " ").upper() for key in keys))
-    for column in grid.columns:
-        column.overflow = "fold"
-    for row in rows:
-        grid.add_row(
-            *(Text("-" if row[key] is None else _inert(str(row[key]), "")) for key in keys)
-        )
-    if rows:
-        Console(width=None if sys.stdout.isatty() else 1000).print("", grid)
+    header = [key.replace("_", " ").upper() for key in keys]
+    print_table(header, ([row[key] for key in keys] for row in rows))

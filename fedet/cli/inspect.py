@@ -2,35 +2,28 @@
 
 import math
 
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
 import fedet
-from fedet.cli.common import DataPath, Method, ProgramPath, table
+from fedet.cli.common import DataPath, Method, ProgramPath, print_table
 
 
 def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> None:
     """Show a program's tensors and inputs, and what it costs to send and to run."""
     program = fedet.load(path, data=data)
-    console = Console(markup=False, highlight=False)
-    console.print(f"{path}: {decimal(program.size)}")
-    console.print(f"SHA-256 {program.digest}", soft_wrap=True)
+    print(f"{path}: {decimal(program.size)}\nSHA-256 {program.digest}")
     for manifest in map(program.manifest_of, [method] if method else program.methods):
-        inputs, state = (
-            table("Input", "Shape", "Type", "Values"),
-            table("Tensor", "Shape", "Type", "Role"),
-        )
+        inputs, state = [], []
         for spec in manifest.inputs:
             shape = ["rows", *spec.shape[1:]] if spec.batched else spec.shape
             if spec.lengths:
                 shape = ["rows", "|".join(map(str, spec.lengths)), *spec.shape[2:]]
             values = "" if spec.limit is None else f"0 to {spec.limit - 1}"
-            inputs.add_row(spec.name, " x ".join(map(str, shape)) or "scalar", spec.dtype, values)
+            inputs.append((spec.name, " x ".join(map(str, shape)) or "scalar", spec.dtype, values))
         for tensor in manifest.state:
             role = "unused" if tensor.name in manifest.unused else "trainable"
             size = " x ".join(map(str, tensor.shape)) or "scalar"
-            state.add_row(tensor.name, size, tensor.dtype, role if tensor.trainable else "buffer")
+            state.append((tensor.name, size, tensor.dtype, role if tensor.trainable else "buffer"))
         floats = sum(math.prod(t.shape) for t in manifest.state if t.dtype.startswith("float"))
         facts = {
             "Method": manifest.method,
@@ -52,7 +45,6 @@ def inspect(path: ProgramPath, data: DataPath = None, method: Method = None) -> 
         if manifest.is_stock:
             del facts["Frozen tensors"]
             facts |= {"Work delegated": "unknown", "Made with": "ExecuTorch's own recipe"}
-        summary = Table.grid(padding=(0, 2))
-        for row in facts.items():
-            summary.add_row(*row)
-        console.print("", summary, "", inputs, "", state)
+        print_table((), facts.items())
+        print_table(("Input", "Shape", "Type", "Values"), inputs)
+        print_table(("Tensor", "Shape", "Type", "Role"), state)

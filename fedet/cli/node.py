@@ -56,11 +56,12 @@ def node(
         Option(help="With no app: a pattern for tensors that stay here. May be repeated."),
     ] = None,
     require_secagg: Annotated[
-        bool, Option("--require-secagg", help="With no app: send updates only through SecAgg+.")
-    ] = False,
-    require_strong_masks: Annotated[
         bool,
-        Option("--require-strong-masks", help="With no app: require SecAgg+'s strong masks."),
+        Option(
+            "--require-secagg",
+            "--require-strong-masks",
+            help="With no app: send updates only through SecAgg+ with strong masks.",
+        ),
     ] = False,
     record_dp: Annotated[
         str | None,
@@ -100,7 +101,6 @@ def node(
 
     protections = {
         "require_secagg": require_secagg,
-        "require_strong_masks": require_strong_masks,
         "record_dp": apps.read_settings("--record-dp", record_dp, fedet.RecordDP),
         "local_dp": apps.read_settings("--local-dp", local_dp, fedet.LocalDP),
     }

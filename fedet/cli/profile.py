@@ -4,10 +4,9 @@ from collections import defaultdict
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 import fedet
-from fedet.cli.common import DataPath, Method, ProgramPath, table
+from fedet.cli.common import DataPath, Method, ProgramPath, print_table
 
 
 def profile(
@@ -24,13 +23,11 @@ def profile(
 
     program = fedet.load(path, data=data)
     result = measure(program, steps=steps, rows=batch_size, threads=threads, method=method)
-    console = Console(markup=False, highlight=False)
-    console.print(f"A step takes {result.seconds * 1e3:.2f} ms on {result.threads} thread(s).")
+    print(f"A step takes {result.seconds * 1e3:.2f} ms on {result.threads} thread(s).")
     for position, title in enumerate(("Layer", "Operator")):
         shares: dict[str, float] = defaultdict(float)
         for label, share in result.shares.items():
             shares[label[position]] += share
-        rows = table(title, "ms", "Share")
-        for name, share in sorted(shares.items(), key=lambda item: -item[1])[:top]:
-            rows.add_row(name, f"{share * result.seconds * 1e3:.3f}", f"{share:.1%}")
-        console.print("", rows)
+        largest = sorted(shares.items(), key=lambda item: -item[1])[:top]
+        rows = ((name, f"{s * result.seconds * 1e3:.3f}", f"{s:.1%}") for name, s in largest)
+        print_table((title, "ms", "Share"), rows)

@@ -79,8 +79,8 @@ class Limits:
         ready: The owner's own check. A function returns True to work, and False or a reason not
             to. A string is a shell command, which exits with 0 to work and may print a reason.
         programs: The digests of the only programs to run.
-        require_secagg: Send updates only through SecAgg+.
-        require_strong_masks: Send updates only through SecAgg+ with fedet's strong masks.
+        require_secagg: Send updates only through SecAgg+, with strong masks.
+        require_strong_masks: The same.
         require_dp: Send only updates under record-level or local DP, and no loss or score.
         max_epsilon: The most ε to spend over all runs and programs. It implies `require_dp`.
         delta: The δ at which `max_epsilon` holds.

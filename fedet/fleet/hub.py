@@ -1,12 +1,10 @@
 """A hub: the folder with a fleet's settings, keys, database, runs and releases."""
 
-import contextlib
-import fcntl
 import ipaddress
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+import filelock
 from pydantic import Field
 
 from fedet.errors import ConfigError
@@ -73,17 +71,13 @@ class Hub:
                 f"Cannot sign with ca.key and ca.crt in {self.folder} ({error}). Restore them."
             ) from error
 
-    @contextlib.contextmanager
-    def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
-        """Gives whether it got the lock. That ends with the block, or with the process."""
-        with (self.folder / f"{name}.lock").open("w") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                is_held = True
-            except BlockingIOError:
-                is_held = False
-            yield is_held
+    def lock(self, name: str) -> filelock.BaseFileLock:
+        """It ends with its block, or with the process."""
+        return filelock.FileLock(self.folder / f"{name}.lock")
 
     def is_served(self) -> bool:
-        with self.lock("probe"), self.lock("serve", wait=False) as is_free:
-            return not is_free
+        try:
+            with self.lock("probe"), self.lock("serve").acquire(blocking=False):
+                return False
+        except filelock.Timeout:
+            return True

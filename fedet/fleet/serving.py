@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import filelock
 import uvicorn
 
 from fedet.errors import ConfigError
@@ -33,9 +34,11 @@ _DAY = 24 * 3600
 def serve(hub: Hub) -> None:
     """Returns when the process is told to stop."""
     with contextlib.ExitStack() as stack:
-        with hub.lock("probe"):
-            if not stack.enter_context(hub.lock("serve", wait=False)):
-                raise ConfigError(f"Another `fedet fleet serve` is serving {hub.folder}.")
+        try:
+            with hub.lock("probe"):
+                stack.enter_context(hub.lock("serve").acquire(blocking=False))
+        except filelock.Timeout:
+            raise ConfigError(f"Another `fedet fleet serve` is serving {hub.folder}.") from None
         listener = stack.enter_context(_listen(hub))
         _log.setLevel(logging.WARNING)  # Flower logs each call, and each refusal as an error.
         _log.addFilter(lambda record: "[ApiError:" not in record.getMessage())

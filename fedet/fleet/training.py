@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import shutil
 import threading
 import traceback
@@ -129,12 +130,6 @@ def _own_app(training: Training) -> FedetServerApp:
 
 
 def _arguments(training: Training) -> dict[str, Any]:
-    def build(flag: str, kind: Any, **settings: Any) -> Any:
-        try:
-            return kind(**{name.replace("-", "_"): value for name, value in settings.items()})
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"Cannot use {flag}: {error}") from error
-
     arguments = dict(training.options)
     arguments["secagg"] = fedet.SecAgg() if training.secagg else None
     names = [name for text in arguments.get("metrics", ()) for name in text.split(",")]
@@ -145,20 +140,18 @@ def _arguments(training: Training) -> dict[str, Any]:
         name, _, settings = text.strip().partition(" ")
         if name.lower() not in _NAMED:
             raise ConfigError(f"--algorithm is {name!r:.80}, but must be one of {sorted(_NAMED)}.")
-        built = build(name, _NAMED[name.lower()], **apps.read_pairs("--algorithm", settings))
-        if (
-            role := "algorithm" if isinstance(built, algorithms.Algorithm) else "strategy"
-        ) in arguments:
+        built = apps.read_settings(f"--algorithm {name}", settings, _NAMED[name.lower()])
+        role = "algorithm" if isinstance(built, algorithms.Algorithm) else "strategy"
+        if role in arguments:
             raise ConfigError(f"{training.algorithms} do not go together: a run has one {role}.")
         arguments[role] = built
     if arguments["rounds"] is None:
         arguments["rounds"] = 10 if arguments.get("algorithm", algorithms.Algorithm).trains else 1
-    if training.central_dp:
-        dp = apps.read_pairs("--central-dp", training.central_dp)
-        if dp.keys() & {"target-epsilon", "target_epsilon"}:
-            dp.setdefault("rounds", arguments["rounds"])
-        dp["strategy"] = arguments.get("strategy")
-        arguments["strategy"] = build("--central-dp", fedet.central_dp, **dp)
+    if dp := training.central_dp:
+        known = {"strategy": arguments.get("strategy")}
+        if re.search("(?i)target.epsilon", dp):
+            known["rounds"] = arguments["rounds"]
+        arguments["strategy"] = apps.read_settings("--central-dp", dp, fedet.central_dp, **known)
     return arguments
 
 

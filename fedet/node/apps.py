@@ -1,14 +1,14 @@
 """What a node runs: a `ClientApp` that is installed on the device, or one made from flags."""
 
 import contextlib
-import dataclasses
 import importlib
+import inspect
 import json
 import logging
 import re
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -107,18 +107,17 @@ def read_pairs(flag: str, text: str) -> dict[str, Any]:
     return found
 
 
-def read_settings(flag: str, text: str | None, kind: Any) -> Any:
-    """Build the dataclass `kind` from a flag's text, such as `clipping-norm=1 epsilon=8`."""
+def read_settings(flag: str, text: str | None, kind: Callable[..., Any], **defaults: Any) -> Any:
+    """Call `kind` with a flag's text, such as `clipping-norm=1 epsilon=8`."""
     if text is None:
         return None
-    names = [field.name for field in dataclasses.fields(kind)]
+    text = re.sub(r"[\w-]+(?=\s*=)", lambda name: name[0].lower().replace("_", "-"), text)
     try:
-        given = read_pairs(flag, text.lower().replace("_", "-"))
-        return kind(**{key.replace("-", "_"): value for key, value in given.items()})
+        given = {name.replace("-", "_"): value for name, value in read_pairs(flag, text).items()}
+        return kind(**(defaults | given))
     except (TypeError, ValueError, ConfigError) as error:
-        raise ConfigError(
-            f"{flag}: {str(error).rstrip('.')}. The names are {', '.join(names).replace('_', '-')}."
-        ) from error
+        names = ", ".join(inspect.signature(kind).parameters).replace("_", "-") or "no settings"
+        raise ConfigError(f"{flag}: {str(error).rstrip('.')}. It takes {names}.") from error
 
 
 def read_node_config(text: str | None, device: Path | None) -> dict[str, Any]:

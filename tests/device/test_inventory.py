@@ -82,7 +82,7 @@ def test_status_shows_programs_and_rounds_and_changes_nothing(device, run):
     }  # fmt: skip
     assert [" ".join(row[2:]) for row in rows[10:]] == [
         f"{LATEST[:12]} 7 train 40 0.25 5 1.5 done",
-        "- - evaluate - - - - declined: too [2J hot",
+        r"- - evaluate - - - - declined: too\x1b[2J\nhot",
     ]
     found = json.loads(run("status", "--device", device.folder, "--json"))
     assert [entry["server_round"] for entry in found["rounds"]] == [6, 7, None]
