@@ -53,6 +53,8 @@ def serve(hub: Hub) -> None:
             ssl_certfile=hub.certificate, timeout_keep_alive=30, timeout_graceful_shutdown=2,
         )  # fmt: skip
         config.load()
+        # The port ends its own calls, so that timeout only cuts off devices that are silent.
+        logging.getLogger("uvicorn.error").addFilter(lambda line: "graceful" not in str(line.msg))
         asyncio.sslproto.SSLProtocol.max_size = 2**15  # The buffer of each device, else 256 KiB.
         saved: object = None
 
