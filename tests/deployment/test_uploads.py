@@ -4,14 +4,15 @@ import time
 
 import numpy as np
 import pytest
-from flwr.app import Message, RecordDict
 
 from fedet.fleet import devices
 from fedet.fleet.hub import Hub
 from fedet.fleet.link import Link
 from fedet.node import flower
 from fedet.server import superlink
-from fedet.wire.arrays import to_record
+from fedet.wire.codes import LOST
+from fedet.wire.messages import write_answer
+from fedet.wire.protocol import Reply, Request
 
 
 class Nodes:
@@ -23,15 +24,12 @@ class Nodes:
         for node in self.ids:
             self.state.activate_node(node, 1000)
         self.channel = superlink.SuperLinkFleet(link.start_run("training")).open()
-        content = RecordDict({"arrays": to_record({"w": np.ones(3)})})
-        self.channel.send([Message(content, node, "train") for node in self.ids], 60)
+        self.channel.send(dict.fromkeys(self.ids, Request(arrays={"w": np.ones(3)})), 3600)
 
     def begin_reply(self, node):
         """Announce a reply. Returns a function that uploads it."""
         (request,) = until(lambda: self.state.get_message_ins(node, 1))
-        reply = Message(
-            RecordDict({"arrays": to_record({"w": np.full(3, node % 7)})}), reply_to=request
-        )
+        reply = write_answer(Reply(arrays={"w": np.full(3, node % 7)}, count=1), Request(), request)
         vars(reply.metadata)["_message_id"] = reply.object_id
         session = self.state.start_session(run := request.metadata.run_id)
         header = flower.message_module.remove_content_from_message(reply)
@@ -64,10 +62,9 @@ def test_an_upload_outlasts_a_hurry_and_a_request_that_is_given_up_leaves_nothin
     slow, silent = nodes.ids
     upload = nodes.begin_reply(slow)
     nodes.channel.hurry(0)
-    request, reply = nodes.channel.receive()
-    assert (request.metadata.dst_node_id, reply) == (silent, None)
+    assert nodes.channel.receive() == (silent, LOST)
     upload()
-    assert nodes.channel.receive().reply.content["arrays"]["w"].numpy()[0] == slow % 7
+    assert nodes.channel.receive().reply.arrays["w"][0] == slow % 7
     until(lambda: not len(nodes.state.object_store) and not nodes.state.num_message_ins())
 
 
@@ -75,6 +72,6 @@ def test_a_node_that_dies_mid_upload_holds_up_no_other_and_then_fails(nodes):
     dying, sound = nodes.ids
     nodes.begin_reply(dying)
     nodes.begin_reply(sound)()
-    assert nodes.channel.receive().request.metadata.dst_node_id == sound
+    assert nodes.channel.receive().node == sound
     nodes.state.deactivate_node(dying)
-    assert "went offline" in nodes.channel.receive().reply.error.reason
+    assert "went offline" in nodes.channel.receive().reply.reason
