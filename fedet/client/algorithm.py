@@ -111,7 +111,7 @@ class ClientHalf:
             id=self._id,
             seed=seed,
             config=dict(self._request.config),
-            options=MappingProxyType(work.settings.fit_options()),
+            options=MappingProxyType(work.settings.fit_options),
             round=work.settings.server_round,
             data=work.examples(work.data),
             train_data=lambda: work.examples(work.train_data()),

@@ -86,11 +86,9 @@ class Work:
         return max(*counts, min(sum(counts), len(self.data))), {TRAIN_LOSS: float(loss)}
 
     def fit(self, data: Any, options: Mapping[str, Any], *, reported: bool) -> FitResult:
-        defaults = self.settings.fit_options() | {
-            "seed": self._next_seed(),
-            "proximal_exclude": self.personal,
-        }
-        options, own = overridden(defaults, options), options.get("should_stop")
+        own, seed = options.get("should_stop"), self._next_seed()
+        defaults = {**self.settings.fit_options, "seed": seed, "proximal_exclude": self.personal}
+        options = overridden(defaults, options) if options else defaults
         if (stop := self._stop) is not None:
             options["should_stop"] = stop if own is None else lambda: stop() or own()
         allowed = self.limits and self.limits.max_epochs

@@ -92,7 +92,7 @@ class ArraySource(Source):
             seen = ", ".join(f"{name} has shape {arrays[name].shape}" for name in counts)
             raise DataError(f"Each array needs one row per example, but {seen or 'none is given'}.")
         self._length = next(iter(counts.values()))[0]
-        self.groups, self.names = groups, Names.of(groups)
+        self.groups, self.names = groups, Names.of(groups) if groups else self.names
 
     def __len__(self) -> int:
         return self._length

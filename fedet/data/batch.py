@@ -65,12 +65,13 @@ def source_for(data: Any, specs: Sequence[InputSpec]) -> Source:
     An input with no batch axis goes whole into each batch, and a table is arranged to the
     program's names.
     """
-    if is_table(data) and (targets := [s for s in specs if s.name == "y" and s.columns]):
-        data = _with_target(data, targets[0])
-    by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
-    source = as_source(
-        data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
-    )
+    if not isinstance(source := data, Source):
+        if is_table(data) and (targets := [s for s in specs if s.name == "y" and s.columns]):
+            data = _with_target(data, targets[0])
+        by_name = {spec.name: spec for spec in specs}  # A dict's keys may come in any order.
+        source = as_source(
+            data, lambda i, name: i < len(specs) and not by_name.get(name, specs[i]).batched
+        )
     return arrange(source, names_in(specs)) if source.names else source
 
 

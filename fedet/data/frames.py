@@ -3,6 +3,7 @@
 None of those libraries is imported here. Their objects are known by what they offer.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -207,4 +208,9 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def _has(value: Any, *names: str) -> bool:
-    return all(hasattr(type(value), name) for name in names)
+    return _offers(type(value), names)
+
+
+@functools.lru_cache(maxsize=1024)
+def _offers(kind: type, names: tuple[str, ...]) -> bool:
+    return all(hasattr(kind, name) for name in names)

@@ -52,7 +52,7 @@ class Names:
         return cls(_flat(x), _flat(y), known, tuple(sorted(places)), encoding)
 
     def __bool__(self) -> bool:
-        return any(vars(self).values())
+        return bool(self.columns or self.targets or self.classes or self.places or self.encoding)
 
     def __or__(self, other: "Names") -> "Names":
         """These names, and those of `other` where these are unknown."""

@@ -121,10 +121,13 @@ class LoadedProgram:
         if not isinstance(method, str | None):
             raise ConfigError(f"method is {method!r:.80}, but must be one of {program.methods}.")
         key = (program.digest, program.manifest_of(method).method)
-        with bindings.thread_pool(threads), _cache_lock:
+        with _cache_lock:
             _drop_changed()
-            loaded = _cache.pop(key) if key in _cache else cls(program, method)
-            _cache[key] = loaded
+            if threads is None and (loaded := _cache.get(key)):
+                _cache.move_to_end(key)
+                return loaded
+        with bindings.thread_pool(threads), _cache_lock:
+            loaded = _cache[key] = _cache.pop(key) if key in _cache else cls(program, method)
             if len(_cache) > _KEPT:
                 _cache.popitem(last=False)
         return loaded

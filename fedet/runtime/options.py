@@ -20,6 +20,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _ADAMS = {"adam": optim.adam, "adamw": optim.adamw}
+_ADAMS_DEFAULTS = (0.9, 0.999), 1e-8
 _OF_THE_OPTIMIZER = (
     "lr", "momentum", "dampening", "weight_decay", "nesterov", "betas", "eps", "lr_schedule",
     "warmup_steps",
@@ -123,7 +124,7 @@ class FitOptions:
             )
         if self.optimizer != "sgd":
             return _ADAMS[self.optimizer](self.lr, betas=self.betas, eps=self.eps, **shared)
-        if self.betas is not FitOptions.betas or self.eps is not FitOptions.eps:
+        if type(self.betas) is not tuple or (self.betas, self.eps) != _ADAMS_DEFAULTS:
             optim.adam(betas=self.betas, eps=self.eps)  # A bad value is refused even if unused.
         return optim.sgd(
             self.lr,

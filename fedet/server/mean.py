@@ -29,10 +29,13 @@ class Mean:
         for name, array in tensors.items():
             if name not in self._sums:
                 self._sums[name], self._weights[name] = np.zeros(array.shape), 0
-            total, values = self._sums[name].reshape(-1), array.reshape(-1)
-            for start in range(0, values.size, _BLOCK):  # A block's product stays in the cache.
-                block = slice(start, start + _BLOCK)
-                total[block] += np.multiply(values[block], weight, dtype=np.float64)
+            total = self._sums[name]
+            if array.size <= _BLOCK:
+                total += np.multiply(array, weight, dtype=np.float64)
+            else:  # A block's product stays in the cache.
+                total, values = total.reshape(-1), array.reshape(-1)
+                for block in (slice(at, at + _BLOCK) for at in range(0, array.size, _BLOCK)):
+                    total[block] += np.multiply(values[block], weight, dtype=np.float64)
             self._weights[name] += weight
         self.weight += weight
 

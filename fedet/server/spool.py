@@ -12,7 +12,7 @@ from fedet.wire.codes import Refusal
 from fedet.wire.protocol import Reply
 
 # How many replies may wait in memory, or how many bytes of small ones.
-_WAITING, _WAITING_BYTES = 3, 1 << 20
+_WAITING, _WAITING_BYTES = 3, 1 << 24
 
 
 class _Place(NamedTuple):

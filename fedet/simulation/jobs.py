@@ -71,6 +71,10 @@ def context_of(node: int, state: bytes, population: int) -> SimulatedContext:
     return SimulatedContext(RUN_ID, node, config, records or RecordDict(), {})
 
 
+def size_of(outcomes: Iterable[Outcome]) -> int:
+    return sum(getattr(outcome.reply, "size", 0) for outcome in outcomes)
+
+
 def reason_for(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 

@@ -147,9 +147,10 @@ class RoundConfig:
                 whole(key, count, 1)
         if self.batch_size is not None:
             whole("batch-size", self.batch_size, manifest.min_rows, manifest.batch_size)
-        FitOptions(**self.fit_options())
+        FitOptions(**self.fit_options)
 
-    def fit_options(self) -> dict[str, Any]:
+    @functools.cached_property
+    def fit_options(self) -> Mapping[str, Any]:
         """The keywords for `Trainer.fit`. The caller adds the seed and what stops it early."""
         options = {name: value for name, value in vars(self).items() if name in _KEYWORDS}
         del options["seed"]

@@ -13,6 +13,7 @@ from torch import nn
 
 import fedet
 from fedet.algorithms import Scaffold
+from fedet.server import spool
 from fedet.simulation.grid import LocalGrid
 from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.simulation.workers.pool import Pool
@@ -21,6 +22,11 @@ from tests import fleet
 from tests.fleet import assert_same
 
 COPY = 4 * 400 * 400
+
+
+@pytest.fixture(autouse=True)
+def no_allowance_for_small_replies(monkeypatch):
+    monkeypatch.setattr(spool, "_WAITING_BYTES", 0)
 
 
 def wide():
@@ -106,7 +112,7 @@ class Instant:
     def run(self, jobs):
         for job in jobs:
             self.made += 1
-            yield Outcome(job.node, Reply(size=2 << 20), b"")
+            yield [Outcome(job.node, Reply(size=2 << 20), b"")]
 
 
 def test_workers_wait_for_a_slow_server_and_still_stop():

@@ -87,14 +87,14 @@ def test_other_keys_are_named(key, ending):
 
 
 def test_the_defaults_are_those_of_fit():
-    assert FitOptions(**RoundConfig().fit_options()) == FitOptions()
+    assert FitOptions(**RoundConfig().fit_options) == FitOptions()
 
 
 def test_each_new_key_reaches_fit():
     config = {"local-steps": 50, "accumulate": "4", "lr_schedule": "Cosine", "warmup-steps": 10}
     config |= {"optimizer": "Adam", "beta1": 0.8, "beta2": 0.9, "eps": "1e-6"}
     settings = RoundConfig.parse(config | {"local-epochs": 3})
-    assert FitOptions(**settings.fit_options()) == FitOptions(
+    assert FitOptions(**settings.fit_options) == FitOptions(
         steps=50,
         accumulate=4,
         lr_schedule="cosine",

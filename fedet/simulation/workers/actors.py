@@ -134,13 +134,13 @@ class _Actor:
         except WorkerError as error:
             raise WorkerError(f"A worker cannot load the clients. {error}") from error
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
         for job in jobs:
             self.start()
             if (handle := self._handle) is None:
                 raise WorkerError("The simulation has ended.")
             call = handle.__ray_call__.remote(_run_job, self._model.left_out_of([job]))
-            yield self._get(call, self._timeout)
+            yield [self._get(call, self._timeout)]
 
     def close(self) -> None:
         with self._lock:

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Protocol
 
 from fedet.errors import FedetError
-from fedet.simulation.jobs import Job, Outcome, failed
+from fedet.simulation.jobs import Job, Outcome, failed, size_of
 
 STARTUP_SECONDS = 600
 # Short jobs go to a worker together, since waiting for each would be a good part of its time.
@@ -30,8 +30,8 @@ class Worker(Protocol):
     def start(self) -> None:
         """Start a process unless one is running, and wait until it has loaded the app."""
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        """Answer `jobs` in order. If it cannot, end the process with a `WorkerError`."""
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
+        """Answer `jobs` in order, some at a time. If it cannot, end the process with a `WorkerError`."""
 
     def close(self) -> None:
         """End the process for good. Another thread may be waiting on it."""
@@ -95,7 +95,7 @@ class Pool:
         outcomes = self._listen()
         self._unanswered -= len(outcomes)
         with self._room:
-            self._backlog -= sum(map(_size, outcomes))
+            self._backlog -= size_of(outcomes)
             self._room.notify_all()
         return outcomes
 
@@ -136,25 +136,25 @@ class Pool:
     def _work(self, worker: Worker, batch: list[Job]) -> None:
         done, started = 0, perf_counter()
         try:
-            for outcome in worker.run(batch):
-                self._note(outcome.node, perf_counter() - started)
-                self._hand_in([outcome])
-                done, started = done + 1, perf_counter()
+            for outcomes in worker.run(batch):
+                self._note(outcomes, (perf_counter() - started) / len(outcomes))
+                self._hand_in(outcomes)
+                done, started = done + len(outcomes), perf_counter()
         except WorkerError as error:
-            self._put_first(batch[done + 1 :])
-            self._hand_in([failed(batch[done], str(error))])
+            if len(left := batch[done:]) == 1:
+                self._hand_in([failed(left[0], str(error))])
+            else:  # Any of them may be the cause, so each gets a turn by itself.
+                self._longest |= {job.node: math.inf for job in left}
+                self._put_first(left)
             worker.start()
 
     def _hand_in(self, outcomes: list[Outcome]) -> None:
         with self._room:
             self._room.wait_for(lambda: self._backlog < _BACKLOG or self._closed)
-            self._backlog += sum(map(_size, outcomes))
+            self._backlog += size_of(outcomes)
         self._news.put(outcomes)
 
-    def _note(self, node: int, seconds: float) -> None:
-        self._longest[node] = max(seconds, self._longest.get(node, 0))
-        self._usual = seconds if self._usual == math.inf else (7 * self._usual + seconds) / 8
-
-
-def _size(outcome: Outcome) -> int:
-    return getattr(outcome.reply, "size", 0)
+    def _note(self, outcomes: list[Outcome], seconds: float) -> None:
+        for node, *_ in outcomes:
+            self._longest[node] = max(seconds, self._longest.get(node, 0))
+        self._usual = seconds if self._usual == math.inf else (3 * self._usual + seconds) / 4

@@ -79,15 +79,17 @@ class _Process:
             self._stop()
             raise WorkerError(f"A worker cannot load the clients ({problem}).")
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+    def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
         self.start()  # No client is to blame for a process that died while it was idle.
         with self._talking(self._timeout) as channel:
             channel.send(self._model.left_out_of(jobs))
-            for _ in jobs:
-                outcome, caught = channel.receive()
+            left = len(jobs)
+            while left:
+                outcomes, caught = channel.receive()
                 for text, category in caught:
                     warnings.warn(text, category, stacklevel=1)
-                yield outcome
+                left -= len(outcomes)
+                yield outcomes
 
     def close(self) -> None:
         with self._lock:

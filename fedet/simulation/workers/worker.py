@@ -6,19 +6,24 @@ import os
 import socket
 import sys
 import threading
+import time
 import warnings
+from collections.abc import Iterator
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
 from fedet.simulation.clients import Clients
 from fedet.simulation.grid import claim_identity, quiet_flower
-from fedet.simulation.jobs import reason_for, run_job
+from fedet.simulation.jobs import Job, Outcome, reason_for, run_job, size_of
 from fedet.simulation.workers.channel import Channel
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.shared_data import SharedData
 
 # The workers already fill the cores, and a result's rounding must not depend on their number.
 ENVIRONMENT = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# Otherwise glibc returns the memory of each lot's replies, and the next lot faults it in again.
+ENVIRONMENT |= dict.fromkeys(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"), str(2**24))
+_LOT_SECONDS, _LOT_BYTES = 0.01, 1 << 20
 
 
 def load_app(shared: SharedData) -> Clients:
@@ -52,11 +57,26 @@ def _serve(app: Clients, parent: Channel) -> None:
     model = LastModel()
     with quiet_flower(), warnings.catch_warnings(record=True) as caught:
         while True:
-            for job in model.put_into(parent.receive()):
-                outcome = run_job(app, job)
+            for outcomes in _in_lots(app, model.put_into(parent.receive())):
                 sys.stdout.flush()
-                parent.send((outcome, list(map(_portable, caught))))
+                parent.send((outcomes, list(map(_portable, caught))))
                 caught.clear()
+
+
+def _in_lots(app: Clients, jobs: list[Job]) -> Iterator[list[Outcome]]:
+    """Handing in a small client's outcome by itself would take half as long as its training.
+
+    Jobs whose outcomes a crash takes with it run again. So one that has used a device, and may have
+    changed its folder, does not wait.
+    """
+    lot, size, due = [], 0, time.monotonic() + _LOT_SECONDS
+    for job in jobs:
+        lot.append(outcome := run_job(app, job))
+        size += size_of([outcome])
+        is_pure = (details := getattr(outcome.reply, "details", None)) and not details.device
+        if not is_pure or job is jobs[-1] or size > _LOT_BYTES or time.monotonic() > due:
+            yield lot
+            lot, size, due = [], 0, time.monotonic() + _LOT_SECONDS
 
 
 def _portable(warning: warnings.WarningMessage) -> tuple[str, type]:
