@@ -29,10 +29,10 @@ from fedet.wire.tensors import as_float, differences, listing, shapes
 
 
 class ClientHalf:
-    """The algorithm of one request: the server's, or else the client's own, or plain training.
+    """The algorithm of one request: the server's, or else the client's own.
 
     Attributes:
-        name: The name of its class. Plain training has none.
+        name: The name of its class.
         weight: What it has set as the weight of the update, if anything.
         sums: What it has put in `client.sums`.
     """
@@ -50,7 +50,7 @@ class ClientHalf:
         self._request, self._state = request, state
         self._run = node.run if spec is None else spec.run
         self._id = int(client_id) if str(client_id).isdecimal() else client_id
-        self.name = "" if type(self._algorithm) is Algorithm else type(self._algorithm).__name__
+        self.name = type(self._algorithm).__name__
         self.weight: float | None = None
         self.sums: dict[str, Sum] = {}
         gate = node.gate
@@ -61,9 +61,6 @@ class ClientHalf:
 
     def train(self, work: Work) -> Tensors:
         """Train, and keep the algorithm's state. Returns what it sends beside the model."""
-        if not self.name:
-            work.fit(work.examples(work.data) if work.budget else work.data, {}, reported=True)
-            return {}
         with self._running(self._algorithm.train, work) as client:
             call(self._algorithm.train, client)
             uploads = _checked_uploads(client.send, self._spec)
@@ -117,10 +114,10 @@ class ClientHalf:
             train_data=lambda: work.examples(work.train_data()),
             start=work.start,
             received=nest(self._request.received),
-            state=self._state.of_algorithm(self.name, self._run) if self.name else {},
+            state=self._state.of_algorithm(self.name, self._run),
         )
         with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
-            if self.name and is_custom(self._algorithm):
+            if is_custom(self._algorithm):
                 stack.enter_context(seeding(seed, generators_in(self._algorithm)))
                 stack.enter_context(_naming_the_line(method))
             yield client
@@ -145,12 +142,13 @@ def _naming_the_line(method: Callable[..., Any]) -> Iterator[None]:
 def _choose(own: Algorithm | None, spec: AlgorithmSpec | None, node: Node) -> Algorithm:
     """The algorithm to run, given the client's own and the one that the server names."""
     if spec is None:
-        if own is not None and type(own).update is not Algorithm.update:
+        assert own is not None
+        if type(own).update is not Algorithm.update:
             raise _cannot_run(
                 f"This client's {type(own).__name__} has a server half, and the server runs none. "
                 "Give fedet.server_app the same algorithm=."
             )
-        return own or Algorithm()
+        return own
     if spec.uploads and not node.is_own_app:
         raise _cannot_run(
             f"{spec.name:.80} sends more than the model, which only fedet.client_app can protect. "

@@ -128,7 +128,7 @@ class ExecuTorchClient(NumPyClient):
     def state_dict(self) -> Tensors:
         """A copy of this client's whole state: its latest weights and its personal tensors."""
         local = self.local
-        state = local.program.initial | local.latest | local.personal(local.state(self._node()))
+        state = local.program.initial | local.latest | local.personal(self._node())
         return {name: array.copy() for name, array in state.items()}
 
     def fit(self, parameters: NDArrays, config: Config) -> tuple[NDArrays, int, dict[str, Scalar]]:

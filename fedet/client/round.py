@@ -110,17 +110,20 @@ class LocalClient:
 
     def answer(self, request: Request, node: Node) -> Reply:
         """Train or evaluate. The reply's arrays must not be written to."""
-        started, stage, device = time.monotonic(), request.stage, node.choose(self.device)
+        started, stage, terms = time.monotonic(), request.stage, request.terms
         sent = self.schema.to_state(self.schema.ordered(request.arrays))
-        request = self._with_run_config(request, node)
-        settings = request.settings
-        limits = self.admit(stage, request.terms, node)
-        client_id, state = node.id if self._id is None else self._id, self.state(node)
-        half = ClientHalf(self._algorithm, request, node, state, client_id)
-        names = self._names(request.terms, node, stage)
+        if stage == "train" and not terms.version:
+            request = self._with_run_config(request, node)
+        limits, settings = self.admit(stage, terms, node), request.settings
+        client_id, half = node.id if self._id is None else self._id, None
+        if self._algorithm or terms.algorithm:
+            half = ClientHalf(self._algorithm, request, node, self.state(node), client_id)
+        names, spare = self._names(terms, node, stage), None
+        if limits is not None:
+            spare = max(int(limits.max_memory) - self.program.source.working_memory, 0)
         # A request's personal entries are only where a client starts from.
-        model, threads = sent | self.personal(state), self._allowed_threads(limits)
-        with self.program.use(model, threads=threads) as trainer:
+        model = sent | self.personal(node) if self.schema.personal else sent
+        with self.program.use(model, threads=self._allowed_threads(limits)) as trainer:
             node.gate.has_used_data = True
             work = Work(
                 trainer=trainer,
@@ -131,26 +134,17 @@ class LocalClient:
                 settings=settings,
                 limits=limits,
                 metrics=self._metrics,
-                asked=request.terms.metrics or {},
-                seed=self._seed(settings, sent, client_id),
-                spare_bytes=None if limits is None else self._spare_bytes(limits),
+                asked=terms.metrics or {},
+                seed=derive_seed(settings.seed, self._moment(settings, sent), client_id),
+                spare_bytes=spare,
                 budget=node.gate.budget if node.gate.required.record_dp else None,
                 clock=node.clock,
             )
-            if stage == "train":
-                reply, details = self._train(request, half, work, state)
-            else:
-                reply, details = self._evaluate(half, work)
-        if not (self.has_own_code or node.has_mods) and settings.others and request.terms.version:
-            details["unread"] = list(settings.others)
-        sums = details.pop("sums", None)
-        reply.details = self.last_details = self.details(request.terms, node, **details)
-        if sums and request.terms.version:  # Only fedet's server adds them up.
-            reply.details.sums = sums
-        if device is not None:
-            device.programs.touch(self.program.digest)
-            self._log(device, request, reply, time.monotonic() - started)
-            self._keep_passing_model(request, sent, node, half.name)
+            reply = (self._train if stage == "train" else self._evaluate)(request, node, work, half)
+        self.last_details = reply.details
+        if node.device is not None:
+            self._log(node.device, request, reply, time.monotonic() - started)
+            self._keep_passing_model(request, sent, node, half.name if half else "")
         return reply
 
     def admit(self, stage: Stage, terms: Terms, node: Node) -> Limits | None:
@@ -174,11 +168,9 @@ class LocalClient:
         if (device := node.choose(self.device)) is None:
             return
         sent = self.schema.to_state(self.schema.ordered(request.arrays))
-        state = ClientState(self._store_of(node), self.program.digest)
-        own = state.of_algorithm(algorithm or type(self._algorithm).__name__, "").get(
-            "personal", {}
-        )
-        model = sent | self.personal(state) | own
+        state = self.state(node, checked=False)
+        own = state.of_algorithm(algorithm or type(self._algorithm).__name__, "")
+        model = sent | self.personal(node, checked=False) | own.get("personal", {})
         with self.program.use(model):
             pass  # The trainer refuses a value that no application could load.
         names = self._run_names(request.terms) | getattr(self.data["train"], "names", Names())
@@ -195,45 +187,62 @@ class LocalClient:
             **others,
         )
 
-    def state(self, node: Node) -> ClientState:
-        under_dp = node.gate.required.record_dp is not None
-        return ClientState(self._store_of(node), self.program.digest, under_dp=under_dp)
+    def state(self, node: Node, *, checked: bool = True) -> ClientState:
+        """Under record-level DP, `checked` state holds only what was trained under it."""
+        store, device = self._store, node.choose(self.device)
+        if store is None:
+            store = node.store if device is None else device.state
+        under_dp = checked and node.gate.required.record_dp is not None
+        return ClientState(store, self.program.digest, under_dp=under_dp)
 
-    def personal(self, state: ClientState) -> Tensors:
-        stored = state.personal() if self.schema.personal else {}
+    def personal(self, node: Node, *, checked: bool = True) -> Tensors:
+        stored = self.state(node, checked=checked).personal() if self.schema.personal else {}
         return {name: array for name, array in stored.items() if name in self.schema.personal}
 
-    def _train(
-        self, request: Request, half: ClientHalf, work: Work, state: ClientState
-    ) -> tuple[Reply, dict[str, Any]]:
-        uploads, trained = half.train(work), frozen(work.trainer.weights)
+    def _train(self, request: Request, node: Node, work: Work, half: ClientHalf | None) -> Reply:
+        if half is None:
+            work.fit(work.examples(work.data) if work.budget else work.data, {}, reported=True)
+        uploads = half.train(work) if half else {}
+        trained = frozen(work.trainer.weights)
         if personal := self.schema.personal:
-            state.keep_personal({n: array for n, array in trained.items() if n in personal})
+            self.state(node).keep_personal({n: a for n, a in trained.items() if n in personal})
         self.latest, (count, metrics) = trained, work.summary()
-        details = {
-            "steps": sum(fit.steps for fit in work.fits),
-            "skipped": sum(fit.skipped for fit in work.fits),
-            "stopped_early": bool(work.stop_reason),
-            "stop_reason": work.stop_reason,
-            "weight": half.weight,
-            "sums": half.sums,
-        }
-        arrays = self.schema.mirror(request.arrays, self.latest) | uploads
-        return Reply(arrays=arrays, count=count, metrics=metrics), details
+        details = self._worked(
+            request,
+            node,
+            half.sums if half else {},
+            steps=sum(fit.steps for fit in work.fits),
+            skipped=sum(fit.skipped for fit in work.fits),
+            stopped_early=bool(work.stop_reason),
+            stop_reason=work.stop_reason,
+            weight=half and half.weight,
+        )
+        arrays = self.schema.mirror(request.arrays, trained) | uploads
+        return Reply(arrays=arrays, count=count, metrics=metrics, details=details)
 
-    def _evaluate(self, half: ClientHalf, work: Work) -> tuple[Reply, dict[str, Any]]:
-        score = half.evaluate(work)
+    def _evaluate(self, request: Request, node: Node, work: Work, half: ClientHalf | None) -> Reply:
+        score = half.evaluate(work) if half else work.evaluate(work.data, None)
         metrics = {name: float(v) for name, v in {EVAL_LOSS: score.loss, **score.metrics}.items()}
         undefined = [f"{name}: {why}" for name, why in work.undefined.items()]
         count = int(score.num_tokens or score.num_examples)
         weight = score.weight if score.weight and score.weight != count else None
-        details = {"undefined": undefined or None, "weight": weight, "sums": score.sums}
-        return Reply(count=count, metrics=metrics), details
+        details = self._worked(
+            request, node, score.sums, undefined=undefined or None, weight=weight
+        )
+        return Reply(count=count, metrics=metrics, details=details)
+
+    def _worked(self, request: Request, node: Node, sums: Any, **figures: Any) -> Details:
+        """The details of a reply. Only fedet's server adds up sums, and refuses unread keys."""
+        is_ours, others = request.terms.version, request.settings.others
+        if is_ours and others and not (self.has_own_code or node.has_mods):
+            figures["unread"] = list(others)
+        details = self.details(request.terms, node, **figures)
+        if is_ours and sums:
+            details.sums = sums
+        return details
 
     def _with_run_config(self, request: Request, node: Node) -> Request:
         """Under another server than fedet's, the client must see to it that each key has effect."""
-        if request.terms.version or request.stage != "train":
-            return request
         config = run_config.beneath(request.config, node.run_config, self.program.manifest)
         request = dataclasses.replace(request, config=config)
         for key in () if self.has_own_code or node.has_mods else request.settings.others:
@@ -246,7 +255,7 @@ class LocalClient:
     def _names(self, terms: Terms, node: Node, stage: Stage) -> Names:
         """How to read tables. What only the tables know, fedet's server puts to a vote."""
         names = self._run_names(terms)
-        for source in filter(None, (self.data["train"], self.data[stage])):
+        for source in (s for s in (self.data["train"], self.data[stage]) if s and s.names):
             # Under DP a table's classes stay on the device, since they may come from its rows.
             public = source.names
             if node.gate.has_dp and public.classes:
@@ -286,15 +295,6 @@ class LocalClient:
             self._unreadable[stage] = error.with_traceback(None)
             return None
 
-    def _store_of(self, node: Node) -> Store:
-        if self._store is not None:
-            return self._store
-        device = node.choose(self.device)
-        return node.store if device is None else device.state
-
-    def _spare_bytes(self, limits: Limits) -> int:
-        return max(int(limits.max_memory) - self.program.source.working_memory, 0)
-
     def _allowed_threads(self, limits: Limits | None) -> int | None:
         """The client's threads, within the device's limit. The pool is also shrunk to that."""
         if limits is not None:
@@ -303,15 +303,15 @@ class LocalClient:
             return self._threads
         return min(whole("threads", self._threads, 1), limits.threads)
 
-    def _seed(self, settings: RoundConfig, sent: Tensors, client_id: int | str) -> int:
-        moment = settings.server_round
-        if moment is None:
-            # A stock legacy server does not say which round it is, but its weights differ.
-            moment = zlib.crc32(np.ascontiguousarray(sent[self.schema.shared[0]]).data)
-        return derive_seed(settings.seed, moment, client_id)
+    def _moment(self, settings: RoundConfig, sent: Tensors) -> int:
+        """A stock legacy server does not say which round it is, but its weights differ."""
+        if settings.server_round is not None:
+            return settings.server_round
+        return zlib.crc32(np.ascontiguousarray(sent[self.schema.shared[0]]).data)
 
     def _log(self, device: Device, request: Request, reply: Reply, seconds: float) -> None:
         assert reply.details is not None
+        device.programs.touch(self.program.digest)
         if reason := reply.details.stop_reason:
             _log.info("Training stopped after %d steps: %s.", reply.details.steps, reason)
         device.rounds.add(

@@ -5,7 +5,7 @@ None of those libraries is imported here. Their objects are known by what they o
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -208,7 +208,7 @@ def _is_plain(dtype: Any) -> bool:
 
 
 def _has(value: Any, *names: str) -> bool:
-    return _offers(type(value), names)
+    return _offers(cast(Any, type(value)), names)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,7 +17,7 @@ from fedet.fleet.hub import Hub
 from fedet.fleet.runs import Run
 from fedet.node.records import Record
 from fedet.runtime.metrics import tolerant
-from fedet.server.goal import Goal
+from fedet.server.best import Goal
 from fedet.server.plan import Plan
 
 

@@ -14,7 +14,7 @@ from fedet.errors import ConfigError
 from fedet.report import charts, tables
 from fedet.report.groups import Group, by_seed, separately
 from fedet.server import RoundRecord, SavedRun
-from fedet.server.goal import Goal, scores_of
+from fedet.server.best import Goal, scores_of
 
 Value = Callable[[RoundRecord], float | None]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fedet.report.groups import Group
 from fedet.server import RoundRecord, SavedRun
-from fedet.server.goal import Goal
+from fedet.server.best import Goal
 from fedet.server.results import client_rows
 
 _REASONS = 10

@@ -16,9 +16,8 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.server.flower.drivers import Driver
 from fedet.server.history import Failure
-from fedet.server.mean import Mean
 from fedet.server.plan import Plan
-from fedet.server.rules import NoUpdateError
+from fedet.server.rules import Mean, NoUpdateError
 from fedet.server.screening import Screen
 from fedet.server.spool import Spool
 from fedet.wire.protocol import NORM_BIT, UPLOAD_PREFIX, Reply, Request
@@ -121,8 +120,10 @@ class Aggregation:
 
     def _combine(self, failures: Sequence[Failure]) -> tuple[Tensors, dict[str, Any]]:
         driver, requests, replies = self._driver, self._requests, self.replies
-        inner, name = self._plan.strategy.inner, self._plan.strategy.name
-        no_result = f"{name} gave no result from {len(replies)} of {len(requests)} clients."
+        inner = self._plan.strategy.inner
+        no_result = (
+            f"{type(inner).__name__} gave no result from {len(replies)} of {len(requests)} clients."
+        )
         if self._rule is None:
             whole = [replace(reply, arrays=self._whole.pop(reply.client)) for reply in replies]
             with _secret_noise():

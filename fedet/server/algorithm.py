@@ -16,39 +16,35 @@ from fedet.errors import ConfigError, NonFiniteError, StateError
 from fedet.server.plan import Plan
 from fedet.server.rules import NoUpdateError
 from fedet.wire.config import sendable
+from fedet.wire.npy import frozen
 from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Reply
 from fedet.wire.sums import total
 from fedet.wire.tensors import differences, listing, shapes
 
 
 class ServerHalf:
-    """The plan's algorithm, if it has one. A call that raises changes nothing.
+    """The plan's algorithm. A call that raises changes nothing.
 
     Attributes:
         spec: What the next requests say about the algorithm.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._algorithm = plan, plan.options.algorithm
+    def __init__(self, plan: Plan, algorithm: Algorithm) -> None:
+        self._plan, self._algorithm, name = plan, algorithm, type(algorithm).__name__
         self._state: Tensors = {}
         self._sent: Tensors = {}
         self._examples: dict[int, float] = {}  # Each client's weight when it last took part.
-        self.spec: AlgorithmSpec | None = None
-        if (algorithm := self._algorithm) is not None:
-            name = type(algorithm).__name__
-            fields = {key: value for key, value in vars(algorithm).items() if key[0] != "_"}
-            self.spec = AlgorithmSpec(
-                name=name,
-                options=sendable(fields) if BUILT_IN.get(name) is type(algorithm) else None,
-                run=secrets.token_hex(8),
-                weighs_equally=plan.weighs_equally,
-                is_private=plan.is_private,
-            )
+        fields = {key: value for key, value in vars(algorithm).items() if key[0] != "_"}
+        self.spec = AlgorithmSpec(
+            name=name,
+            options=sendable(fields) if BUILT_IN.get(name) is type(algorithm) else None,
+            run=secrets.token_hex(8),
+            weighs_equally=plan.weighs_equally,
+            is_private=plan.is_private,
+        )
 
     def start(self, arrays: Tensors, population: int) -> Tensors:
         """Let the algorithm prepare round 1. Returns the model to begin with."""
-        if self._algorithm is None:
-            return arrays
         server = self._round(0, arrays, arrays, population)
         self._call(self._algorithm.start, server)
         return self._take(server, arrays)
@@ -63,8 +59,6 @@ class ServerHalf:
         population: int,
     ) -> Tensors:
         """The new model, given the strategy's, the mean of the uploads and the clients' replies."""
-        if self._algorithm is None or self.spec is None:
-            return after
         weights = {r.client: 1 if self._plan.weighs_equally else r.weight for r in replies}
         examples = self._examples | weights
         server = self._round(number, before, after, max(population, len(weights)))
@@ -75,12 +69,8 @@ class ServerHalf:
             }
         )
         if (dp := self._plan.dp) and dp.is_private:  # The true counts have no noise.
-            server.clients, server.examples, examples = (
-                math.ceil(dp.sample_size),
-                dp.sample_size,
-                {},
-            )
-            server.population_examples = server.population
+            server.clients, server.examples = math.ceil(dp.sample_size), dp.sample_size
+            server.population_examples, examples = server.population, {}
         else:
             server.clients, server.examples = len(weights), sum(weights.values())
             server.sums = nest(_totals(replies))
@@ -93,15 +83,13 @@ class ServerHalf:
 
     def sent(self, stage: Stage) -> Tensors:
         """What the clients receive. They need it to evaluate only if they do that their own way."""
-        evaluates = getattr(type(self._algorithm), "evaluate", None) is not Algorithm.evaluate
+        evaluates = type(self._algorithm).evaluate is not Algorithm.evaluate
         return self._sent if stage == "train" or evaluates else {}
 
     def server_state(self) -> dict[str, Any]:
         return nest(_copied(self._state))
 
-    def state_dict(self) -> dict[str, Any] | None:
-        if self.spec is None or self._algorithm is None:
-            return None
+    def state_dict(self) -> dict[str, Any]:
         return {
             "run": self.spec.run,
             "uploads": self.spec.uploads,
@@ -111,11 +99,9 @@ class ServerHalf:
             "examples": np.array(list(self._examples.values()), np.float64),
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any] | None) -> None:
-        if self.spec is None or saved is None:
-            return
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.spec = self.spec.model_copy(update={key: saved[key] for key in ("run", "uploads")})
-        self._state, self._sent = saved["state"], saved["sent"]
+        self._state, self._sent = saved["state"], frozen(saved["sent"])
         self._examples = dict(
             zip(saved["clients"].tolist(), saved["examples"].tolist(), strict=True)
         )
@@ -126,7 +112,7 @@ class ServerHalf:
             call(method, server)
 
     def _round(self, number: int, before: Tensors, after: Tensors, population: int) -> ServerRound:
-        uploads = self.spec.uploads if self.spec else {}
+        uploads = self.spec.uploads
         return ServerRound(
             round=number,
             manifest=self._plan.program.manifest,
@@ -146,7 +132,6 @@ class ServerHalf:
 
     def _take(self, server: ServerRound, arrays: Tensors) -> Tensors:
         """Keep what the algorithm left in `server`, once all of it has been checked."""
-        assert self.spec is not None
         state, sent = flatten(server.state, "server.state"), flatten(server.send, "server.send")
         uploads = dict(sorted(shapes(flatten(server.expect, "server.expect")).items()))
         weights = flatten({"weights": server.weights}, "server")
@@ -159,7 +144,7 @@ class ServerHalf:
             raise NonFiniteError(f"{self.spec.name} made non-finite values in {listing(broken)}.")
         if uploads and (reason := self._plan.why_no_uploads()):
             raise ConfigError(f"{self.spec.name} has the clients send tensors, but {reason}")
-        self._state, self._sent = _copied(state), _copied(sent)
+        self._state, self._sent = _copied(state), frozen(sent)
         self.spec = self.spec.model_copy(update={"uploads": uploads})
         return arrays | {name: array.reshape(arrays[name].shape) for name, array in weights.items()}
 

@@ -16,10 +16,9 @@ from fedet.server.aggregation import Aggregate
 from fedet.server.exchange import Tally
 from fedet.server.fleet import Fleet, wait_for_nodes
 from fedet.server.history import Failure, RoundRecord
-from fedet.server.mean import Mean
 from fedet.server.plan import Plan
 from fedet.server.rounds import OnUpdate, Rounds
-from fedet.server.rules import NoUpdateError
+from fedet.server.rules import Mean, NoUpdateError
 from fedet.wire.config import merged
 from fedet.wire.npy import frozen
 from fedet.wire.protocol import Reply, Request
@@ -76,10 +75,8 @@ class BufferedRounds(Rounds):
             self._fill(sampler, number)
         self._models = {task.round: self._models[task.round] for task, _ in self._tasks.values()}
         replies.sort(key=lambda reply: reply.client)
-        self.require_read(replies)
         try:
-            if not replies:
-                raise NoUpdateError("no client gave a usable update.")
+            self.require_usable(replies)
             self.advance(number, Aggregate(buffer.applied_to(self.model.arrays), {}, {}), replies)
             self._version += 1
             record = self.record(number, replies, tally, buffer.metrics())

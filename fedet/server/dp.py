@@ -17,7 +17,7 @@ from fedet.errors import ConfigError, FedetError
 from fedet.privacy.central import REPLACED, Adaptation, BudgetSpentError, CentralDP
 from fedet.privacy.participation import Noise, Participation
 from fedet.server.fleet import online_nodes
-from fedet.server.mean import Mean
+from fedet.server.rules import Mean
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record
 from fedet.wire.protocol import CLIPPING_NORM

@@ -1,7 +1,7 @@
 """A round's scores: on the clients' test data, and on the server's."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,10 @@ from fedet.wire.protocol import COUNT, EVAL_LOSS, Reply, Request
 
 # With personal tensors, the server's test is scored on the models of at most these many clients.
 _MOST_MODELS = 32
+# Each recount splits a bin up to 4,096 ways, so these reach the single values of a float32.
+_MOST_RECOUNTS = 3
+
+Ask = Callable[[dict[int, Request], bool], tuple[list[Reply], Tally]]
 
 
 def check_test_data(plan: Plan, arrays: Tensors) -> None:
@@ -35,14 +39,15 @@ def with_scores_of_clients(
     record: RoundRecord,
     plan: Plan,
     driver: Driver,
-    requests: Mapping[int, Request],
-    replies: Sequence[Reply],
-    tally: Tally,
-    pooling: Pooling,
+    requests: dict[int, Request],
+    ask: Ask,
     is_masked: bool,
 ) -> RoundRecord:
     """Masked replies all hold the mean, so there is then no client's own score."""
-    metrics: dict[str, Any] = {}
+    pooling, metrics = Pooling(plan.metrics), dict[str, Any]()
+    replies, tally = ask(pooling.counting(requests), False)
+    pooling.take(replies)
+    _recount(pooling, {reply.client: requests[reply.client] for reply in replies}, ask, tally)
     if replies:
         _, metrics = driver.aggregate("evaluate", record.round, requests, replies, tally.failures)
     scores = {
@@ -97,6 +102,20 @@ def with_scores_of_server(
     means = weighted_means(({**score.metrics, EVAL_LOSS: score.loss}, 1) for score in scores)
     notes = [f"The metric {name!r} is undefined on test: {why}" for name, why in problems.items()]
     return replace(record, loss=means.pop(EVAL_LOSS), metrics=means, notes=(*record.notes, *notes))
+
+
+def _recount(pooling: Pooling, requests: dict[int, Request], ask: Ask, tally: Tally) -> None:
+    """While a metric's bins are too coarse, all those that have counted must count again."""
+    for _ in range(_MOST_RECOUNTS):
+        if not pooling.in_doubt:
+            return
+        replies, more = ask(pooling.counting(requests), True)
+        tally.bytes_down += more.bytes_down
+        tally.bytes_up += more.bytes_up
+        if len(replies) < len(requests):
+            pooling.give_up()
+            return
+        pooling.take(replies)
 
 
 def _score(plan: Plan, state: Tensors, names: Names, metrics: Any) -> EvalResult:

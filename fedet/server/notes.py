@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from fedet.server.flower.drivers import unlike_metrics
 from fedet.server.flower.strategies import StrategyInfo
+from fedet.server.plan import Plan
 from fedet.wire.protocol import Reply
 
 # A round is one client's if that one has this share of the weight, and these many were asked.
@@ -32,8 +33,11 @@ def notes_on(replies: Sequence[Reply], info: StrategyInfo) -> list[str]:
     return notes
 
 
-def note_on_weights(replies: Sequence[Reply], asked: int) -> list[str]:
-    if not replies or asked < _MANY:
+def notes_on_mean(plan: Plan, number: int, replies: Sequence[Reply], asked: int) -> list[str]:
+    if (dp := plan.dp) and dp.limits and number == 1:
+        kind = "correlated between rounds" if dp.noise.is_correlated else "independent"
+        return [f"The noise of this run is {kind}."]
+    if dp or not replies or asked < _MANY:
         return []
     largest = max(replies, key=lambda reply: reply.weight)
     if (share := largest.weight / sum(reply.weight for reply in replies)) < _DECIDING_SHARE:

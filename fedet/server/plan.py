@@ -1,6 +1,5 @@
 """A run's options with its program: all that is settled before round 1."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +12,8 @@ from fedet.data.batch import source_for
 from fedet.data.names import Names
 from fedet.runtime.cache import LoadedProgram, ProgramLike
 from fedet.runtime.metrics import check_metrics
+from fedet.server.best import Goal
 from fedet.server.flower.strategies import default_strategy, read_strategy
-from fedet.server.goal import Goal
 from fedet.server.options import Options
 from fedet.wire.compression import Compression
 from fedet.wire.config import RoundConfig, sendable
@@ -54,6 +53,8 @@ class Plan:
 
     Attributes:
         strategy: Under FedBuff, it only chooses the clients that evaluate.
+        is_private: Whether the server adds noise.
+        has_own_code: Whether a strategy or an algorithm of the user's sees the round config.
         table_names: What is known of the names of tables before any client is asked.
         run_config: Flower's, whose keys the app may pass on without their being fedet's.
     """
@@ -78,6 +79,10 @@ class Plan:
             default_strategy() if self.fedbuff or given is None else given
         )
         self.dp = self.strategy.dp
+        self.is_private = self.dp is not None and self.dp.is_private
+        # The noise is enough only if no client has more of the mean than another.
+        self.weighs_equally = self.is_private or options.weighting == "uniform"
+        self.has_own_code = is_custom(options.algorithm) or not self.strategy.is_stock
         self.metrics = check_metrics(options.metrics, has_accuracy=manifest.accuracy)
         self.goal = (
             None if options.keep_best is None else Goal.parse("keep_best", options.keep_best)
@@ -90,28 +95,23 @@ class Plan:
         if options.test is not None:
             own = source_for(options.test, manifest.inputs).names.arranged(self.table_names)
             self.table_names = self.table_names | own
-        # Asked once a round, so that the history holds what the clients were sent.
-        self.round_config = functools.cache(self._round_config)
-
-    @property
-    def is_private(self) -> bool:
-        """Whether the server adds noise."""
-        return self.dp is not None and self.dp.is_private
+        self._configs: dict[int, dict[str, Any]] = {}
 
     @property
     def epsilon(self) -> float | None:
         """What the run has spent so far, if it reports that."""
         return self.dp.epsilon if self.dp else None
 
-    @property
-    def weighs_equally(self) -> bool:
-        """The noise is enough only if no client has more of the mean than another."""
-        return self.is_private or self.options.weighting == "uniform"
-
-    @property
-    def has_own_code(self) -> bool:
-        """Whether a strategy or an algorithm of the user's sees the round config."""
-        return is_custom(self.options.algorithm) or not self.strategy.is_stock
+    def round_config(self, number: int) -> dict[str, Any]:
+        """A function is asked once a round, so that the history holds what the clients got."""
+        config = self.options.config
+        if (key := number if callable(config) else 1) not in self._configs:
+            config = config(number) if callable(config) else config
+            settings = RoundConfig.parse(plain := sendable({} if config is None else config))
+            settings.check(self.program.manifest)
+            settings.require_effect()
+            self._configs[key] = plain
+        return self._configs[key]
 
     def quorum_of(self, asked: int) -> int:
         """The replies that a round needs, of so many requests."""
@@ -128,12 +128,3 @@ class Plan:
                 "out. Use a strategy that averages."
             )
         return None
-
-    def _round_config(self, number: int) -> dict[str, Any]:
-        config = self.options.config
-        config = config(number) if callable(config) else config
-        plain = sendable({} if config is None else config)
-        settings = RoundConfig.parse(plain)
-        settings.check(self.program.manifest)
-        settings.require_effect()
-        return plain

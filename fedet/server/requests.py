@@ -17,7 +17,6 @@ from fedet.server.plan import Plan
 from fedet.server.tables import TableNames
 from fedet.wire import rows
 from fedet.wire.config import canonical, merged, sendable
-from fedet.wire.npy import frozen
 from fedet.wire.protocol import CLIPPING_NORM, Request
 
 # Under SecAgg+ any equal weight would do. A large one keeps the rounding small.
@@ -33,12 +32,13 @@ class Requests:
         last_config: The round config of the last request to train, with the strategy's keys.
     """
 
-    def __init__(self, plan: Plan, driver: Driver, half: ServerHalf) -> None:
+    def __init__(self, plan: Plan, driver: Driver, half: ServerHalf | None) -> None:
         self._plan, self._driver, self._half = plan, driver, half
         self.run = secrets.token_hex(8)
         self.program = ProgramSender(plan.program.source)
         self.tables = TableNames(plan.table_names)
         self.last_config: dict[str, Any] = {}
+        self._seed = sendable({"seed": plan.options.seed})
 
     def sample(self, stage: Stage, number: int, model: Tensors) -> dict[int, Request]:
         """Have the strategy choose a stage's clients. Their requests are in order of node id."""
@@ -52,9 +52,10 @@ class Requests:
 
     def complete(self, request: Request, number: int) -> Request:
         """Add the run's config, beneath the strategy's own keys, and then fedet's terms."""
-        plan, theirs, ours = self._plan, request.config, self._plan.round_config(number)
-        config = merged(merged(sendable({"seed": plan.options.seed}), ours), theirs)
-        terms: dict[str, Any] = {"run": self.run, "algorithm": self._half.spec}
+        plan, half = self._plan, self._half
+        theirs, ours = request.config, plan.round_config(number)
+        config = merged(merged(self._seed, ours), theirs)
+        terms: dict[str, Any] = {"run": self.run, "algorithm": half and half.spec}
         terms["personal"] = plan.personal or None
         if self.tables.agreed != plan.program.manifest.names:
             terms["columns"] = self.tables.agreed.to_json()
@@ -66,7 +67,7 @@ class Requests:
             request,
             config=merged({"server-round": number}, config),
             terms=self.program.terms.model_copy(update=terms),
-            received=frozen(self._half.sent(request.stage)),
+            received=half.sent(request.stage) if half else {},
             envelope=request.envelope._replace(group=str(number), metadata=None),
         )
         if request.stage == "train":

@@ -14,18 +14,48 @@ import numpy as np
 from fedet.aliases import Tensors
 from fedet.errors import FedetError
 from fedet.privacy.dp import distance
-from fedet.server.mean import Mean
 from fedet.wire.protocol import TRAIN_LOSS, Reply
 
 Evaluate = Callable[[Tensors], tuple[float, Any] | None]
 
-_BLOCK = 1 << 14
+_BLOCK, _MEANS_BLOCK = 1 << 14, 1 << 16
 # A client's running statistics are suspect this many times further out than is usual.
 _SUSPECT = 10
 
 
 class NoUpdateError(FedetError):
     """The round leaves the model as it was, and the run goes on."""
+
+
+class Mean:
+    """Sums in float64, in which no finite update can overflow and none drowns another.
+
+    Each tensor's mean is over the updates that have it.
+    """
+
+    def __init__(self) -> None:
+        self._sums: Tensors = {}
+        self._weights: dict[str, float] = {}
+        self.weight = 0.0
+
+    def add(self, tensors: Tensors, weight: float) -> None:
+        for name, array in tensors.items():
+            if name not in self._sums:
+                self._sums[name], self._weights[name] = np.zeros(array.shape), 0
+            total = self._sums[name]
+            if array.size <= _MEANS_BLOCK:
+                total += np.multiply(array, weight, dtype=np.float64)
+            else:  # A block's product stays in the cache.
+                total, values = total.reshape(-1), array.reshape(-1)
+                for block in (
+                    slice(at, at + _MEANS_BLOCK) for at in range(0, array.size, _MEANS_BLOCK)
+                ):
+                    total[block] += np.multiply(values[block], weight, dtype=np.float64)
+            self._weights[name] += weight
+        self.weight += weight
+
+    def result(self) -> Tensors:
+        return {name: total / self._weights[name] for name, total in self._sums.items()}
 
 
 @dataclass

@@ -169,13 +169,15 @@ class Run:
         self.history[-1] = record = replace(record, seconds=seconds)
         asked_to_train = "train" in trained.strategy_metrics
         self._is_of_use |= not asked_to_train and record.loss is not None
-        self._best.consider(record, plan.schema.to_state(self.rounds.model.arrays))
+        if self._best.goal:
+            self._best.consider(record, plan.schema.to_state(self.rounds.model.arrays))
         self._save(evaluated=True)
         if self._folder:
             self._folder.history.add(record, self.rounds.requests.last_config)
-        self._best.require_score(record)
-        failures = (*trained.failures, *record.failures)
-        self._warn_of(replace(record, failures=failures, participants=trained.participants))
+        if self._best.goal and not self._best.best:
+            self._best.goal.require_in(record)
+        if failures := (*trained.failures, *record.failures):
+            self._warn_of(replace(record, failures=failures, participants=trained.participants))
         return record
 
     def _is_scored(self, number: int) -> bool:
@@ -205,12 +207,12 @@ class Run:
 
     def _identity(self) -> dict[str, Any]:
         """What must be the same for another process to carry this run on."""
-        plan, spec = self._plan, self.rounds.half.spec
+        plan, half = self._plan, self.rounds.half
         return {
             "program digest": plan.program.digest,
             "strategy": "FedBuff" if plan.fedbuff else plan.strategy.describe(),
             "privacy accounting": plan.dp and plan.dp.accounting,
-            "algorithm": spec and spec.name,
+            "algorithm": half and half.spec.name,
             "seed": plan.options.seed,
             "set of personal tensors": sorted(plan.schema.personal),
             "secagg": "on" if plan.options.secagg else None,
@@ -241,9 +243,8 @@ class Run:
     def _warn_of(self, record: RoundRecord) -> None:
         """The record says it too, but a run with no progress shown would say it only at the end."""
         for stage in (stage for stage in _STAGES if stage not in self._warned):
-            if record.all_failed(stage) and (
-                stage == "evaluate" or record.round < self._plan.rounds
-            ):
+            is_early = stage == "evaluate" or record.round < self._plan.rounds
+            if is_early and record.all_failed(stage):
                 reasons = summarize(f for f in record.failures if f.stage == stage)
                 text = "\n  ".join([f"No client could {stage} in round {record.round}:", *reasons])
                 self._warned.add(stage)
@@ -251,15 +252,9 @@ class Run:
 
     def _note_unanswered(self) -> None:
         """Those that are still training may yet spend privacy, which the result must allow for."""
-        if (
-            self.history
-            and (nodes := self.rounds.unanswered())
-            and self.history[-1].client_epsilons
-        ):
-            last = self.history[-1]
-            self.history[-1] = replace(
-                last, client_epsilons=last.client_epsilons | dict.fromkeys(nodes, math.inf)
-            )
+        if self.history and (spent := self.history[-1].client_epsilons):
+            unknown = dict.fromkeys(self.rounds.unanswered(), math.inf)
+            self.history[-1] = replace(self.history[-1], client_epsilons=spent | unknown)
 
     def _result(self) -> RunResult:
         records, plan = list(self._failed), self._plan
@@ -277,12 +272,12 @@ class Run:
             best=best,
             names=dict(plan.simulated.names),
             table_names=self.rounds.requests.tables.agreed,
-            server_state=self.rounds.half.server_state(),
+            server_state=self.rounds.half.server_state() if self.rounds.half else {},
             run_dir=self._path,
         )
 
     def _deliver(self, result: RunResult) -> None:
-        plan, known, spec = self._plan, self.rounds.screen.has_device, self.rounds.half.spec
+        plan, known, half = self._plan, self.rounds.screen.has_device, self.rounds.half
         online = online_nodes(self._fleet.grid) if self._is_real else sorted(known)
         if not (nodes := [node for node in online if known.get(node, True)]):
             return
@@ -294,7 +289,7 @@ class Run:
             (result if self.rounds.screen.has_personal else result.best or result).state_dict,
             timeout=plan.options.timeout,
             table_names=result.table_names,
-            algorithm=spec.name if spec else None,
+            algorithm=half.spec.name if half else None,
         )
         failures = [answer for answer in answers.values() if isinstance(answer, Failure)]
         _log.info("%d of %d nodes now serve the model.", len(nodes) - len(failures), len(nodes))

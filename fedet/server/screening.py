@@ -41,6 +41,7 @@ class Screen:
     Attributes:
         has_device: For each client that has replied, whether it can keep a model.
         has_personal: Whether any client is known to keep personal tensors.
+        has_strong_masks: Whether the clients can make them, as far as is known.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -54,7 +55,7 @@ class Screen:
         self._takes_parts = bool(is_mean and not plan.dp and not plan.options.secagg)
         self._own_key = None if counts_examples(info.weight_key) else info.weight_key
         self.has_device: dict[int, bool] = {}
-        self.has_personal = bool(plan.schema.personal)
+        self.has_personal, self.has_strong_masks = bool(plan.schema.personal), True
 
     def reply(self, request: Request, reply: Reply) -> Reply:
         """Any reply, but for its arrays."""
@@ -83,14 +84,11 @@ class Screen:
     def update(self, request: Request, reply: Reply) -> Reply:
         """A training reply. Its arrays are finite, and in the order of `request.before`."""
         reply, before, dp = self.reply(request, reply), request.before, self._plan.dp
-        if DELTA not in reply.arrays:
-            after = rows.expanded(before, reply.arrays)
-        elif request.terms.compression:
-            after = compression.decode(before, reply.arrays[DELTA])
-        else:
-            raise StateError("The update is compressed, which this run did not ask for.")
-        if not _is_ordinary(before, after):
-            after = checked_update(before, after)
+        if not _is_ordinary(before, after := reply.arrays):
+            if DELTA in after and not request.terms.compression:
+                raise StateError("The update is compressed, which this run did not ask for.")
+            decode = compression.decode if DELTA in after else rows.expanded
+            after = checked_update(before, decode(before, after))
             if not self._is_bounded and (change := self.excess(before, after)):
                 raise StateError(
                     f"The update {change}. Its training has diverged, or it is damaged.",
@@ -202,7 +200,8 @@ def _is_ordinary(before: Tensors, after: Tensors) -> bool:
     Nearly every update is so, and this one pass over it then stands for all the checks.
     """
     return list(after) == list(before) and all(
-        array.dtype == np.float32
+        type(array) is np.ndarray
+        and array.dtype == np.float32
         and array.ndim
         and array.shape == before[name].shape
         and np.vdot(array, array) < _TRAINED

@@ -13,10 +13,11 @@ from fedet.privacy import masks
 from fedet.privacy.secagg import FLOWER_LEVELS, FLOWER_MODULUS, SecAgg
 from fedet.server.exchange import Exchange
 from fedet.server.masked_sums import FlowerSum, StrongSum
+from fedet.server.plan import Plan
 from fedet.server.rules import NoUpdateError
 from fedet.server.screening import Screen, require_version
 from fedet.wire import flower
-from fedet.wire.protocol import Envelope, Reply, Request
+from fedet.wire.protocol import UPLOAD_PREFIX, Envelope, Reply, Request
 
 _Key, _Step = flower.secaggplus_constants.Key, flower.secaggplus_constants.Stage
 _ANSWERS = {
@@ -32,27 +33,49 @@ class SecureSum:
 
     Args:
         enough: The replies to a step after which the others have only a little more time.
-
-    Attributes:
-        is_strong: Whether the masks are fedet's. They are Flower's only where no client can make
-            others, or the settings say so.
-        was_close: Whether one client more or fewer could have decided that there is a sum.
     """
 
     def __init__(
         self,
-        settings: SecAgg,
+        plan: Plan,
         exchange: Exchange,
         screen: Screen,
         requests: Mapping[int, Request],
         enough: int = 0,
     ) -> None:
-        self._settings, self._exchange, self._screen = settings, exchange, screen
+        assert plan.options.secagg is not None
+        self._plan, self._settings = plan, plan.options.secagg
+        self._exchange, self._screen = exchange, screen
         self._requests, self._enough = requests, enough
         self._neighbours: dict[int, set[int]] = {}  # Each client is among its own.
         self._threshold = self._margin = 0
         self._is_fedet: set[int] = set()
-        self.is_strong, self.was_close = not settings.flower_masks, False
+        # The masks are Flower's only where no client can make fedet's, or the settings say so.
+        self._is_strong = not self._settings.flower_masks
+        self._was_close = False  # Whether one client more or fewer could have decided on a sum.
+
+    def updates(self) -> list[Reply]:
+        """The replies to a request to train, each with the mean update."""
+        dp, schema, first = self._plan.dp, self._plan.schema, next(iter(self._requests.values()))
+        before, clipping = first.before, dp and dp.clipping(first.arrays, schema.statistics)
+        try:
+            reach = clipping.reach(before) if clipping else None
+            replies = self.replies(before, _largest_product(self._settings, first, reach))
+        finally:
+            self._screen.has_strong_masks = self._is_strong
+            if dp and self._was_close and (note := dp.expose_draw()):
+                self._exchange.tally.notes.append(note)
+        # Counters and frozen entries need not fit SecAgg+'s range, so their sums mean nothing.
+        summed = [n for n in before if n in schema.floats or n.startswith(UPLOAD_PREFIX)]
+        mean = before | {name: replies[0].arrays[name] for name in summed}
+        weight = np.mean([reply.weight for reply in replies]).item()
+        error = self._settings.error_bound(weight, len(replies))
+        if clipping and not clipping.holds(schema.independent(before), mean, error):
+            raise NoUpdateError(
+                f"the mean update is beyond the clipping norm of {clipping.norm:g}, so a client "
+                "did not clip. Give the clients that are not fedet's Flower's clipping mod."
+            )
+        return [replace(reply, arrays=mean) for reply in replies]
 
     def replies(self, before: Tensors, largest: float, *, of_all: bool = False) -> list[Reply]:
         """The replies in order of node id, each with the mean for its arrays and its metrics.
@@ -65,7 +88,7 @@ class SecureSum:
         try:
             keys = self._set_up(list(self._requests))
             inboxes = self._share_keys(keys)
-            total = (StrongSum if self.is_strong else FlowerSum)(
+            total = (StrongSum if self._is_strong else FlowerSum)(
                 before, len(inboxes), largest, self._settings
             )
             replies = self._collect(inboxes, total)
@@ -86,7 +109,7 @@ class SecureSum:
         """Put the clients in a ring, and get each one's two public keys."""
         settings = self._settings
         if len(nodes) < settings.min_clients:
-            self.was_close = len(nodes) == settings.min_clients - 1
+            self._was_close = len(nodes) == settings.min_clients - 1
             raise NoUpdateError(
                 f"SecAgg+ needs {settings.min_clients} clients, and the round has {len(nodes)}."
             )
@@ -107,7 +130,7 @@ class SecureSum:
             _Key.TARGET_RANGE: FLOWER_LEVELS,
             _Key.MOD_RANGE: FLOWER_MODULUS,
             _Key.MAX_WEIGHT: settings.max_weight,
-        } | ({masks.FORM_KEY: masks.FORM} if self.is_strong else {})
+        } | ({masks.FORM_KEY: masks.FORM} if self._is_strong else {})
         answers = self._step(_Step.SETUP, dict.fromkeys(nodes, terms))
         able = [node for node in answers if answers[node].get(masks.FORM_KEY) == masks.FORM]
         if able and len(able) < len(answers):
@@ -118,7 +141,7 @@ class SecureSum:
             for node in answers.keys() - set(able):
                 self._exchange.fail(node, reason, "needs-secagg")
             return self._set_up(sorted(able))
-        self.is_strong = bool(able) if answers else self.is_strong
+        self._is_strong = bool(able) if answers else self._is_strong
         self._require_threshold(set(answers))
         return {
             n: [each[_Key.PUBLIC_KEY_1], each[_Key.PUBLIC_KEY_2]] for n, each in answers.items()
@@ -225,14 +248,14 @@ class SecureSum:
         spare = (
             min(len(holders & stayed) for holders in self._neighbours.values()) - self._threshold
         )
-        self.was_close |= -1 - self._margin <= spare <= self._margin
+        self._was_close |= -1 - self._margin <= spare <= self._margin
         if spare < 0:
             raise NoUpdateError(
                 f"SecAgg+ gave no sum: too few of the {len(self._requests)} clients stayed."
             )
 
 
-def largest_product(settings: SecAgg, request: Request, reach: float | None) -> float:
+def _largest_product(settings: SecAgg, request: Request, reach: float | None) -> float:
     """The bound on a client's weight times a value's change.
 
     Args:

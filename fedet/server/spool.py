@@ -4,11 +4,13 @@ import contextlib
 import pickle
 import tempfile
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections import deque
+from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from typing import IO, NamedTuple
 
 from fedet.errors import FedetError
-from fedet.wire.codes import Refusal
+from fedet.server.history import Failure
+from fedet.wire.codes import LOST, Refusal
 from fedet.wire.protocol import Reply
 
 # How many replies may wait in memory, or how many bytes of small ones.
@@ -95,6 +97,27 @@ class Waiting:
             return pickle.loads(self._spool.pop(node))  # type: ignore[no-any-return]
         self._bytes -= _size(reply)
         return reply
+
+
+def in_order(arrivals: Iterable[Reply | Failure], clients: Sequence[int]) -> Iterator[Reply]:
+    """The replies among `arrivals` in the order of `clients`, each as soon as it is its turn.
+
+    A sum's rounding depends on its order, and that must not depend on who replied first. Behind a
+    slow client, the others are `Waiting`.
+    """
+    early, turns = Waiting(), deque(clients)
+    for arrival in arrivals:
+        reply = arrival if isinstance(arrival, Reply) else LOST
+        if arrival.client != turns[0]:
+            early.put(arrival.client, reply)
+            continue
+        while True:
+            if isinstance(reply, Reply):
+                yield reply
+            turns.popleft()
+            if not turns or turns[0] not in early:
+                break
+            reply = early.take(turns[0])
 
 
 def _size(reply: Reply | Refusal) -> int:

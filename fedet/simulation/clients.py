@@ -40,6 +40,11 @@ class Clients:
     dropout_rates: np.ndarray | None = None
     speeds: np.ndarray | None = None
 
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a job leaves no trace, since no app, `client_fn` or mod of the user's runs."""
+        return isinstance(self.app, AppOptions) and not self.app.mods and self.program is None
+
     def answer(self, request: Request, context: SimulatedContext) -> Reply | Refusal:
         if self.program is not None:
             LoadedProgram.of(self.program, method=self.method)  # So that it need not be sent.

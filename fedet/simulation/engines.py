@@ -64,6 +64,9 @@ class Engine:
         else:
             count = min(self.workers or usable_cores(), population)
             started = local_workers(shared, count, self.timeout)
-        with started as workers, contextlib.closing(Pool(workers)) as pool:
+        with (
+            started as workers,
+            contextlib.closing(pool := Pool(workers, may_repeat=clients.may_repeat)),
+        ):
             pool.start()
             yield pool

@@ -15,10 +15,13 @@ def show_progress(
     rounds: int, *, done: int, visible: bool
 ) -> Iterator[Callable[[RoundRecord], None]]:
     """Yields the function to call with each round. The bar shows only where it can move."""
-    console = Console(quiet=not visible, highlight=False, markup=False, emoji=False, soft_wrap=True)
+    if not visible:
+        yield lambda _: None
+        return
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     columns = ("Rounds", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     has_widgets = console.is_jupyter and importlib.util.find_spec("ipywidgets") is not None
-    live = visible and (console.is_terminal or has_widgets)
+    live = console.is_terminal or has_widgets
     bar = Progress(*columns, console=console, transient=True, disable=not live)
     task = bar.add_task("", total=rounds, completed=done)
 

@@ -7,8 +7,9 @@ client leaves out of one update, it adds to the next.
 import itertools
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -96,11 +97,12 @@ class Compression:
         return masks
 
 
-def decode(before: Tensors, array: Encoded) -> Tensors:
+def decode(before: Tensors, update: Mapping[str, Any]) -> Tensors:
     """The tensors that a compressed update of `before` stands for.
 
     Every size comes from `before`, so a sender cannot make this allocate more than the model.
     """
+    array = update[DELTA]
     if (stype := getattr(array, "stype", None)) != _FORMAT:
         raise StateError(
             f"The update is compressed as {stype!r:.40}, and this fedet reads {_FORMAT!r}. "

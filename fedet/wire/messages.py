@@ -253,7 +253,9 @@ def _legacy_metrics(content: RecordDict) -> dict[str, Any]:
     result: FitRes | EvaluateRes
     try:
         if "fitres.parameters" in content:
-            result, loss = recorddict_compat.recorddict_to_fitres(content, keep_input=True), {}
+            # Flower leaves what it reads in a cycle of references, so it must not see the arrays.
+            bare = content_of({**content, "fitres.parameters": ArrayRecord()})
+            result, loss = recorddict_compat.recorddict_to_fitres(bare, keep_input=True), {}
         else:
             result = recorddict_compat.recorddict_to_evaluateres(content)
             loss = {EVAL_LOSS: result.loss}

@@ -293,3 +293,19 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def test_a_crash_that_takes_other_outcomes_with_it_costs_only_its_own_client():
+    class Lazy:
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            is_fatal = index == 41 and os.getpid() != parent
+            return os._exit(3) if is_fatal else PARTS[index % len(PARTS)]
+
+    parent, parts = os.getpid(), PARTS * 12
+    result = fleet.simulate(Lazy(), rounds=1, workers=1)
+    assert [failure.client for failure in result.history[0].failures] == [41]
+    rest = fleet.simulate(parts[:41] + parts[42:], rounds=1)
+    fleet.assert_close(result.state_dict, rest.state_dict)

@@ -20,13 +20,13 @@ LOSSY = {"weight", "tiny", "none"}
 
 def encode(spec, after=AFTER, residual=None):
     arrays, residual = Compression.parse(spec).encode(BEFORE, after, LOSSY, residual or {})
-    return arrays["fedet-delta"], residual
+    return arrays, residual
 
 
 @pytest.mark.parametrize(("spec", "ratio"), [("int8", 3.8), ("topk", 20)])
 def test_size(spec, ratio):
     record, _ = encode(spec)
-    assert sum(array.nbytes for array in AFTER.values()) / len(record.data) > ratio
+    assert sum(array.nbytes for array in AFTER.values()) / len(record["fedet-delta"].data) > ratio
 
 
 def test_int8_is_within_half_a_step_of_each_tensor_and_buffers_are_exact():
@@ -63,7 +63,7 @@ def test_topk_sends_the_largest_and_owes_the_rest():
 )
 def test_a_payload_of_the_wrong_size_is_refused_in_little_memory(damage):
     record, _ = encode("topk")
-    record = record._replace(data=damage(record.data))
+    record = {name: array._replace(data=damage(array.data)) for name, array in record.items()}
     tracemalloc.start()
     try:
         with pytest.raises(StateError, match="does not fit"):
@@ -75,7 +75,7 @@ def test_a_payload_of_the_wrong_size_is_refused_in_little_memory(damage):
 
 def test_a_newer_format_is_refused():
     record, _ = encode("int8")
-    record = record._replace(stype="fedet.delta.v2")
+    record = {name: array._replace(stype="fedet.delta.v2") for name, array in record.items()}
     with pytest.raises(StateError, match="Upgrade"):
         decode(BEFORE, record)
 

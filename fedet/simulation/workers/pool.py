@@ -31,7 +31,7 @@ class Worker(Protocol):
         """Start a process unless one is running, and wait until it has loaded the app."""
 
     def run(self, jobs: Sequence[Job]) -> Iterator[list[Outcome]]:
-        """Answer `jobs` in order, some at a time. If it cannot, end the process with a `WorkerError`."""
+        """Answer `jobs` in order, in lots. If it cannot, end the process with a `WorkerError`."""
 
     def close(self) -> None:
         """End the process for good. Another thread may be waiting on it."""
@@ -43,10 +43,13 @@ class Pool:
     A worker takes jobs only while it is ready. One that cannot start is left out, which is an
     error only when no other remains. Workers that outrun the caller wait for it, so that their
     replies do not pile up in memory.
+
+    Args:
+        may_repeat: Whether jobs can run twice, as they must if a crash takes a lot with it.
     """
 
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self._workers, self._remaining = workers, len(workers)
+    def __init__(self, workers: Sequence[Worker], *, may_repeat: bool = False) -> None:
+        self._workers, self._remaining, self._may_repeat = workers, len(workers), may_repeat
         self._jobs, self._waiting = deque[Job](), threading.Condition()
         # Outcomes, none from a worker that has become ready, or what ended a worker's thread.
         self._news: queue.SimpleQueue[list[Outcome] | BaseException] = queue.SimpleQueue()
@@ -141,7 +144,8 @@ class Pool:
                 self._hand_in(outcomes)
                 done, started = done + len(outcomes), perf_counter()
         except WorkerError as error:
-            if len(left := batch[done:]) == 1:
+            if len(left := batch[done:]) == 1 or not self._may_repeat:
+                self._put_first(left[1:])
                 self._hand_in([failed(left[0], str(error))])
             else:  # Any of them may be the cause, so each gets a turn by itself.
                 self._longest |= {job.node: math.inf for job in left}

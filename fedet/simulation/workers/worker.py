@@ -64,17 +64,12 @@ def _serve(app: Clients, parent: Channel) -> None:
 
 
 def _in_lots(app: Clients, jobs: list[Job]) -> Iterator[list[Outcome]]:
-    """Handing in a small client's outcome by itself would take half as long as its training.
-
-    Jobs whose outcomes a crash takes with it run again. So one that has used a device, and may have
-    changed its folder, does not wait.
-    """
+    """Handing in a small client's outcome by itself would take half as long as its training."""
     lot, size, due = [], 0, time.monotonic() + _LOT_SECONDS
     for job in jobs:
         lot.append(outcome := run_job(app, job))
         size += size_of([outcome])
-        is_pure = (details := getattr(outcome.reply, "details", None)) and not details.device
-        if not is_pure or job is jobs[-1] or size > _LOT_BYTES or time.monotonic() > due:
+        if not app.may_repeat or job is jobs[-1] or size > _LOT_BYTES or time.monotonic() > due:
             yield lot
             lot, size, due = [], 0, time.monotonic() + _LOT_SECONDS
 
