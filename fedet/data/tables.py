@@ -87,8 +87,6 @@ def is_partitioner(value: Any) -> bool:
 
 def from_pair(x: Any, y: Any, is_whole: Callable[[int, str], bool]) -> Source:
     """Arrays as examples. A table among them is its columns side by side, and keeps their names."""
-    if all(type(each) is np.ndarray and not each.dtype.names for each in (x, y)):
-        return ArraySource(x, y, is_whole, {})
     if y is None and (isinstance(x, Source) or (frames.is_table(x) and not frames.is_in_memory(x))):
         return _Inputs(x if isinstance(x, Source) else table(x, y=()))
 
