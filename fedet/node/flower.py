@@ -4,6 +4,7 @@
 
 from flwr.app import message as message_module
 from flwr.app.message import array as array_module
+from flwr.app.message.arraychunk import ArrayChunk
 from flwr.common import config as app_config
 from flwr.common import serde
 from flwr.proto import fab_pb2, fleet_pb2, heartbeat_pb2, message_pb2, run_pb2

@@ -6,7 +6,7 @@ import gc
 from fedet.runtime import cache
 
 _LARGE = 2**21
-_M_ARENA_MAX = -8
+_M_ARENA_MAX, _M_MMAP_THRESHOLD = -8, -3
 _libc = ctypes.CDLL(None)
 _uncollected = 0
 
@@ -15,6 +15,7 @@ def settle() -> None:
     """Prepare the process, so that `trim` is quick and reaches all its memory."""
     if hasattr(_libc, "mallopt"):  # glibc cannot trim the top of another thread's arena.
         _libc.mallopt(_M_ARENA_MAX, 1)
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGE)  # Each such block goes back when it is freed.
     gc.collect()
     gc.freeze()
 

@@ -1,9 +1,12 @@
 """Downloading requests and uploading replies. Flower sends each object of a message in one call."""
 
+import functools
+import io
 import time
+from collections.abc import Callable
 from typing import Any
 
-from flwr.app import Message
+from flwr.app import Array, Message
 
 from fedet.node import flower, memory
 from fedet.node.connection import CallError, Connection
@@ -44,28 +47,24 @@ class Transfer:
         return cls(connection, header, response.message_object_trees[0])
 
     def receive(self, shutdown: Shutdown) -> Message:
-        def pull(request: Any) -> Any:
-            shutdown.check()
-            response = self._call("PullObject", request)
-            memory.after_call(response.ByteSize())
-            return response
-
-        def objects(ids: list[str]) -> dict[str, bytes]:
-            return flower.inflation.pull_objects(
-                ids,
-                flower.object_calls.make_pull_object_fn_protobuf(pull, **self._where),
-                max_time=self.header.metadata.ttl,
-                max_tries_per_object=None,
-                initial_backoff=_FIRST_PAUSE,
-                backoff_cap=_LONGEST_PAUSE,
-            )
-
         (tree,) = self._tree.children  # The root holds only what the header does.
-        ids = [part.object_id for part in flower.inflatable.iterate_object_tree(tree)]
-        content: Any = flower.inflation.inflate_object_from_contents(tree.object_id, objects(ids))
-        if len(ids) > 2 or not packing.is_packed(content):  # Otherwise the server deletes it.
+        pull, parts = (
+            functools.partial(self._pull, shutdown),
+            list(flower.inflatable.iterate_object_tree(tree)),
+        )
+        contents = pull([part.object_id for part in parts if part.children or part is tree])
+        large: Any = {
+            part.object_id: _joined(part, contents[part.object_id], pull)
+            for part in parts
+            if len(part.children) > 1 and contents[part.object_id].startswith(b"Array ")
+        }
+        needed = {c.object_id for p in parts if p.object_id not in large for c in p.children}
+        contents |= pull(list(needed - contents.keys()))
+        inflate = flower.inflation.inflate_object_from_contents
+        content: Any = inflate(tree.object_id, contents, objects=large)
+        if len(parts) > 2 or not packing.is_packed(content):  # Otherwise the server deletes it.
             # This deletes the root too, which would fail the server's upload if it came first.
-            objects([self._tree.object_id])
+            pull([self._tree.object_id])
             request = flower.message_pb2.ConfirmMessageReceivedRequest(
                 **self._where, message_object_id=self._tree.object_id
             )
@@ -97,6 +96,22 @@ class Transfer:
                 if object_id in wanted or not wanted
             )
 
+    def _pull(self, shutdown: Shutdown, ids: list[str]) -> dict[str, bytes]:
+        def call(request: Any) -> Any:
+            shutdown.check()
+            response = self._call("PullObject", request)
+            memory.after_call(response.ByteSize())
+            return response
+
+        return flower.inflation.pull_objects(
+            ids,
+            flower.object_calls.make_pull_object_fn_protobuf(call, **self._where),
+            max_time=self.header.metadata.ttl,
+            max_tries_per_object=None,
+            initial_backoff=_FIRST_PAUSE,
+            backoff_cap=_LONGEST_PAUSE,
+        )
+
     def _push(self, object_id: str, content: bytes, session: str) -> bool:
         request = flower.message_pb2.PushObjectRequest(
             **self._where, session_id=session, object_id=object_id, object_content=content
@@ -120,3 +135,15 @@ class Transfer:
 
     def _call(self, method: str, request: Any) -> Any:
         return self._connection.call(method, request, self._deadline)
+
+
+def _joined(tree: Any, head: bytes, pull: Callable[[list[str]], dict[str, bytes]]) -> Array:
+    """An array of many chunks, pulled one at a time. Flower would hold all of it three times."""
+    # With each chunk's id in place of its data, Flower's own code gives their order.
+    chunk, ids = flower.ArrayChunk, [child.object_id for child in tree.children]
+    array = Array.inflate(head, {each: chunk(memoryview(f"{each} ".encode())) for each in ids})
+    data = io.BytesIO()
+    for each in array.data.decode().split():
+        data.write(chunk.inflate(pull([each])[each]).data)
+    array.data = data.getvalue()
+    return array

@@ -18,6 +18,8 @@ Descent = Callable[[Tensors, optim.Step], None]
 Slots = dict[str, tuple[np.ndarray, ...]]
 _KEPT_BYTES = 2**19
 """A state this small is kept for the next fit, since passing it anew can take as long as a step."""
+_FREED_BYTES = 2**24
+"""A state this large is worth the extra call that frees it at the end of a fit."""
 
 
 def descent(
@@ -106,6 +108,7 @@ def _in_program(session: Session, optimizer: SGD | Adam, slots: Slots | None) ->
         method, like = manifest.SGD, [*own.values()]
     settings = np.array([known[name] for name in manifest.SETTINGS[method]], np.float64)
     key: object = object()
+    size = sum(tensor.nbytes for tensor in like)
     if slots is not None:
         kinds = range(len(like) // len(own))
         state = [slots[n][k] if n in slots else _aligned_zeros(own[n]) for k in kinds for n in own]
@@ -113,7 +116,7 @@ def _in_program(session: Session, optimizer: SGD | Adam, slots: Slots | None) ->
         key = state
         for tensor in state:
             tensor.fill(0)
-    elif sum(tensor.nbytes for tensor in like) <= _KEPT_BYTES:
+    elif size <= _KEPT_BYTES:
         key = state = session.optimizer_states[method] = [*map(_aligned_zeros, like)]
     elif isinstance(optimizer, SGD) and not optimizer.momentum:
         state = like  # Any tensors will do, since it reads no velocity.
@@ -129,6 +132,14 @@ def _in_program(session: Session, optimizer: SGD | Adam, slots: Slots | None) ->
                 own[name][...] = gradient
         settings[0], settings[1] = step.number + 1, step.lr
         session.run(method, [settings], tensors, key)
+        if (
+            size > _FREED_BYTES
+            and step.number + 1 == step.total
+            and not slots
+            and state is not like
+        ):
+            # ExecuTorch holds a method's inputs until its next call. The gradients are spent.
+            session.run(method, [settings, *own.values(), *own.values(), *like])
 
     return descend
 
