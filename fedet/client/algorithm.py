@@ -17,7 +17,7 @@ from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
 from fedet.checks import require_positive
 from fedet.client.node import Node
-from fedet.client.state import ClientState
+from fedet.client.state import LASTING, ClientState
 from fedet.client.work import Work
 from fedet.data.seeding import derive_seed, generators_in, seeding
 from fedet.errors import ConfigError, FedetError, StateError
@@ -26,6 +26,9 @@ from fedet.runtime.state import require_finite
 from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Request
 from fedet.wire.sums import Packed, Sum
 from fedet.wire.tensors import as_float, differences, listing, shapes
+
+# In an algorithm's stored state: what that was before its last training, and that round's number.
+_EARLIER, _ROUND = "fedet-earlier", "fedet-round"
 
 
 class ClientHalf:
@@ -51,6 +54,7 @@ class ClientHalf:
         self._run = node.run if spec is None else spec.run
         self._id = int(client_id) if str(client_id).isdecimal() else client_id
         self.name = type(self._algorithm).__name__
+        self._earlier: Tensors = {}
         self.weight: float | None = None
         self.sums: dict[str, Sum] = {}
         gate = node.gate
@@ -80,7 +84,7 @@ class ClientHalf:
                 )
             sums = flatten(client.sums, "client.sums")
             self.sums = {name: Sum(values=Packed.of(a, "<f8")) for name, a in sums.items()}
-        self._state.keep_for_algorithm(self.name, self._run, client.state)
+        self._keep(client.state)
         return uploads
 
     def evaluate(self, work: Work) -> EvalResult:
@@ -97,8 +101,28 @@ class ClientHalf:
                 "update. Add a number to the metrics of the result that it returns."
             )
         if type(self._algorithm).evaluate is not Algorithm.evaluate:
-            self._state.keep_for_algorithm(self.name, self._run, client.state)
+            self._keep(client.state)
         return score
+
+    def _load(self) -> dict[str, Any]:
+        """The algorithm's state. What it made of uploads that the server missed is taken back.
+
+        Otherwise the two would disagree for good, as on the sum of Scaffold's controls.
+        """
+        state, request = self._state.of_algorithm(self.name, self._run), self._request
+        self._earlier = state.pop(_EARLIER, {})
+        if request.stage != "train" or not (self._spec and self._spec.uploads):
+            return state
+        number = request.settings.server_round or 0
+        own = {LASTING: state.pop(LASTING)} if LASTING in state else {}
+        if self._earlier.get(_ROUND, -1) < (request.terms.missed or number):
+            self._earlier = flatten(state, "client.state") | {_ROUND: np.array(number)}
+        return own | nest({key: a.copy() for key, a in self._earlier.items() if key != _ROUND})
+
+    def _keep(self, state: dict[str, Any]) -> None:
+        if self._earlier and (state or len(self._earlier) > 1):
+            state = {**state, _EARLIER: self._earlier}
+        self._state.keep_for_algorithm(self.name, self._run, state)
 
     @contextlib.contextmanager
     def _running(self, method: Callable[..., Any], work: Work) -> Iterator[ClientRound]:
@@ -114,7 +138,7 @@ class ClientHalf:
             train_data=lambda: work.examples(work.train_data()),
             start=work.start,
             received=nest(self._request.received),
-            state=self._state.of_algorithm(self.name, self._run),
+            state=self._load(),
         )
         with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
             if is_custom(self._algorithm):

@@ -9,7 +9,7 @@ from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
 from fedet.errors import DeclinedError
 
-_LASTING = "personal"
+LASTING = "personal"
 _MARK, _RUN = "fedet/under-dp", "fedet/run"
 
 
@@ -43,7 +43,7 @@ class ClientState:
         """What the client has in place of global tensors: by patterns, or by its last algorithm."""
         names = [key for key in self._get("algorithm") if "/" not in key]
         return self.personal() | (
-            self.of_algorithm(names[-1], "").get(_LASTING, {}) if names else {}
+            self.of_algorithm(names[-1], "").get(LASTING, {}) if names else {}
         )
 
     def keep_personal(self, tensors: Tensors) -> None:
@@ -65,7 +65,7 @@ class ClientState:
         state = nest(own)
         if not state or stored[name].tobytes() == run.encode():
             return state
-        return {key: value for key, value in state.items() if key == _LASTING}
+        return {key: value for key, value in state.items() if key == LASTING}
 
     def keep_for_algorithm(self, name: str, run: str, state: Mapping[str, Any]) -> None:
         stored = self._get("algorithm")
@@ -80,7 +80,7 @@ class ClientState:
         stored = dict(self._store.get(f"{self._digest}.{kind}") or {})
         if stored.pop(_MARK, None) is not None or not self._under_dp or not stored:
             return stored
-        if kind == "personal" or any(key.split("/")[1:2] == [_LASTING] for key in stored):
+        if kind == "personal" or any(key.split("/")[1:2] == [LASTING] for key in stored):
             raise DeclinedError(
                 "This client has personal tensors that were trained without record-level DP, and "
                 f"ε would not cover them. Move state/{self._digest}/{kind}.safetensors out of "

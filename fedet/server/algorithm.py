@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class ServerHalf:
 
     Attributes:
         spec: What the next requests say about the algorithm.
+        missed: For each client whose last uploads were not used, the first round of that kind.
     """
 
     def __init__(self, plan: Plan, algorithm: Algorithm) -> None:
@@ -34,6 +35,7 @@ class ServerHalf:
         self._state: Tensors = {}
         self._sent: Tensors = {}
         self._examples: dict[int, float] = {}  # Each client's weight when it last took part.
+        self.missed: dict[int, int] = {}
         fields = {key: value for key, value in vars(algorithm).items() if key[0] != "_"}
         self.spec = AlgorithmSpec(
             name=name,
@@ -79,7 +81,13 @@ class ServerHalf:
         self._call(self._algorithm.update, server)
         arrays = self._take(server, after)
         self._examples = examples
+        self.missed = {node: since for node, since in self.missed.items() if node not in weights}
         return arrays if self._algorithm.trains else before
+
+    def expect(self, number: int, clients: Iterable[int]) -> None:
+        """Until `update` has used their uploads, these clients must take back this round's work."""
+        if self.spec.uploads and not (self._plan.dp and self._plan.dp.has_secret_sample):
+            self.missed = dict.fromkeys(clients, number) | self.missed
 
     def sent(self, stage: Stage) -> Tensors:
         """What the clients receive. They need it to evaluate only if they do that their own way."""
@@ -97,11 +105,13 @@ class ServerHalf:
             "sent": self._sent,
             "clients": np.array(list(self._examples), np.uint64),
             "examples": np.array(list(self._examples.values()), np.float64),
+            "missed": self.missed,
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.spec = self.spec.model_copy(update={key: saved[key] for key in ("run", "uploads")})
         self._state, self._sent = saved["state"], frozen(saved["sent"])
+        self.missed = saved["missed"]
         self._examples = dict(
             zip(saved["clients"].tolist(), saved["examples"].tolist(), strict=True)
         )

@@ -48,7 +48,12 @@ class Requests:
         made = {
             request: self.complete(request, number) for request in dict.fromkeys(asked.values())
         }
-        return {node: made[asked[node]] for node in sorted(asked)}
+        requests = {node: made[asked[node]] for node in sorted(asked)}
+        if self._half and stage == "train":
+            for node in requests.keys() & self._half.missed.keys():
+                requests[node] = requests[node].with_terms(missed=self._half.missed[node])
+            self._half.expect(number, requests)
+        return requests
 
     def complete(self, request: Request, number: int) -> Request:
         """Add the run's config, beneath the strategy's own keys, and then fedet's terms."""

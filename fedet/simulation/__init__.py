@@ -1,1 +1,1 @@
-"""A whole federation on a laptop or a cluster: the real apps, over real serialised messages."""
+"""A whole federation on a laptop or a cluster: the real server and clients, on simulated nodes."""

@@ -74,6 +74,7 @@ class Terms(BaseModel):
     base_start: int | None = None
     personal: Json[tuple[str, ...]] | None = None
     algorithm: Json[AlgorithmSpec] | None = None
+    missed: int | None = None
     metrics: Json[dict[str, Counting]] | None = None
     columns: str | None = None
     rounds: Annotated[int, Field(ge=1)] | None = None

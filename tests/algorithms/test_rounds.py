@@ -1,5 +1,7 @@
 """An algorithm's state and uploads under all that a round can do to an update."""
 
+import copy
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, MetricRecord
@@ -326,3 +328,29 @@ def test_a_mods_own_arrays_do_not_leave_beside_a_protected_update():
         fleet.simulate(mods=[smuggle], secagg=fedet.SecAgg())
     noised = fleet.simulate(mods=[smuggle], local_dp=fedet.LocalDP(clipping_norm=1, epsilon=1))
     assert words in noised.history[0].notes[0]
+
+
+@pytest.mark.parametrize("missed", [(1,), (2,), (2, 3), (2, 4)], ids=str)
+def test_a_reply_that_is_lost_is_as_if_its_client_had_not_trained(federation, tmp_path, missed):
+    def run(fault, folder):
+        for last in (missed[-1], 6):  # The server must remember it across a restart.
+            options = {"run_dir": folder, "resume": True, "rounds": last, "config": IN_ORDER}
+            fed = federation(fleet.app(), fleet.program(), algorithm=Scaffold(), **options)
+            for number in (n for n in missed if n > len(fed.history)):
+                fed.fail(1, fault, round=number)
+            while len(fed.history) < last:
+                fed.run_round()
+        return fed.state_dict()
+
+    assert_same(run("late", tmp_path / "late"), run("drop", tmp_path / "drop"))
+
+
+def test_a_round_that_is_asked_again_starts_from_the_same_state(federation):
+    def twice(request, context):
+        app(copy.deepcopy(request), context)
+        return app(request, context)
+
+    app = fleet.app()
+    once, again = (federation(each, fleet.program(), algorithm=Scaffold()) for each in (app, twice))
+    for _ in range(3):
+        assert_same(again.run_round().after, once.run_round().after)

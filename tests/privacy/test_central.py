@@ -343,3 +343,26 @@ def test_a_sample_that_is_too_small_for_secagg_gets_a_warning():
 def test_a_population_that_is_far_from_those_online_is_refused(clients):
     with pytest.raises(fedet.ConfigError):
         fleet.simulate(PARTS, rounds=1, strategy=private(clients, sample_rate=0.05))
+
+
+def test_statistics_of_any_scale_get_noise_in_proportion_to_their_reach():
+    """One update moves the model by at most 1 / noise_multiplier, in the noise's own units."""
+    policy = CentralDP(noise_multiplier=0.01, clipping_norm=NORM, sample_size=100, population=100)
+    before = {"weight": np.ones(3), "mean": np.array([0, 5, -2e3]), "var": np.array([1e-3, 1, 4e6])}
+    clipping = policy.clipping(before, {"mean": 1.0, "var": 0.0})
+    policy.begin(100, 100)
+
+    def flat(tensors):
+        return np.concatenate(list(tensors.values()))
+
+    policy.population = None  # Counting so many rounds would take long.
+    noise = np.std([flat(policy.release(before, before, clipping, [0])) for _ in range(4000)], 0)
+    assert noise[-1] > 1000 * noise[0]
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        pushed = {
+            n: a + rng.normal(size=3) * 10.0 ** rng.uniform(-2, 12) for n, a in before.items()
+        }
+        shift = (flat(clipping.exactly(before, pushed)[0]) - flat(before)) / 100
+        # 4,000 draws give each deviation to within 1.1%, and this is five times that.
+        assert np.linalg.norm(shift / noise) < 1.055 / policy.noise_multiplier

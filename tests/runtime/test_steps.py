@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 
 import fedet
 from fedet import optim
-from fedet.runtime import bindings
+from fedet.runtime import bindings, descent
 
 KINDS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 
@@ -307,3 +308,22 @@ def test_fit_shows_its_keywords(trainer):
     assert (next(iter(parameters)), parameters["lr"].default) == ("data", 0.01)
     with pytest.raises(TypeError, match="learning_rate"):
         trainer.fit(None, learning_rate=0.1)
+
+
+def test_a_large_state_is_freed_at_the_end_of_a_fit_and_no_weight_moves_for_it(case, monkeypatch):
+    def fit(freed_bytes):
+        monkeypatch.setattr(descent, "_FREED_BYTES", freed_bytes)
+        trainer, made[:] = fedet.Trainer(case.program), []
+        trainer.fit((case.x, case.y), steps=3, optimizer="adam")
+        return trainer.state_dict(), {each() is None for each in made}
+
+    def noted(like, zeros=descent._aligned_zeros):
+        made.append(weakref.ref((array := zeros(like)).base))
+        return array
+
+    made = []
+    monkeypatch.setattr(descent, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(descent, "_aligned_zeros", noted)
+    (kept, _), (state, is_freed) = fit(math.inf), fit(0)
+    assert is_freed == {True}
+    np.testing.assert_equal(state, kept)

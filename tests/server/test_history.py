@@ -131,3 +131,11 @@ def test_a_file_that_cannot_be_read_is_refused(tmp_path, change, text):
     file.write_text(change(file.read_text()))
     with pytest.raises(fedet.FedetError, match=text):
         fedet.load_run(tmp_path)
+
+
+def test_the_settings_of_a_private_run_hold_no_internals(tmp_path):
+    strategy = fedet.central_dp(clients=3, clipping_norm=1, noise_multiplier=1)
+    fleet.simulate(rounds=1, strategy=strategy, run_dir=tmp_path)
+    settings = fedet.load_run(tmp_path).settings
+    assert settings["dp"]["sample_size"] == 3 and "on_release" not in settings["dp"]
+    assert "fraction_train" not in settings["strategy"][0]

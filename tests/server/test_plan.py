@@ -1,9 +1,10 @@
 """What cannot work is refused before any client is asked."""
 
 import pytest
-from flwr.serverapp.strategy import FedProx
+from flwr.serverapp.strategy import FedAvg, FedMedian, FedProx
 
 import fedet
+from fedet.algorithms import Statistics
 from tests import fleet
 
 X, Y = fleet.examples(20)
@@ -51,3 +52,32 @@ def test_a_bad_option_costs_no_round(federation, options, text):
 def test_an_option_without_effect_is_refused(federation, options, text):
     with pytest.raises(fedet.ConfigError, match=text):
         federation(fleet.app(), fleet.program(), personal=None, **options).run_round()
+
+
+class Starting(FedAvg):
+    def start(self, *arguments):
+        return super().start(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"strategy": Starting()}, "a start of its own"),
+        ({"personal": "head.*", "test": (X, Y)}, "no noise protects"),
+        ({"algorithm": Statistics(low=-9, high=9)}, "takes one round"),
+    ],
+)
+def test_a_run_that_would_not_be_as_asked_is_refused(options, text):
+    private = fedet.central_dp(clients=3, clipping_norm=1, noise_multiplier=1)
+    with pytest.raises(fedet.ConfigError, match=text):
+        fleet.simulate(**{"strategy": private} | options)
+
+
+def test_a_clients_own_weight_is_refused_where_the_rule_has_none():
+    class Weighing(fedet.Algorithm):
+        def train(self, client):
+            client.fit()
+            client.weight = 2
+
+    with pytest.raises(fedet.FedetError, match="FedMedian has no weights"):
+        fleet.simulate(rounds=1, strategy=FedMedian(), algorithm=Weighing())

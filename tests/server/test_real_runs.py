@@ -3,6 +3,9 @@
 import pytest
 
 import fedet
+from fedet.algorithms import Ditto
+from fedet.server import run
+from fedet.wire import messages
 from tests import fleet
 from tests.fleet import assert_close, assert_same, mlp, normed
 from tests.real import serve
@@ -96,3 +99,27 @@ def test_a_device_whose_data_is_broken_still_takes_the_model(folders):
     result, _ = serve(fedet.client_app(client_fn), folders[:2])
     assert [failure.code for failure in result.history[0].failures] == ["data"]
     assert_same(served(folders[1]), result.state_dict)
+
+
+def test_a_device_serves_the_model_of_an_algorithm_that_only_it_has(folders):
+    serve(delivered(algorithm=Ditto(lam=0)), folders[:2], rounds=2)
+    assert_close(served(folders[1]), fleet.train(mlp(), PARTS[1], epochs=2))
+
+
+def test_what_a_client_spent_in_a_round_below_its_quorum_is_counted(folders, monkeypatch):
+    def client_fn(context):
+        return fedet.ExecuTorchClient(fleet.program(), PARTS[0])
+
+    def second_declines_once(request, context):
+        index = context.node_config["partition-id"]
+        asked.append(index)
+        if index and asked.count(index) == 1:
+            return messages.error_reply(request, "Not now.", "declined")
+        return app(request, context)
+
+    monkeypatch.setattr(run, "_FIRST_PAUSE", 0)
+    app, asked = fedet.client_app(client_fn, local_dp=fedet.LocalDP(clipping_norm=1, epsilon=1)), []
+    result, _ = serve(second_declines_once, folders[:2], quorum=2, min_clients=2, deliver=False)
+    ledgers = [fedet.Device(folder).ledger.read() for folder in folders[:2]]
+    assert (len(result.history), *map(len, ledgers)) == (1, 2, 1)
+    assert sorted(result.client_epsilons.values()) == sorted(each.epsilon(1e-5) for each in ledgers)

@@ -44,6 +44,7 @@ def upgrade_checkpoint(info: dict[str, Any], arrays: Tensors) -> bool:
         }
     identity["privacy accounting"] = accountant and "on"
     state["table_names"] = Names(tuple(state.pop("columns") or ())).to_json()
+    state["algorithm"] = state["algorithm"] and state["algorithm"] | {"missed": {}}
     state["run"] = ""  # What its devices have kept of it has no run's name.
     return True
 

@@ -1,10 +1,11 @@
 """A run's settings as its history holds them, and what a resumed run must have in common."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from fedet.errors import ConfigError
+from fedet.server.dp import DPStrategy
 from fedet.server.plan import Plan
 from fedet.wire.arrays import from_record
 from fedet.wire.config import canonical
@@ -14,15 +15,18 @@ from fedet.wire.tensors import as_float
 _FREE = {"rounds", "timeout", "keep_best", "engine", "workers"}
 # And for these, if it has rounds left to train with them.
 _FOR_LATER_ROUNDS = {"dp", "record_dp", "quorum"}
+# `central_dp` draws the clients itself, and overwrites these in the strategy that it wraps.
+_SAMPLING = {"fraction_train", "min_train_nodes", "min_available_nodes"}
 
 
 def settings_of(plan: Plan) -> dict[str, Any]:
     options, layers = plan.options, plan.strategy.layers[bool(plan.dp) :]
+    hidden = _SAMPLING if isinstance(plan.strategy.layers[0], DPStrategy) else ()
     return {
         "program": plan.program.digest,
         "initial": _digest(options.initial),
-        "strategy": list(map(_describe, [plan.fedbuff] if plan.fedbuff else layers)),
-        "dp": plan.dp and _describe(plan.dp),
+        "strategy": [_describe(s, hidden) for s in ([plan.fedbuff] if plan.fedbuff else layers)],
+        "dp": plan.dp and _describe(plan.dp, {"on_release"}),
         "algorithm": options.algorithm and _describe(options.algorithm),
         "config": "a function of the round" if callable(options.config) else options.config,
         "personal": sorted(plan.schema.personal),
@@ -85,12 +89,13 @@ def _keys(config: Any) -> Any:
     return {canonical(key): str(value) for key, value in (config or {}).items()}
 
 
-def _describe(thing: object) -> dict[str, Any]:
+def _describe(thing: object, hidden: Collection[str] = ()) -> dict[str, Any]:
     """Its class and its public settings. A function stands as its name."""
     settings = {
         name: getattr(value, "__name__", type(value).__name__) if callable(value) else value
         for name, value in vars(thing).items()
         if (callable(value) or isinstance(value, int | float | str | tuple)) and name[0] != "_"
+        if name not in hidden
     }
     return {"class": type(thing).__name__, **settings}
 
