@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedet.compiler.ir.frozen import Stored
-from fedet.compiler.ir.graph import aten
+from fedet.compiler.ir.graph import INPUT, aten
 from fedet.compiler.ir.panels import PANEL, paid_columns
 from fedet.compiler.ir.sizes import is_static, largest, numel, spread
 from fedet.compiler.ir.value import Value
@@ -23,7 +24,7 @@ _REUSED = 4
 """An operand of this many products, such as a recurrent weight, is worth transposing once."""
 _BLOCK, _MOST_BLOCKS = 1024, 128
 _TILE = 2**20
-"""The most mapped weights in one product, which XNNPACK may have to widen and pack."""
+"""The most weights in one product, which XNNPACK may have to widen and pack."""
 
 
 def matmul(a: Value, b: Value, *, any_layout: bool = False) -> Value:
@@ -73,6 +74,10 @@ def _mm(out: Result, a: Value, b: Value) -> Value:
         return _by_stored(a, b)
     if _is_stored(a):
         return _by_stored(b.transpose(), a.transpose()).transpose()
+    if _is_huge(b) and not _is_packable(b):
+        return _in_tiles(a, b)
+    if _is_huge(a) and not _is_packable(a):
+        return _in_tiles(b.transpose(), a.transpose()).transpose()
     if largest(a.shape[-1]) > LONG and out.dtype == torch.float32:
         return _in_blocks(a, b)
     if _is_packable(b) and not a.node.known:
@@ -108,19 +113,35 @@ def _by_stored(x: Value, weight: Value) -> Value:
     scale = Value.of(stored.scale, weight.order) if stored.scale else None
     if scale and scale.shape[0] > 1:
         x, scale = x * scale.transpose(), None
-    height, width = stored.values.shape
-    is_summed = weight.order[0] == 0  # Whether the stored rows run along the axis that is summed.
-    most = max(min(_TILE // width, LONG if is_summed else height), 1)
+    product = _in_tiles(
+        x, weight, lambda *rows: Value.of(stored.rows(*rows).unscaled(), weight.order)
+    )
+    return product * scale if scale else product
+
+
+def _is_huge(x: Value) -> bool:
+    """Whether ``x`` is a weight, either way round, whose packed copy would take much memory."""
+    is_whole = x.ndim == 2 and x.node.base.op is INPUT and x.compact.shape == x.shape
+    return is_whole and is_static(x.shape) and numel(x.shape) > 4 * _TILE
+
+
+def _in_tiles(x: Value, weight: Value, rows: Callable[[int, int], Value] | None = None) -> Value:
+    """``x @ weight``, with so many of its stored ``rows`` at a time that they stay in the cache."""
+    axis = weight.order[0]
+    height, width = weight.shape[axis], weight.shape[1 - axis]
+    is_summed = axis == 0  # Whether the stored rows run along the axis that is summed.
+    size = _TILE if rows else _TILE // 2  # A slice is a copy, which needs room in the cache too.
+    most = max(min(size // width, LONG if is_summed else height), 1)
     step = min(-(-math.ceil(height / math.ceil(height / most)) // PANEL) * PANEL, most)
     parts: list[Value] = []
     for start in range(0, height, step):
         count = min(step, height - start)
-        tile = Value.of(stored.rows(start, count).unscaled(), weight.order)
+        tile = rows(start, count) if rows else narrow(weight, axis, start, count, shared=False)
         if is_summed:
             parts = [sum(parts, matmul(narrow(x, 1, start, count, shared=False), tile))]
         else:
             parts.append(_in_blocks(x, tile) if width > 2 * LONG else matmul(x, tile))
-    return concat(parts, 1) * scale if scale else concat(parts, 1)
+    return concat(parts, 1)
 
 
 def _in_blocks(a: Value, b: Value) -> Value:
