@@ -79,7 +79,8 @@ class LocalClient:
         threads: int | None,
     ) -> None:
         self.device, self._store, self._id, self._threads = device, store, client_id, threads
-        self._algorithm, self._has_own_program = check_algorithm(algorithm), program is not None
+        self._algorithm = None if algorithm is None else check_algorithm(algorithm)
+        self._has_own_program = program is not None
         device = node.choose(device)
         found = programs.find(program, node, device)
         threads = self._allowed_threads(device.limits if device else None)
@@ -93,7 +94,7 @@ class LocalClient:
         }
         self.latest: Tensors = {}
         self.last_details: Details | None = None
-        self.has_own_code = is_custom(self._algorithm)
+        self.has_own_code = algorithm is not None and is_custom(algorithm)
 
     def named(self, request: Request) -> Request:
         """`request` with its arrays under the program's names, if it is for this program."""

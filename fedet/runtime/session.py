@@ -39,7 +39,7 @@ class Session:
     """
 
     def __init__(self, program: Program, manifest: Manifest, *, trace: bool = False) -> None:
-        self._program, self._manifest, self._trace = program, manifest, trace
+        self._program, self.manifest, self._trace = program, manifest, trace
         self._names = [spec.name for spec in manifest.parameters]
         self._buffer_names = [spec.name for spec in manifest.buffers]
         self._frozen: list[np.ndarray] = []
@@ -51,10 +51,6 @@ class Session:
         self.tables = [*map(str, methods[TABLES].outputs)] if TABLES in methods else []
         self._dense = [name for name in self._names if name not in self.tables]
         self._load()
-
-    @property
-    def manifest(self) -> Manifest:
-        return self._manifest
 
     @property
     def state(self) -> Tensors:
@@ -107,7 +103,7 @@ class Session:
         """The loss and the model's outputs. Updates the buffers, and leaves the gradients."""
         with bindings.thread_pool():
             buffers = [self.state[name] for name in self._buffer_names]
-            method, inputs = self._manifest.method, batch + buffers + noise + self._last(True)
+            method, inputs = self.manifest.method, batch + buffers + noise + self._last(True)
             outputs = self._guard(lambda module: module.forward_backward(method, inputs))
         return self._keep_buffers(outputs)
 
@@ -232,7 +228,7 @@ class Session:
 
     def _load(self) -> None:
         """Parameters only become visible as outputs, so run the method once on a dummy batch."""
-        manifest, rows = self._manifest, self._manifest.min_rows
+        manifest, rows = self.manifest, self.manifest.min_rows
         length = min(manifest.lengths, default=None)
         rest = draw(manifest.noise, rows - 1, np.random.default_rng(0)) + self._last(False)
         for least in (0, 1):

@@ -97,11 +97,6 @@ class Plan:
             self.table_names = self.table_names | own
         self._configs: dict[int, dict[str, Any]] = {}
 
-    @property
-    def epsilon(self) -> float | None:
-        """What the run has spent so far, if it reports that."""
-        return self.dp.epsilon if self.dp else None
-
     def round_config(self, number: int) -> dict[str, Any]:
         """A function is asked once a round, so that the history holds what the clients got."""
         config = self.options.config

@@ -83,7 +83,8 @@ class Requests:
         """How the clients must weigh, clip and shorten their updates."""
         plan, dp, secagg = self._plan, self._plan.dp, self._plan.options.secagg
         terms: dict[str, Any] = {"rounds": plan.rounds, "compression": plan.options.compression}
-        if not (plan.compression or secagg or dp):
+        is_large = self._half or any(a.size >= rows.FEWEST_VALUES for a in arrays.values())
+        if is_large and not (plan.compression or secagg or dp):
             terms["rows"] = rows.VERSION
         if secagg and plan.weighs_equally:
             terms["weight"] = min(_EQUAL_WEIGHT, secagg.max_examples)

@@ -66,7 +66,8 @@ class Rounds:
     def train(self, number: int) -> RoundRecord:
         """Move the model, or leave it and say why. The record has no scores yet."""
         if (requests := self._draw(number)) is None:
-            return RoundRecord(round=number, updated=False, epsilon=self.plan.epsilon)
+            spent = self.plan.dp.epsilon if self.plan.dp else None
+            return RoundRecord(round=number, updated=False, epsilon=spent)
         exchange, carried = self.exchange("train", self.fleet.open()), snapshot(self.plan.strategy)
         uploads = zeros(self.half.spec.uploads) if self.half else {}
         before = next((each.before for each in requests.values()), self.model.arrays | uploads)
@@ -144,7 +145,7 @@ class Rounds:
             simulated_seconds=self.fleet.lap(),
             bytes_down=tally.bytes_down,
             bytes_up=tally.bytes_up,
-            epsilon=plan.epsilon,
+            epsilon=plan.dp.epsilon if plan.dp else None,
             client_epsilons={n: e for n, e in sorted(epsilons.items()) if e is not None},
             notes=(*notes_on(replies, plan.strategy), *unchanged, *tally.notes),
         )

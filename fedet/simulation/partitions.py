@@ -13,12 +13,12 @@ from flwr.app import Context
 from fedet.algorithms import Algorithm
 from fedet.client.client import ExecuTorchClient
 from fedet.client.node import Node
-from fedet.data.batch import source_for
+from fedet.data.batch import InputSpec, source_for
 from fedet.data.files import load_arrays
 from fedet.data.names import Names
 from fedet.data.partitions import classes_of
 from fedet.data.seeding import derive_seed, seeded, with_seed
-from fedet.data.source import Source, as_array, as_source, is_table, map_leaves
+from fedet.data.source import Source, as_source, is_table
 from fedet.data.tables import from_partitioner, is_partitioner
 from fedet.errors import DataError
 from fedet.program import Program
@@ -109,7 +109,7 @@ class Partitioned:
         return None if data is None else source_for(data, manifest.inputs)
 
 
-def datasets_of(name: str, given: Any) -> Sequence[Any]:
+def datasets_of(name: str, given: Any, inputs: Sequence[InputSpec]) -> Sequence[Any]:
     """One data set for each client, from the argument called `name`."""
     if is_partitioner(given):
         return from_partitioner(given)
@@ -136,7 +136,7 @@ def datasets_of(name: str, given: Any) -> Sequence[Any]:
             f"{name} holds no data set; its first item is a {type(given[0]).__name__}. Give each "
             "client a pair (X, Y) or a map-style data set, as in [(X0, Y0), (X1, Y1)]."
         )
-    return list(map(_without_tensors, given))
+    return [_prepared(data, inputs) for data in given]
 
 
 def central_test(test: Any, seed: int) -> Any:
@@ -151,13 +151,9 @@ def _may_be_data(value: Any) -> bool:
     return isinstance(value, os.PathLike) or (hasattr(value, "__getitem__") and not is_array)
 
 
-def _without_tensors(data: Any) -> Any:
-    """A pair of tensors as a pair of arrays, which a worker can read without importing torch."""
-
-    def convert(name: str, leaf: Any) -> Any:
-        return as_array(name, leaf) if hasattr(leaf, "detach") else leaf
-
+def _prepared(data: Any, inputs: Sequence[InputSpec]) -> Any:
+    """A pair is read once, into arrays that a worker can use without importing torch."""
     try:
-        return map_leaves(convert, data, "") if isinstance(data, tuple) else data
+        return source_for(data, inputs) if isinstance(data, tuple) else data
     except DataError:
         return data  # That client will fail, and say why.

@@ -133,10 +133,10 @@ class _Simulation:
         return replace(result, personal=self._all_personal(may_have_any))
 
     def _partitioned(self, partitions: Any) -> Partitioned:
-        options = self._options
+        options, inputs = self._options, self._program.manifest_of(self._options.method).inputs
         require_same_users(partitions, options.client_tests)
-        partitions, tests = datasets_of("partitions", partitions), options.client_tests
-        tests = None if tests is None else datasets_of("client_tests", tests)
+        partitions, tests = datasets_of("partitions", partitions, inputs), options.client_tests
+        tests = None if tests is None else datasets_of("client_tests", tests, inputs)
         if tests is not None and len(tests) != len(partitions):
             raise DataError(
                 f"There are {len(partitions)} partitions but {len(tests)} client_tests. "

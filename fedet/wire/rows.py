@@ -18,7 +18,7 @@ VERSION = 1
 _FORMAT = f"fedet.rows.v{VERSION}"
 _FLOAT, _WORD = np.dtype("<f4"), np.dtype("<u4")
 # An array with fewer values takes longer to compare than to send.
-_FEWEST_VALUES = 4096
+FEWEST_VALUES = 4096
 # One with fewer rows and bytes than these is a small layer, in which only idle units stand still.
 _FEWEST_ROWS, _SMALL_LAYER = 256, 1 << 17
 # The rows are sent only if they take at most this share of the array's bytes.
@@ -28,7 +28,7 @@ _LARGEST_SHARE = 0.75
 def shrunk(before: Tensors, after: Tensors) -> dict[str, Any]:
     """`after`, with the changed rows for each large array that mostly equals its own before."""
     return {
-        name: (array.size >= _FEWEST_VALUES and _encode(before.get(name), array)) or array
+        name: (array.size >= FEWEST_VALUES and _encode(before.get(name), array)) or array
         for name, array in after.items()
     }
 
