@@ -1,11 +1,9 @@
 """A Flower `Grid` whose nodes are simulated."""
 
-import contextlib
 import functools
 import heapq
 import itertools
-import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
@@ -124,18 +122,3 @@ class LocalGrid(Grid):
 
     def _job(self, node: int, request: Request | bytes) -> Job:
         return Job(node, self.population, request, self.states.get(node, b""))
-
-
-@contextlib.contextmanager
-def quiet_flower() -> Iterator[None]:
-    """Keep only the Flower log lines that the history does not make redundant."""
-
-    def matters(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.WARNING and "_aggregation_fn" not in str(record.msg)
-
-    logger = logging.getLogger("flwr")
-    logger.addFilter(matters)
-    try:
-        yield
-    finally:
-        logger.removeFilter(matters)

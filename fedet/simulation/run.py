@@ -19,13 +19,14 @@ from fedet.runtime.cache import LoadedProgram, ProgramLike, as_program
 from fedet.runtime.metrics import check_metrics
 from fedet.runtime.options import takes
 from fedet.server import RunResult
+from fedet.server.flower.drivers import quiet_flower
 from fedet.server.options import Options
 from fedet.server.plan import Plan, Simulated
 from fedet.server.refusals import check_plan
 from fedet.server.run import Run
 from fedet.simulation.clients import App, Clients, per_client
 from fedet.simulation.engines import Engine
-from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.grid import LocalGrid
 from fedet.simulation.jobs import context_of
 from fedet.simulation.partitions import Partitioned, central_test, datasets_of
 from fedet.simulation.progress import show_progress

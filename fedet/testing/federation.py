@@ -14,8 +14,9 @@ from fedet.client.app import FedetClientApp
 from fedet.errors import ConfigError, FedetError
 from fedet.runtime.cache import ProgramLike
 from fedet.server import RoundRecord, server_app
+from fedet.server.flower.drivers import quiet_flower
 from fedet.simulation.clients import App
-from fedet.simulation.grid import LocalGrid, quiet_flower
+from fedet.simulation.grid import LocalGrid
 from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.testing.faults import FAULTS, FaultMod
 from fedet.wire.codes import LOST

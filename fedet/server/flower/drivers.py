@@ -140,7 +140,7 @@ class Driver:
         weight = MetricRecord({optimizer.weighted_by_key: 1})
         content = content_of({"arrays": to_record(mean), "metrics": weight})
         reply = Message(content, reply_to=Message(RecordDict(), 0, "train"))
-        with _no_count_of_replies():
+        with quiet_flower():  # It would log that the round had one result.
             return from_record(optimizer.aggregate_train(number, [reply])[0])
 
     def _reported(self, replies: Sequence[Reply]) -> list[Reply]:
@@ -295,11 +295,11 @@ def _parameters(arrays: Tensors) -> Parameters:
 
 
 @contextlib.contextmanager
-def _no_count_of_replies() -> Iterator[None]:
-    """Flower would log that the round had one result."""
+def quiet_flower() -> Iterator[None]:
+    """Keep only the Flower log lines that the history does not make redundant."""
 
     def matters(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO
+        return record.levelno >= logging.WARNING and "_aggregation_fn" not in str(record.msg)
 
     logger = logging.getLogger("flwr")
     logger.addFilter(matters)

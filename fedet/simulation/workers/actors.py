@@ -23,8 +23,8 @@ from flwr.simulation.ray_transport.ray_actor import ClientAppActor
 from ray._private import ray_constants
 
 from fedet.errors import ConfigError
+from fedet.server.flower.drivers import quiet_flower
 from fedet.simulation.clients import Clients
-from fedet.simulation.grid import quiet_flower
 from fedet.simulation.jobs import Job, Outcome, run_job
 from fedet.simulation.workers.last_model import LastModel
 from fedet.simulation.workers.pool import STARTUP_SECONDS, Worker, WorkerError

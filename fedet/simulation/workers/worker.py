@@ -12,8 +12,9 @@ from collections.abc import Iterator
 
 from fedet.errors import FedetWarning
 from fedet.runtime import bindings
+from fedet.server.flower.drivers import quiet_flower
 from fedet.simulation.clients import Clients
-from fedet.simulation.grid import claim_identity, quiet_flower
+from fedet.simulation.grid import claim_identity
 from fedet.simulation.jobs import Job, Outcome, reason_for, run_job, size_of
 from fedet.simulation.workers.channel import Channel
 from fedet.simulation.workers.last_model import LastModel
