@@ -11,7 +11,7 @@ from fedet.compiler.eager import (
     STEADY,
     Arrays,
     ConstantNoise,
-    InFloat64,
+    in_float64,
     run_eager,
     shaken,
     with_rows,
@@ -25,7 +25,7 @@ from fedet.runtime.bindings import quiet
 from fedet.runtime.session import Session, draw
 
 TOLERANCE = 1e-4
-ROUNDING = 2.0**-21
+_ROUNDING = 2.0**-21
 """A relative nudge to the weights that stands for float32 rounding in another order."""
 _PROBES, _MARGIN, _ATTEMPTS = 4, 4, 3
 _WIDER = 32
@@ -89,13 +89,8 @@ class Checker:
                 results |= {f"{name}, in the quicker step": results[name] for name in results}
             return results | {f"predicted {name}": output for name, output in outputs}
 
-        def again() -> Arrays:
-            rng = self._rng
-            return oracle(nudged(state, ROUNDING, rng), shaken(self._task, ROUNDING, rng))
-
-        def exact() -> Arrays:
-            with InFloat64():
-                return oracle(state)
+        def again(amount: float) -> Arrays:
+            return oracle(nudged(state, amount, self._rng), shaken(self._task, amount, self._rng))
 
         if self._load_error:
             return [_cannot_run(self._load_error)]
@@ -113,8 +108,7 @@ class Checker:
             return [_cannot_run(error.__cause__)]
         if len(results) != len(expected):
             return ["the model has another number of outputs"]
-        actual = dict(zip(expected, results, strict=True))
-        return differences(actual, expected, again, exact=exact)
+        return differences(dict(zip(expected, results, strict=True)), expected, again)
 
     def pools_rightly(self, task: Task) -> bool:
         """Whether the pooled loss of two batches is PyTorch's of both at once.
@@ -210,24 +204,21 @@ def _exceeds(actual: np.ndarray, expected: np.ndarray, tolerance: float = TOLERA
 
 
 def differences(
-    actual: Arrays,
-    expected: Arrays,
-    again: Callable[[], Arrays],
-    tolerance: float = TOLERANCE,
-    exact: Callable[[], Arrays] | None = None,
+    actual: Arrays, expected: Arrays, again: Callable[[float], Arrays], tolerance: float = TOLERANCE
 ) -> list[str]:
     """The results that differ by more than ``tolerance`` of their largest magnitude.
 
     Each is also allowed a few times what PyTorch differs from itself by: ``again`` reruns it from
-    weights and inputs that are off by `ROUNDING`. Some results, such as the gradient of a bias
-    before BatchNorm, are zero but for rounding. Those need only be negligible beside the largest.
+    weights and inputs that are off by a share of themselves. Some results, such as the gradient of
+    a bias before BatchNorm, are zero but for rounding. Those need only be negligible beside the
+    largest.
 
     A result within ``tolerance`` of PyTorch's is at most that much further from the truth. Where
-    PyTorch's own is too coarse to show it, that is measured against the float64 of ``exact``.
+    PyTorch's own is too coarse to show it, that is measured against a run in float64.
     """
     gaps = {name: _distance(actual[name], expected[name]) for name in expected}
     scales = {name: _scale(array) for name, array in expected.items()}
-    negligible = ROUNDING * max(scales.values())
+    negligible = _ROUNDING * max(scales.values())
 
     def is_rounding(name: str, other: np.ndarray) -> bool:
         slack = _MARGIN * _distance(other, expected[name])
@@ -244,11 +235,12 @@ def differences(
     suspects = [name for name in expected if gaps[name] > tolerance * scales[name]]
     for probe in range(_PROBES):
         if suspects:
-            others = again()
+            others = again(_ROUNDING)
             suspects = [name for name in suspects if not is_rounding(name, others[name])]
-        if suspects and exact and not probe:
+        if suspects and not probe:
             with contextlib.suppress(Exception):  # Not every operator or model takes float64.
-                finer = exact()
+                with in_float64():
+                    finer = again(0)
                 suspects = [name for name in suspects if not is_accurate(name, finer[name])]
     return [
         f"{name} differs from PyTorch's by {gaps[name]:.3g}, where it reaches {scales[name]:.3g}"

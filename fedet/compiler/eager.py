@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from fedet.compiler.internals import TorchDispatchMode
 from fedet.compiler.ir.graph import aten, flatten, substitute
@@ -53,9 +54,23 @@ class ConstantNoise(SharedNoise):
         return torch.full(tuple(shape), STEADY)
 
 
-class InFloat64(TorchDispatchMode):
-    """Computes each operator in float64. The weights stay float32, so no second model is held."""
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Compute each operator in float64. The weights stay float32, so no second model is held."""
+    with _WideOperators(), _WideLayers():
+        yield
 
+
+class _WideLayers(TorchFunctionMode):
+    """These functions compare their arguments' dtypes before any operator is reached."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.conv1d, torch.conv2d, torch.conv3d, torch.prelu):
+            args, kwargs = _as(torch.float64, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+class _WideOperators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view or func is aten._to_copy.default:

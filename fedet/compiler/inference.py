@@ -16,10 +16,10 @@ from fedet.compiler.backend.freezing import freeze
 from fedet.compiler.backend.method import Argument, emit_method
 from fedet.compiler.batching import fewest_rows
 from fedet.compiler.capture.trace import Trace, trace_all
-from fedet.compiler.check import ROUNDING, differences, nudged, sizes_to_check
+from fedet.compiler.check import differences, nudged, sizes_to_check
 from fedet.compiler.dry_run import dry_run_inference
 from fedet.compiler.dtypes import settle_dtypes
-from fedet.compiler.eager import Arrays, InFloat64, run_eager
+from fedet.compiler.eager import Arrays, run_eager
 from fedet.compiler.ir.sizes import number
 from fedet.compiler.ops.inference import INFERENCE_RULES
 from fedet.compiler.problems import Problems, abridged
@@ -127,13 +127,9 @@ def _mismatches(task: Task, program: InferenceProgram, rows: int) -> list[str]:
     def eager(weights: Arrays) -> Arrays:
         return dict(list(run_eager(task, weights, rows, None, training=False).items())[1:])
 
-    def again() -> Arrays:
+    def again(amount: float) -> Arrays:
         weights = {name: tensor.detach().numpy() for name, tensor in task.tensors().items()}
-        return eager(nudged(weights, ROUNDING, rng))
-
-    def exact() -> Arrays:
-        with InFloat64():
-            return eager({})
+        return eager(nudged(weights, amount, rng))
 
     rng, expected = np.random.default_rng(0), eager({})
     batch = [tensor.numpy() for tensor in task.batch(rows)]
@@ -145,4 +141,4 @@ def _mismatches(task: Task, program: InferenceProgram, rows: int) -> list[str]:
         return [f"ExecuTorch cannot run the program ({error})"]
     if len(results) != len(expected):
         return ["the model has another number of outputs"]
-    return differences(dict(zip(expected, results, strict=True)), expected, again, exact=exact)
+    return differences(dict(zip(expected, results, strict=True)), expected, again)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from fedet.compiler import frozen
-from fedet.compiler.check import ROUNDING, TOLERANCE, differences, nudged
-from fedet.compiler.eager import Arrays, InFloat64, SharedNoise, shaken, with_state
+from fedet.compiler.check import TOLERANCE, differences, nudged
+from fedet.compiler.eager import Arrays, SharedNoise, shaken, with_state
 from fedet.compiler.lengths import at_each_length, evened, vary_lengths
 from fedet.compiler.pipeline import export
 from fedet.compiler.task import Task
@@ -74,17 +74,12 @@ def _differences_after_training(
     def oracle(state: Arrays, task: Task = task) -> Arrays:
         return _train_eagerly(task, state, [size, short] * _EPOCHS, program.manifest, lr)
 
-    def exact() -> Arrays:
-        with InFloat64():
-            return oracle(start)
+    def again(amount: float) -> Arrays:
+        return oracle(nudged(start, amount, rng), shaken(task, amount, rng))
 
     rng = np.random.default_rng(0)
     actual = trainer.state_dict() | {"the mean loss": np.array(fit.loss)}
-
-    def again() -> Arrays:
-        return oracle(nudged(start, ROUNDING, rng), shaken(task, ROUNDING, rng))
-
-    return differences(actual, oracle(start), again, tolerance, exact)
+    return differences(actual, oracle(start), again, tolerance)
 
 
 def _train_eagerly(

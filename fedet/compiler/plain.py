@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from fedet.compiler import precision, wrappers
-from fedet.compiler.check import ROUNDING, differences, nudged
-from fedet.compiler.eager import Arrays, InFloat64, SharedNoise, shake
+from fedet.compiler.check import differences, nudged
+from fedet.compiler.eager import Arrays, SharedNoise, shake
 from fedet.data.source import leaves, map_leaves
 from fedet.program import Program
 from fedet.program.manifest import EVALUATE
@@ -82,15 +82,11 @@ class PlainLoop:
         draws = (*(manifest.noise for _ in _STEPS), manifest.eval_noise)
         noise = [draw(specs, manifest.position(arrays, rows), self._rng) for specs in draws]
 
-        def loop(*, shaken: bool = False) -> Arrays:
+        def loop(off_by: float = 0) -> Arrays:
             # PyTorch's fused kernels draw random numbers in an order of their own.
             kernels = torch.backends.mkldnn.flags(enabled=not any(noise))
-            with self._tidy(), self._on_copies(state, shaken), kernels:
-                return self._train(batch, noise, shaken, exported)
-
-        def exact() -> Arrays:
-            with InFloat64():
-                return loop()
+            with self._tidy(), self._on_copies(state, off_by), kernels:
+                return self._train(batch, noise, off_by, exported)
 
         try:
             expected = loop()
@@ -102,16 +98,16 @@ class PlainLoop:
             return [f"{missing[0]} is missing from the program"]
         if extra := [name for name in actual if name not in expected]:
             return [f"{extra[0]} is in the program alone"]
-        return differences(actual, expected, lambda: loop(shaken=True), _TOLERANCE, exact)
+        return differences(actual, expected, loop, _TOLERANCE)
 
-    def _train(self, batch: Any, noise: list[Any], shaken: bool, exported: Arrays) -> Arrays:
+    def _train(self, batch: Any, noise: list[Any], off_by: float, exported: Arrays) -> Arrays:
         model, results = self._model, {}
         parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
         def loss_with(numbers: list[np.ndarray]) -> Tensor:
             x, y = (map_leaves(lambda _, t: t.clone(), side, "") for side in batch)
-            x = map_leaves(lambda _, t: shake(t, ROUNDING, self._rng), x, "") if shaken else x
+            x = map_leaves(lambda _, t: shake(t, off_by, self._rng), x, "") if off_by else x
             with SharedNoise(numbers):
                 return self._loss(_call(model, x), y)
 
@@ -142,7 +138,7 @@ class PlainLoop:
         return {name: tensor.numpy() for name, tensor in results.items()}
 
     @contextlib.contextmanager
-    def _on_copies(self, state: Arrays, shaken: bool) -> Iterator[None]:
+    def _on_copies(self, state: Arrays, off_by: float) -> Iterator[None]:
         """Let the model hold float32 copies of its tensors, or ``state``, and call it directly."""
         copies: dict[int, Tensor] = {}
         with contextlib.ExitStack() as stack:
@@ -156,7 +152,7 @@ class PlainLoop:
                 if id(tensor) not in copies:
                     copy = torch.tensor(state[key]) if key in state else self._copy(key, tensor)
                     is_weight = isinstance(tensor, nn.Parameter)
-                    copy = shake(copy, ROUNDING, self._rng) if shaken and is_weight else copy
+                    copy = shake(copy, off_by, self._rng) if off_by and is_weight else copy
                     if precision.is_encoded(tensor) or tensor.is_inference():
                         copies[id(tensor)] = nn.Parameter(copy, False) if is_weight else copy
                     else:  # A closure may hold the tensor itself.

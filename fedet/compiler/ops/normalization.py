@@ -25,37 +25,46 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, axes: list[int], eps: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        mean = x.mean(axes, keepdim=True)
-        centred = x - mean
-        variance = (centred * centred).mean(axes, keepdim=True)
-        scale = torch.rsqrt(variance + eps)
         ctx.axes, ctx.bias_shape = axes, bias.shape
         ctx.inner = [axis for axis in axes if weight.shape[axis] == 1]
         ctx.folds = any(x.shape[axis] != 1 for axis in ctx.inner) or ctx.inner == axes
+        mean = x.mean(axes, keepdim=True)
+        centred = x - mean
+        variance = (centred * centred).mean(axes, keepdim=True)
+        if ctx.folds:
+            # What rounding took from the mean is much beside the spread of a map that is mostly
+            # its bias. The true difference is `centred - rest`, which is never written out.
+            rest = centred.mean(axes, keepdim=True)
+            excess = (rest * rest).clamp(max=torch.finfo(x.dtype).max)  # Or inf - inf is NaN.
+            variance = (variance - excess).clamp(min=0)
+        scale = torch.rsqrt(variance + eps)
         ctx.mark_non_differentiable(mean, variance)
         if ctx.folds:  # Many elements share each weight, so it joins the scale.
-            ctx.save_for_backward(centred, scale, weight)
-            return centred * (scale * weight) + bias, mean, variance
+            ctx.save_for_backward(centred, scale, weight, rest)
+            factor = scale * weight
+            return centred * factor + (bias - rest * factor), mean, variance
         unit = centred * scale
-        ctx.save_for_backward(unit, scale, weight)
+        ctx.save_for_backward(unit, scale, weight, None)
         return unit * weight + bias, mean, variance
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        (saved, scale, weight), axes = ctx.saved_tensors, ctx.axes
+        (saved, scale, weight, rest), axes = ctx.saved_tensors, ctx.axes
         if ctx.folds:
             count = math.prod(grad.shape[axis] for axis in ctx.inner)
             shift = grad.mean(ctx.inner, keepdim=True)
-            slope = (grad * saved).mean(ctx.inner, keepdim=True) * scale
+            slope = ((grad * saved).mean(ctx.inner, keepdim=True) - shift * rest) * scale
             for_weight = (slope * count).sum_to_size(weight.shape)
             for_bias = (shift * count).sum_to_size(ctx.bias_shape)
             if ctx.inner == axes:
-                for_x = (grad - shift - saved * (slope * scale)) * (scale * weight)
+                slope = slope * scale
+                for_x = (grad - (shift - rest * slope) - saved * slope) * (scale * weight)
             else:  # A group's channels have weights of their own.
                 shift, slope = (
                     (v * weight).mean(axes, keepdim=True) * scale for v in (shift, slope)
                 )
-                for_x = grad * (scale * weight) - saved * (slope * scale) - shift
+                slope = slope * scale
+                for_x = grad * (scale * weight) - saved * slope - (shift - rest * slope)
         else:
             for_weight = (grad * saved).sum_to_size(weight.shape)
             for_bias = grad.sum_to_size(ctx.bias_shape)

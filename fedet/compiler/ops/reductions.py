@@ -14,7 +14,10 @@ from fedet.compiler.ops.registry import Result, rule
 from fedet.compiler.ops.shapes import cast, full, narrow, pad
 
 LONG = 4096
-"""The most terms that are added up in one run. The rounding error grows with its length."""
+"""The most terms that a product or a softmax adds up in one run, whose error grows with them."""
+_RUN = 256
+"""The same for a sum or a mean. Terms that are alike all round the same way, and normalisation
+magnifies that by subtracting the mean from them."""
 _SMALL = 256
 """Sums of up to this many elements go to ExecuTorch's kernel."""
 _LANES, _WIDE = 64, 16
@@ -72,31 +75,29 @@ def _middle(op: Any, node: Node, before: Size, length: Size, after: Size) -> Nod
     return graph.add(op, (grid, [1, 2], True), (before, 1, 1, after), node.dtype)
 
 
-def _in_stages(
-    node: Node, before: Size, length: Size, after: Size, *, average: bool, gain: Any = 1
-) -> Node:
-    """``gain`` times the sum or mean over the middle axis of ``node`` as (before, length, after).
+def _in_stages(node: Node, before: Size, length: Size, after: Size, *, average: bool) -> Node:
+    """The sum or mean over the middle axis of ``node`` as (before, length, after).
 
     The axis is folded first if it is long, or if there is no ``after`` to vectorise across.
     """
     graph, mixed = node.graph, node.mixed
-    if average:
-        gain /= length
-    if largest(length) > LONG or (after == 1 and mixed):
+    gain = 1 / length if average else 1
+    in_blocks = mixed and largest(after) >= _WIDE  # Neighbours first, in one sweep.
+    while largest(length) > _RUN or (after == 1 and mixed):
         common = math.gcd(*spread(length, 1))
-        folds = max(n for n in range(1, largest(length) // _LANES + 2) if common % n == 0)
-        if length == common and length // folds > LONG // 4:  # No good divisor, so add zeros.
+        most = _RUN // 2 if in_blocks else min(largest(length) // _LANES + 1, _RUN // 2)
+        part = max(n for n in range(1, most + 1) if common % n == 0)
+        if part <= 2 and (common <= 2 or largest(length) <= _RUN):
+            break
+        if part <= 2 and length == common:  # No good divisor, so add zeros.
             short = Value.of(graph.view(node, (before, length, after)))
-            node, folds = pad(short, 1, 0, -length % _LANES).dense(), -(-length // _LANES)
-            length = common = folds * _LANES
-        if folds > 2 and largest(after) >= _WIDE and mixed:  # Neighbours first, in one sweep.
-            block = max(n for n in range(1, LONG // 4) if common % n == 0)
-            length //= block
-            node, gain = _middle(aten.mean.dim, node, before * length, block, after), gain * block
-        elif folds > 2:
-            length //= folds
-            node = _in_stages(node, before, folds, length * after, average=mixed)
-            gain *= folds if mixed else 1
+            node = pad(short, 1, 0, -length % _LANES).dense()
+            length += -length % _LANES
+            continue
+        part = part if part > 2 else common
+        length //= part
+        stage = (before * length, part, after) if in_blocks else (before, part, length * after)
+        node, gain = _in_stages(node, *stage, average=mixed), gain * part if mixed else gain
     if after == 1:
         args = graph.view(node, (before, length)), full(graph, (length, 1), gain).dense()
         node = graph.add(aten.mm.default, args, (before, 1), node.dtype)

@@ -4,8 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from fedet.compiler.check import ROUNDING, differences, nudged, without_zeros
-from fedet.compiler.eager import Arrays, InFloat64, run_eager, shaken, with_rows
+from fedet.compiler.check import differences, nudged, without_zeros
+from fedet.compiler.eager import Arrays, run_eager, shaken, with_rows
 from fedet.compiler.lengths import at_each_length
 from fedet.compiler.task import Task
 from fedet.errors import FedetError
@@ -53,12 +53,8 @@ def _compare(task: Task, session: Session, state: Arrays, rng: np.random.Generat
             for key in (f"the gradient of {name}" for name in names)
         }
 
-    def exact(rows: np.ndarray) -> Arrays:
-        with InFloat64():
-            return clipped(loop(state), rows)
-
-    def again(rows: np.ndarray) -> Arrays:
-        return clipped(loop(nudged(state, ROUNDING, rng), shaken(task, ROUNDING, rng)), rows)
+    def again(rows: np.ndarray, amount: float) -> Arrays:
+        return clipped(loop(nudged(state, amount, rng), shaken(task, amount, rng)), rows)
 
     steps = loop(state)
     sound = np.flatnonzero(np.isfinite(norms_in(steps) + [step["the loss"] for step in steps]))
@@ -77,6 +73,6 @@ def _compare(task: Task, session: Session, state: Arrays, rng: np.random.Generat
             return [f"ExecuTorch cannot run it ({error.__cause__!s:.200})"]
         expected = clipped(steps, rows)
         actual = dict(zip(expected, [np.sqrt(squares.clip(0)), *sums.values()], strict=True))
-        if found := differences(actual, expected, partial(again, rows), exact=partial(exact, rows)):
+        if found := differences(actual, expected, partial(again, rows)):
             return [f"with {size} rows, {found[0]}"]
     return []

@@ -1,4 +1,6 @@
-"""Sums over a vocabulary are about as accurate as PyTorch's, measured against float64."""
+"""Long sums are about as accurate as PyTorch's, measured against float64."""
+
+import copy
 
 import numpy as np
 import pytest
@@ -8,10 +10,13 @@ from torch.nn import functional as F
 
 import fedet
 from fedet.compiler.check import differences
-from fedet.compiler.eager import InFloat64
+from fedet.compiler.eager import in_float64
+from fedet.compiler.ir.graph import aten
+from fedet.compiler.ops.layout import LAYOUTS
+from fedet.compiler.ops.registry import RULES
 from fedet.runtime.bindings import quiet
 from tests.compiler.ops.sweep.case import Case
-from tests.compiler.support import Lambda
+from tests.compiler.support import Lambda, only
 
 SUMS = {
     "rows": lambda x, w: x.sum(1),
@@ -49,6 +54,68 @@ def test_a_long_sum(name, length, optimize):
         assert ours <= max(4 * theirs, 1e-6 * right.abs().max().item())
 
 
+@pytest.mark.parametrize("length", [300, 997, 2 * 997, 4000, 18_432])
+def test_the_mean_of_equal_terms(length):
+    """They all round the same way, so the error of one run grows as fast as its length."""
+
+    def means(row, factor):
+        given = row.expand(length, -1) * torch.ones(length, 1)
+        blocks = (x[:, :width] for x in (given, given @ factor) for width in (1, 3, 32))
+        return [block.mean(0) for block in blocks]
+
+    torch.manual_seed(0)
+    operands = [1 + torch.rand(32), torch.eye(32)]
+    with quiet():
+        results = Case(means, operands).compile()(operands)
+    for result in results:
+        torch.testing.assert_close(result, operands[0][: len(result)], rtol=4e-6, atol=0)
+
+
+def mostly_bias(norm):
+    """A convolution of an image that is nearly blank, whose bias has a gradient of zero."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), norm, nn.Tanh())
+    nn.init.uniform_(model[0].bias, 1, 2)
+    x = torch.randn(3, 2, 39, 31) * (torch.rand(3, 1, 39, 31) < 0.01)
+    return model, (x, torch.randn(3, 4, 37, 29))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(4), nn.GroupNorm(4, 4)], ids=["batch", "group"])
+def test_normalising_a_map_that_is_mostly_its_bias(norm, layout):
+    model, (x, y) = mostly_bias(copy.deepcopy(norm))
+    with only(layout):
+        trainer = fedet.Trainer(fedet.export(model, F.mse_loss, (x, y)))
+    for rows in (1, 3):
+        trainer.forward_backward(x[:rows], y[:rows])
+        exact = model.double()(x[:rows].double()).detach()
+        np.testing.assert_allclose(trainer.outputs[1], exact, atol=2e-5, rtol=0)
+        assert np.abs(trainer.named_gradients()["0.bias"]).max() < 2e-6
+
+
+def test_normalising_a_column_that_never_changes():
+    torch.manual_seed(0)
+    x = (10_000 * (1 + torch.rand(8))).expand(200, 8).clone().requires_grad_()
+    case = Case(lambda x: F.batch_norm(x, None, None, training=True), [x])
+    with quiet():
+        results = case.compile()([x.detach()])
+    for ours, exact in zip(results, case.eager([x.detach().double()]), strict=True):
+        torch.testing.assert_close(ours.double(), exact, rtol=1e-3, atol=1e-3)
+
+
+def test_a_small_fault_in_a_gradient_of_zero_is_still_caught(monkeypatch):
+    rule = RULES[aten.convolution_backward.default]
+
+    def faulty(*args):
+        for_x, for_weight, for_bias = rule(*args)
+        return for_x, for_weight, for_bias + 1e-4
+
+    monkeypatch.setitem(RULES, aten.convolution_backward.default, faulty)
+    model, example = mostly_bias(nn.BatchNorm2d(4))
+    with pytest.raises(fedet.ExportError, match=r"gradient of 0\.bias differs"):
+        fedet.export(model, F.mse_loss, example)
+
+
 def test_a_fresh_adapter_under_a_vocabulary_exports():
     torch.manual_seed(0)
     adapter, head = nn.Linear(32, 32, bias=False), nn.Linear(32, 50_257).requires_grad_(False)
@@ -68,8 +135,12 @@ def test_a_sum_that_grows_with_the_batch():
 
 def test_the_finer_reference_runs_a_float32_model_in_float64():
     torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(True)), torch.randn(5, 3)
-    with InFloat64():
+    layers = nn.Linear(3, 4), nn.BatchNorm1d(2), nn.ReLU(True), nn.Conv1d(2, 2, 2), nn.PReLU()
+    model, x = (
+        nn.Sequential(*layers, nn.Unflatten(2, (1, 3)), nn.Conv2d(2, 2, 1)),
+        torch.randn(5, 2, 3),
+    )
+    with in_float64():
         output = model(x)
         (gradient,) = torch.autograd.grad(output.softmax(1)[:, 0].sum(), model[0].weight)
     assert model[1].running_mean.any() and gradient.any()
@@ -81,4 +152,4 @@ def test_the_finer_reference_runs_a_float32_model_in_float64():
 )
 def test_a_result_may_be_only_the_tolerance_less_accurate_than_pytorchs(ours, passes):
     actual, coarse, exact = ({"sum": np.array(value)} for value in (ours, 1.0003, 1.0))
-    assert (not differences(actual, coarse, lambda: coarse, exact=lambda: exact)) is passes
+    assert (not differences(actual, coarse, lambda off_by: coarse if off_by else exact)) is passes
