@@ -11,10 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedet
-from fedet.program.manifest import PREFIX
+from fedet.program.manifest import PREFIX, REST
 from fedet.runtime.batches import ORDER, random_stream
 from fedet.runtime.session import Session
 from tests.compiler.support import Lambda, few, layouts, only
+from tests.device.support import with_limits
 
 torch.manual_seed(0)
 X, Y = torch.randn(11, 4, 6, 6), torch.randint(3, (11,))
@@ -92,6 +93,23 @@ def test_what_depends_on_the_batch_is_never_kept(model):
 def test_nothing_is_kept_without_room_or_of_examples_that_may_change():
     assert prefix_calls(model_with(), 4, cache_bytes=1000) == 0
     assert prefix_calls(model_with(), 4, data=Examples()) == 0
+
+
+def test_a_devices_memory_limit_caps_what_is_kept(tmp_path, monkeypatch):
+    program = fedet.export(model_with(), F.cross_entropy, (X[:4], Y[:4]))
+    calls, prefix = [], Session.prefix
+    monkeypatch.setattr(Session, "prefix", lambda *args: calls.append(0) or prefix(*args))
+    methods = program.signatures
+    needed = program.working_memory + methods[PREFIX].arena_bytes + methods[REST].arena_bytes
+    needed += len(X) * methods[PREFIX].outputs[0].shape[1] * 4
+    states = []
+    for limit, runs in ((needed - 1, 0), (needed, 3)):
+        device = with_limits(tmp_path / str(limit), f"max-memory = {limit}")
+        client = fedet.ExecuTorchClient(program, (X, Y), device=device)
+        states.append(client.fit(client.get_parameters(), {"epochs": 3, "shuffle": False})[0])
+        assert len(calls) == runs
+    for without, kept in zip(*states, strict=True):
+        np.testing.assert_allclose(without, kept, atol=1e-6)
 
 
 class Examples:
