@@ -115,15 +115,10 @@ def beside_a_supernode(env, args):
             fleet.processes[node].terminate()
             fleet.processes[node].wait(60)
     peak, cpu, wall, idle = zip(*results, strict=True)
-    yield "Peak RSS", *(f"{size:.0f} MiB" for size in peak), "115 MiB"
-    for name, (own, stock), target in (("CPU for", cpu, 15), ("Wall time of", wall, 3)):
-        yield (
-            f"{name} a round",
-            f"{own:.2f} s, 1/{stock / own:.1f}",
-            f"{stock:.2f} s",
-            f"1/{target}",
-        )
-    yield "Idle, of a core", *(f"{share:.2%}" for share in idle), "1%"
+    yield "Peak RSS", *(f"{size:.0f} MiB" for size in peak)
+    for name, (own, stock) in (("CPU for", cpu), ("Wall time of", wall)):
+        yield f"{name} a round", f"{own:.2f} s, 1/{stock / own:.1f}", f"{stock:.2f} s"
+    yield "Idle, of a core", *(f"{share:.2%}" for share in idle)
 
 
 def larger_model(env, args):
@@ -135,15 +130,14 @@ def larger_model(env, args):
     model, batch = nn.Sequential(layers), (torch.randn(32, 1, 8, 8), torch.arange(32) % 10)
     program = fedet.export(model, nn.CrossEntropyLoss(), batch)
     weights = sum(weight.nbytes for weight in model.parameters()) / MIB
-    limit = 120 + 6 * weights + program.working_memory / MIB
     with running(env, 20) as fleet:
         program.save(fleet.folder / "model.pte")
         usage, _ = train(fleet, 3)
         peak = usage.peak()
         time.sleep(66)
         idle = usage.resident()
-    yield f"Peak RSS with {weights:.0f} MiB of weights", f"{peak:.0f} MiB", "", f"{limit:.0f} MiB"
-    yield "The same node after an idle minute", f"{idle:.0f} MiB", "", ""
+    yield f"Peak RSS with {weights:.0f} MiB of weights", f"{peak:.0f} MiB", ""
+    yield "The same node after an idle minute", f"{idle:.0f} MiB", ""
 
 
 def under_dp(env, args):
@@ -165,7 +159,7 @@ def under_dp(env, args):
         options += ["--record-dp", "clipping-norm=1 target-epsilon=3"]
         private, spent = train(fleet, args.rounds, "node1", *options)[0].peak(), device.epsilon
     outcome = f"{private:.0f} MiB, and {plain:.0f} MiB without"
-    yield f"Peak RSS under record-level DP, to ε = {spent:.2f}", outcome, "", "20 MiB more"
+    yield f"Peak RSS under record-level DP, to ε = {spent:.2f}", outcome, ""
 
 
 def long_run(env, args):
@@ -173,7 +167,7 @@ def long_run(env, args):
         _, marks = train(fleet, args.long_rounds)
     sizes = [size for _, size, _ in marks[WARM_UP:]]
     spread = f"{min(sizes):.1f} to {max(sizes):.1f} MiB"
-    yield f"RSS over {args.long_rounds} rounds", spread, "", "within 5 MiB"
+    yield f"RSS over {args.long_rounds} rounds", spread, ""
 
 
 def many_nodes(env, args):
@@ -185,7 +179,7 @@ def many_nodes(env, args):
         rounds = fleet.rounds()
     whole = sum(len(r["participants"]) == args.nodes and not r["failures"] for r in rounds)
     outcome = f"{whole} with all, in {sum(record['seconds'] for record in rounds):.0f} s"
-    yield f"10 rounds of {args.nodes} nodes", outcome, "", "10 with all"
+    yield f"10 rounds of {args.nodes} nodes", outcome, ""
 
 
 def server_at_rest(env, args):
@@ -200,7 +194,7 @@ def server_at_rest(env, args):
     outcome = (
         f"{args.idle_nodes / share:,.0f} ({share:.0%} and {size:.0f} MiB for {args.idle_nodes:,})"
     )
-    yield "Idle nodes that one core of the server serves", outcome, "", "2,000"
+    yield "Idle nodes that one core of the server serves", outcome, ""
 
 
 def server_in_rounds(env, args):
@@ -222,18 +216,13 @@ def server_in_rounds(env, args):
         cpu, calls = (
             (after - before) / rounds / count for before, after in zip(*marks, strict=True)
         )
-        yield (
-            f"The server's CPU for a round, for each of {count} nodes",
-            f"{cpu:.3f} s",
-            "",
-            "0.2 s",
-        )
-        yield f"Calls for a round, for each of {count} nodes", f"{calls:.1f}", "", "16"
+        yield f"The server's CPU for a round, for each of {count} nodes", f"{cpu:.3f} s", ""
+        yield f"Calls for a round, for each of {count} nodes", f"{calls:.1f}", ""
 
 
 def install(env, args):
     files = (path for path in env.rglob("*") if path.is_file() and not path.is_symlink())
-    yield "Install", f"{sum(path.stat().st_size for path in files) / MIB:.0f} MiB", "", "300 MiB"
+    yield "Install", f"{sum(path.stat().st_size for path in files) / MIB:.0f} MiB", ""
 
 
 PARTS = {
@@ -268,7 +257,7 @@ def main():
             command = [ROOT / "deploy" / "install.sh", env]
             variables = os.environ | {"PYTHON": sys.executable}
             subprocess.run(command, env=variables, stdout=sys.stderr, check=True)
-        print("| | `fedet node` | SuperNode | Target |\n|---|---|---|---|", flush=True)
+        print("| | `fedet node` | SuperNode |\n|---|---|---|", flush=True)
         for row in itertools.chain(*(PARTS[part](env, args) for part in args.parts or PARTS)):
             print(f"| {' | '.join(row)} |", flush=True)
 
