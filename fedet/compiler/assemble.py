@@ -1,5 +1,6 @@
 """Traces as a finished program: its methods, its manifest and its digest."""
 
+import functools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,8 +35,6 @@ def assemble(
     training: Sequence[Trace],
     evaluation: Sequence[Trace],
     clipping: Sequence[Clipping] = (),
-    *,
-    delegate: bool,
 ) -> Program:
     manifest = _describe(task, facts, training, evaluation)
     tensors = task.tensors()
@@ -54,6 +53,7 @@ def assemble(
         for s in manifest.state
     ]
     container = Container()
+    emit = functools.partial(emit_method, container, delegate=task.optimize)
 
     weights = {f"state {name}": tensor for name, tensor in task.parameters.items()}
     step = [
@@ -64,45 +64,43 @@ def assemble(
     ]
     arguments = [*step, *([Argument(ACTIVE, (), torch.bool)] if base else [])]
     branches = [(trace.graph, trace.results) for trace in training]
-    cost = emit_method(container, m.TRAIN, arguments, weights, branches, delegate=delegate)
+    cost = emit(m.TRAIN, arguments, weights, branches)
     count = len(training[0].results)
     container.add_constant_method(m.GRADIENTS_INDEX + m.TRAIN, [count - len(weights)])
     container.add_constant_method(m.PARAMETERS_INDEX + m.TRAIN, [count])
     container.add_constant_method(m.PARAMETER_NAMES + m.TRAIN, list(task.parameters))
     shapes = [tuple(tensor.shape) for tensor in task.parameters.values()]
     used = [name not in manifest.unused for name in task.parameters]
-    emit_optimizers(container, shapes, used, delegate=delegate)
+    emit_optimizers(container, shapes, used, delegate=task.optimize)
     arguments = [*step, *(a for key in weights for a in state if a.key == key)]
     batched = {spec.name for spec in manifest.features if spec.batched}
     if sparse := with_sparse_gradients(training):
-        emit_method(container, m.SPARSE, arguments, {}, sparse.branches, delegate=delegate)
+        emit(m.SPARSE, arguments, {}, sparse.branches)
         container.add_constant_method(m.TABLES, sparse.tables)
-    elif (
-        len(training) == 1 and not task.recompute and (split := split_prefix(training[0], batched))
-    ):
+    elif not (training[1:] or task.recompute) and (split := split_prefix(training[0], batched)):
         front = [(training[0].graph, [split.features])]
-        emit_method(container, m.PREFIX, [*batch, *mapped], {}, front, delegate=delegate)
+        emit(m.PREFIX, [*batch, *mapped], {}, front)
         arguments.insert(len(batch), Argument(FEATURES, split.features.shape, torch.float32))
-        emit_method(container, m.REST, arguments, {}, [split.rest], delegate=delegate)
+        emit(m.REST, arguments, {}, [split.rest])
 
     rest = [*state, *_noise_arguments(manifest.eval_noise), *mapped]
     features = batch[: len(manifest.features)]
     branches = [(trace.graph, _evaluated(trace, manifest)) for trace in evaluation]
-    emit_method(container, m.EVALUATE, [*batch, *rest], {}, branches, delegate=delegate)
+    emit(m.EVALUATE, [*batch, *rest], {}, branches)
     branches = [(trace.graph, list(trace.outputs.values())) for trace in evaluation]
-    emit_method(container, m.PREDICT, [*features, *rest], {}, branches, delegate=delegate)
+    emit(m.PREDICT, [*features, *rest], {}, branches)
 
     if manifest.pooled and (pooled := evaluation[0].pooled):
         arguments = [
             Argument(SUMS, pooled.sums.shape, torch.float32),
             Argument(ROWS, (), torch.float32),
         ]
-        emit_method(container, m.POOL, arguments, {}, [pooled.formula()], delegate=False)
+        emit(m.POOL, arguments, {}, [pooled.formula()], delegate=False)
 
     if clipping:
         manifest = replace(manifest, clip_rows=clipping[0].graph.sizes[-1])
         arguments = _clipping_arguments(manifest, [*state, *mapped])
-        clipped = emit_method(container, m.CLIP, arguments, {}, clipping, delegate=delegate)
+        clipped = emit(m.CLIP, arguments, {}, clipping)
         cost.delegate_bytes = max(cost.delegate_bytes, clipped.delegate_bytes)
 
     manifest = replace(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.eager import failure, seeded_loss, with_distinct_rows, with_state
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
 
@@ -52,16 +52,9 @@ def fewest_rows(task: Task, *, training: bool) -> int:
 
 
 def _first_that_runs(task: Task, *, training: bool) -> int:
-    for rows in range(1, task.batch_size):
-        try:
-            with with_state(task, {}, training=training):
-                loss = seeded_loss(task, task.batch(rows))
-                if training:
-                    torch.autograd.grad(loss, [*task.parameters.values()], allow_unused=True)
-        except Exception:
-            continue
-        return rows
-    return task.batch_size
+    fewer = range(1, task.batch_size)
+    runs = (rows for rows in fewer if not failure(task, task.batch(rows), training=training))
+    return next(runs, task.batch_size)
 
 
 def _predicts_one_row(task: Task) -> bool:
@@ -77,9 +70,7 @@ def _order_matters(task: Task) -> bool:
     """False also where it cannot be told, because the loss is random or eval mode fails."""
     if task.batch_size == 1:
         return False
-    batch, generator = task.batch(task.batch_size), torch.Generator().manual_seed(0)
-    if batch[0].is_floating_point() and (batch[0] == batch[0][:1]).all():  # Rows that are alike.
-        batch[0] += torch.rand(batch[0].shape, generator=generator)
+    batch = with_distinct_rows(task).batch(task.batch_size)
     moved = [t.roll(1, 0) if s.batched else t for s, t in zip(task.inputs, batch, strict=True)]
     try:
         with with_state(task, {}, training=False):

@@ -1,6 +1,5 @@
 """What running the model eagerly tells before any tracing: its state, and what rules it out."""
 
-import contextlib
 import itertools
 import random
 import warnings
@@ -13,7 +12,7 @@ from torch import nn
 
 from fedet.compiler.batching import Batching, find_batching
 from fedet.compiler.capture.layers import Layers, backward_nodes
-from fedet.compiler.eager import seeded_loss, with_state
+from fedet.compiler.eager import failure, seeded_loss, with_state
 from fedet.compiler.precision import is_encoded
 from fedet.compiler.problems import Problems, abridged
 from fedet.compiler.task import Task, dtype_name
@@ -73,8 +72,7 @@ def find_autograd_in_eval(task: Task) -> None:
     sizes = [] if unreadable_tensors(task) else [1, task.batch_size]  # One row is quicker.
     for rows, is_on in itertools.product(sizes, (False, True)):
         task.autograd_in_eval = is_on
-        with contextlib.suppress(Exception), with_state(task, {}, training=False):
-            seeded_loss(task, task.batch(rows))
+        if not failure(task, task.batch(rows)):
             return
     task.autograd_in_eval = False
 

@@ -128,6 +128,15 @@ def with_rows(task: Task, rows: Sequence[int]) -> Task:
     return task
 
 
+def with_distinct_rows(task: Task) -> Task:
+    """The same task, unless its rows are all alike, which would hide what they do to each other."""
+    task, (name, x) = copy.copy(task), next(iter(task.example.items()))
+    if x.is_floating_point() and (x == x[:1]).all():
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
+        task.example = task.example | {name: (x + noise).to(x.dtype)}
+    return task
+
+
 @contextlib.contextmanager
 def with_state(task: Task, state: Mapping[str, np.ndarray], *, training: bool) -> Iterator[None]:
     """Let the model hold copies of ``state``, and scratch copies of its other tensors."""
@@ -151,6 +160,20 @@ def seeded_loss(task: Task, batch: Sequence[torch.Tensor], seed: int = 0) -> Any
     torch.default_generator.manual_seed(seed)
     with SharedNoise(None, seed):
         return task.call(batch)[0]
+
+
+def failure(
+    task: Task, batch: Sequence[torch.Tensor], *, training: bool = False
+) -> Exception | None:
+    """What PyTorch raises on ``batch``, in a training step or in eval mode."""
+    try:
+        with with_state(task, {}, training=training):
+            loss = seeded_loss(task, batch)
+            if training:
+                torch.autograd.grad(loss, [*task.parameters.values()], allow_unused=True)
+    except Exception as error:
+        return error
+    return None
 
 
 def run_eager(

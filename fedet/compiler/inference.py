@@ -71,15 +71,15 @@ def export_inference(model: torch.nn.Module, x: Any, *, optimize: bool = True) -
     >>> app.inputs, app.outputs
     (('x',), ('0',))
     """
-    task, optimize = InferenceTask(model, x), flag("optimize", optimize)
-    task.optimize = optimize
+    task = InferenceTask(model, x)
+    task.optimize = flag("optimize", optimize)
     settle_dtypes(task)
     dry_run_inference(task)
     fewest = fewest_rows(task, training=False)
     sizes = range(fewest, task.batch_size + 1)
-    program, mismatches = _build(task, [sizes], optimize)
+    program, mismatches = _build(task, [sizes])
     if list(mismatches) == [1] and len(sizes) > 1:  # A symbolic trace assumes more than one row.
-        program, mismatches = _build(task, [sizes[1:], sizes[:1]], optimize)
+        program, mismatches = _build(task, [sizes[1:], sizes[:1]])
     if mismatches:
         raise Problems(abridged(next(iter(mismatches.values()))))
     if fewest > 1:
@@ -88,13 +88,11 @@ def export_inference(model: torch.nn.Module, x: Any, *, optimize: bool = True) -
     return program
 
 
-def _build(
-    task: Task, parts: Sequence[range], optimize: bool
-) -> tuple[InferenceProgram, dict[int, list[str]]]:
+def _build(task: Task, parts: Sequence[range]) -> tuple[InferenceProgram, dict[int, list[str]]]:
     """The program for these batch sizes, and how it differs from eager at some of them."""
-    rules = INFERENCE_RULES if optimize else None
+    rules = INFERENCE_RULES if task.optimize else None
     traces = [t for part in parts for t in trace_all(task, part, (), training=False, rules=rules)]
-    program = _assemble(task, traces, optimize)
+    program = _assemble(task, traces)
     return program, {
         rows: [f"With {rows} rows, {text}." for text in found]
         for rows in sizes_to_check(trace.graph.sizes for trace in traces)
@@ -102,7 +100,7 @@ def _build(
     }
 
 
-def _assemble(task: Task, traces: Sequence[Trace], optimize: bool) -> InferenceProgram:
+def _assemble(task: Task, traces: Sequence[Trace]) -> InferenceProgram:
     if not traces[0].outputs:
         raise Problems(["The model returns no tensor in eval mode."])
     if len({tuple(trace.outputs) for trace in traces}) > 1:
@@ -113,10 +111,10 @@ def _assemble(task: Task, traces: Sequence[Trace], optimize: bool) -> InferenceP
     rows = number(sorted(size for trace in traces for size in trace.graph.sizes))
     arguments = [Argument(s.name, s.shape_for(rows), getattr(torch, s.dtype)) for s in task.inputs]
     branches = [(trace.graph, list(trace.outputs.values())) for trace in traces]
-    for graph, outputs in branches if optimize else ():
+    for graph, outputs in branches if task.optimize else ():
         freeze(graph, outputs)
     container = Container()
-    emit_method(container, _METHOD, arguments, {}, branches, delegate=optimize)
+    emit_method(container, _METHOD, arguments, {}, branches, delegate=task.optimize)
     labels = tuple(traces[0].outputs)
     return InferenceProgram(container.to_bytes(), tuple(task.example), labels, task.names)
 

@@ -1,5 +1,7 @@
 """Every private name of torch and ExecuTorch that the compiler relies on."""
 
+# ruff: noqa: F401
+
 import contextlib
 import logging
 from collections.abc import Iterator
@@ -30,32 +32,6 @@ with quiet():  # These log deprecation notices, and configure the root logger.
     from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
     from executorch.exir.tensor import scalar_type_enum
 logging.root.handlers[:] = _handlers
-
-__all__ = [
-    "ConstantSource",
-    "FakeTensor",
-    "FakeTensorMode",
-    "NamedDataStore",
-    "OpOverload",
-    "PTEFile",
-    "ShapeEnv",
-    "TorchDispatchMode",
-    "at_largest_batch",
-    "current_mode",
-    "decomposition_table",
-    "enable_python_dispatcher",
-    "is_checkpointed",
-    "next_autograd_number",
-    "pte_schema",
-    "real_tensors",
-    "scalar_type_enum",
-    "serialize_pte_binary",
-    "serialize_xnnpack_binary",
-    "tree_flatten_with_path",
-    "was_written",
-    "without_value_checks",
-    "xnn_schema",
-]
 
 next_autograd_number = torch._C._autograd._get_sequence_nr
 

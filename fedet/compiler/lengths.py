@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fedet.checks import whole
-from fedet.compiler.eager import ConstantNoise, seeded_loss, with_state
+from fedet.compiler.eager import ConstantNoise, failure, with_state
 from fedet.compiler.example import Example, read_example
 from fedet.compiler.problems import Problems
 from fedet.compiler.task import Task
@@ -64,8 +64,8 @@ def vary_lengths(task: Task, lengths: Any, pad: Any) -> None:
     ]
     ends = {length: task.at_length(length) for length in (sizes[0], sizes[-1])}
     for length, each in ends.items():
-        error = _failure(task, each.batch(task.batch_size))
-        if error and not _failure(task, task.batch(task.batch_size)):
+        error = failure(task, each.batch(task.batch_size))
+        if error and not failure(task, task.batch(task.batch_size)):
             raise ExportError(
                 f"PyTorch fails with {error!r:.200} once axis 1 of {list(values)} has length "
                 f"{length}. If one of those is no sequence, say so as in pad={{'y': None}}."
@@ -122,7 +122,7 @@ def _aligned(task: Task) -> list[InputSpec]:
 
     def runs(longer: Collection[str]) -> bool:
         example = half.example | {name: task.example[name] for name in longer}
-        return not _failure(task, [tensor.clone() for tensor in example.values()])
+        return not failure(task, [tensor.clone() for tensor in example.values()])
 
     if not 1 < len(names) <= _MOST_COMPARED or not runs(()):
         return task.inputs
@@ -142,15 +142,6 @@ def _halved(task: Task) -> Task:
     return task.at_length((task.length + 1) // 2)
 
 
-def _failure(task: Task, batch: Sequence[torch.Tensor]) -> Exception | None:
-    try:
-        with with_state(task, {}, training=False):
-            seeded_loss(task, batch)
-    except Exception as error:
-        return error
-    return None
-
-
 def at_each_length(task: Task) -> list[Task]:
     """From the longest."""
     lengths = next((spec.lengths for spec in task.inputs if spec.lengths), None)
@@ -165,7 +156,7 @@ def require_ignored_padding(task: Task) -> None:
     if (task.length or 0) < 2:
         return
     for short in (_halved(task), *at_each_length(task)[1:]):
-        if not _failure(task, short.batch(task.batch_size)):  # It need take only the given lengths.
+        if not failure(task, short.batch(task.batch_size)):  # It need take only the given lengths.
             break
     else:
         return

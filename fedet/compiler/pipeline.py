@@ -112,9 +112,9 @@ def export(
         raise ConfigError(f"weight_by is {weight_by!r:.80}, but must be 'rows' or 'tokens'.")
     example = example if lengths is None else evened(example, pad)
     plain = PlainLoop(model, loss)
-    task, optimize = Task(model, loss, example, accuracy_of), flag("optimize", optimize)
+    task = Task(model, loss, example, accuracy_of)
     task.recompute, task.counts_tokens = flag("recompute", recompute), weight_by == "tokens"
-    task.optimize, task.per_example = optimize, flag("per_example", per_example)
+    task.optimize, task.per_example = flag("optimize", optimize), flag("per_example", per_example)
     settle_dtypes(task)
     find_autograd_in_eval(task)
     vary_lengths(task, lengths, pad)
@@ -141,19 +141,19 @@ def export(
     facts = replace(facts, accuracy=reports_accuracy(task, traces[False]), rounding=rounding)
     if task.per_example and (pooled := traces[False][0].pooled):
         require_lasting_weights(task, pooled)
-    program, mismatches = _build(task, facts, traces, optimize, report)
+    program, mismatches = _build(task, facts, traces, report)
     if mismatches and all(rows == 1 for _, rows in mismatches) and task.batch_size > 1:
         # A symbolic trace assumes more than one row. Give a single row a trace of its own.
         for training, _ in mismatches:
             parts = (range(2, task.batch_size + 1), [1])
             traces[training] = _trace(task, facts, parts, training, report)
-        program, mismatches = _build(task, facts, traces, optimize, report)
+        program, mismatches = _build(task, facts, traces, report)
     if mismatches:
         raise Problems(next(iter(mismatches.values())))
     if task.per_example:
         try:
             facts = replace(facts, pooled=program.manifest.pooled)
-            program = _with_clipping(task, facts, traces, optimize, report)
+            program = _with_clipping(task, facts, traces, report)
         except Exception as error:  # Whatever it is, the checked step of one row still works.
             reason = error if isinstance(error, NotImplementedError) else repr(error)
             warnings.warn(
@@ -179,13 +179,11 @@ def _check_plainly(plain: PlainLoop, task: Task, program: Program) -> None:
         raise Problems(found)
 
 
-def _with_clipping(
-    task: Task, facts: DryRun, traces: Traces, optimize: bool, report: Progress
-) -> Program:
+def _with_clipping(task: Task, facts: DryRun, traces: Traces, report: Progress) -> Program:
     """The program with compiled clipping, or a `NotImplementedError` with what rules it out."""
     report.stage("compiling the clipping")
     clipping = [trace_clipping(each) for each in at_each_length(task)]
-    program = assemble(task, facts, traces[True], traces[False], clipping, delegate=optimize)
+    program = assemble(task, facts, traces[True], traces[False], clipping)
     methods = read_methods(program.pte)
     size, plain = methods[CLIP].arena_bytes, methods[TRAIN].arena_bytes
     if size > max(_SMALL_ARENA, plain * (2 if task.recompute else 4)):
@@ -233,7 +231,7 @@ def _trace(
 
 
 def _build(
-    task: Task, facts: DryRun, traces: Traces, optimize: bool, report: Progress
+    task: Task, facts: DryRun, traces: Traces, report: Progress
 ) -> tuple[Program, dict[tuple[bool, int], list[str]]]:
     """The program, and how it differs from eager by mode and batch size."""
     report.stage("writing the program")
@@ -241,7 +239,7 @@ def _build(
     may_pool = first.is_needed and all(other.layout == first.layout for other in others)
     for pooled in (True, False) if may_pool else (False,):
         facts = replace(facts, pooled=pooled)
-        program = assemble(task, facts, traces[True], traces[False], delegate=optimize)
+        program = assemble(task, facts, traces[True], traces[False])
         checker = Checker(task, program)
         if not pooled or checker.pools_rightly(at_each_length(task)[-1]):
             break

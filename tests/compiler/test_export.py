@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import fedet
-from fedet.compiler import internals, pipeline
+from fedet.compiler import pipeline
 from fedet.compiler.ops.registry import RULES
 from tests.compiler.support import Lambda
 
@@ -237,8 +237,3 @@ def test_rounding_does_not_refuse_a_sound_deep_model(seed):
     blocks = [m for _ in range(24) for m in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
     program = export(nn.Sequential(nn.Linear(3, 16), *blocks, nn.Linear(16, 3)))
     assert len(program.manifest.variances) == 24
-
-
-def test_private_names_are_where_the_compiler_expects_them():
-    assert all(getattr(internals, name) is not None for name in internals.__all__)
-    assert callable(internals.next_autograd_number)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import CONSTANT, Graph, Node, aten, evaluate_array
+from fedet.compiler.ir.graph import CONSTANT, ITEM, Graph, Node, aten, evaluate_array
 from fedet.compiler.ir.sizes import Shape, broadcast, largest, numel
 
 Order = Sequence[int]
@@ -129,6 +129,12 @@ class Value:
 
     def __neg__(self) -> "Value":
         return pointwise(aten.neg.default, self)
+
+
+def results_of(node: Node, results: Iterable[tuple[Shape, torch.dtype]]) -> list[Value]:
+    """Those of an operator that has several, given the shape and dtype of each."""
+    node.results = tuple(results)
+    return [Value.of(node.graph.add(ITEM, (node, i), *meta)) for i, meta in enumerate(node.results)]
 
 
 def pointwise(

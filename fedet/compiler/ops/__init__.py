@@ -1,6 +1,6 @@
 """Rewrites into operators that ExecuTorch runs correctly and fast, one operator family a file."""
 
-from fedet.compiler.ops import (
+from fedet.compiler.ops import (  # noqa: F401  # Each registers its own.
     activations,
     convolution,
     ctc,
@@ -23,27 +23,3 @@ from fedet.compiler.ops import (
     shapes,
     sorting,
 )
-
-__all__ = [
-    "activations",
-    "convolution",
-    "ctc",
-    "elementwise",
-    "formulas",
-    "indexing",
-    "integers",
-    "losses",
-    "masks",
-    "matmul",
-    "normalization",
-    "pooling",
-    "quantization",
-    "random",
-    "recurrent",
-    "reductions",
-    "resampling",
-    "scans",
-    "scattering",
-    "shapes",
-    "sorting",
-]

@@ -69,19 +69,12 @@ def _hardswish_backward(_: Result, grad: Value, x: Value) -> Value:
     return grad * (third - third * is_end * 0.5 + 0.5)
 
 
-@rule(aten.silu_backward.default)
-def _silu_backward(_: Result, grad: Value, x: Value) -> Value:
-    gate = _sigmoid(x)
-    y = x * gate
-    return grad * (gate + y - y * gate) if is_finite_float32(x) else NotImplemented
-
-
 @rule(aten.leaky_relu.default)
 def _leaky_relu(_: Result, x: Value, slope: float = 0.01) -> Value:
     return clamp(x, 0, None) + clamp(x, None, 0) * slope
 
 
-def _sigmoid(x: Value) -> Value:
+def sigmoid(x: Value) -> Value:
     source = x.node
     while source.op in (VIEW, aten.slice_copy.Tensor):
         source = source.args[0]
@@ -92,7 +85,7 @@ def _sigmoid(x: Value) -> Value:
 
 @rule(aten.sigmoid.default)
 def _plain_sigmoid(out: Result, x: Value) -> Value:
-    return _sigmoid(cast(x, out.dtype))
+    return sigmoid(cast(x, out.dtype))
 
 
 @rule(aten.sigmoid_backward.default)
@@ -110,16 +103,11 @@ def _prelu(x: torch.Tensor, slope: torch.Tensor) -> torch.Tensor:
     return x.clamp(min=0) + x.clamp(max=0) * slope
 
 
-@rule(aten.silu.default)
-def _silu(_: Result, x: Value) -> Value:
-    return x * _sigmoid(x)
-
-
 @rule(aten.gelu.default)
 def _gelu(_: Result, x: Value, approximate: str = "none") -> Value:
     if approximate == "none":
         return pointwise(aten.gelu.default, x)
-    return x * _sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
+    return x * sigmoid((x * x * 0.044715 + 1) * x * math.sqrt(8 / math.pi))
 
 
 @rule(aten.gelu_backward.default)

@@ -12,7 +12,7 @@ import torch
 
 from fedet.compiler.ir.graph import aten
 from fedet.compiler.ir.value import Value, pointwise
-from fedet.compiler.ops.activations import SATURATED
+from fedet.compiler.ops.activations import SATURATED, sigmoid
 from fedet.compiler.ops.elementwise import clamp
 from fedet.compiler.ops.registry import by_rule
 from fedet.compiler.ops.shapes import concat, narrow
@@ -24,7 +24,7 @@ def _lstm(product: Value, term: Value, state: list[Value]) -> Step:
     # One clamp of all gates spares each sigmoid its own, and changes no result.
     gates, units = clamp(product + term, -SATURATED, SATURATED), state[1].shape[0]
     i, f, g, o = (narrow(gates, 0, k * units, units) for k in range(4))
-    i, f, g, o = _sigmoid(i), _sigmoid(f), _tanh(g), _sigmoid(o)
+    i, f, g, o = sigmoid(i), sigmoid(f), _tanh(g), sigmoid(o)
     cell = f * state[1] + i * g
     squashed = _tanh(cell)
 
@@ -43,7 +43,7 @@ def _lstm(product: Value, term: Value, state: list[Value]) -> Step:
 
 def _gru(product: Value, term: Value, state: list[Value]) -> Step:
     units = state[0].shape[0]
-    both = _sigmoid(narrow(product, 0, 0, 2 * units) + narrow(term, 0, 0, 2 * units))
+    both = sigmoid(narrow(product, 0, 0, 2 * units) + narrow(term, 0, 0, 2 * units))
     reset, keep = narrow(both, 0, 0, units), narrow(both, 0, units, units)
     recalled = narrow(product, 0, 2 * units, units)
     new = _tanh(narrow(term, 0, 2 * units, units) + reset * recalled)
@@ -51,48 +51,38 @@ def _gru(product: Value, term: Value, state: list[Value]) -> Step:
 
     def backward(of_hidden: Value) -> tuple[Value, Value, list[Any]]:
         kept = of_hidden * keep
-        of_new = _before_tanh(of_hidden - kept, new)
-        of_both = _before_sigmoid(concat([of_new * recalled, of_hidden * change], 0), both)
+        of_new = _before(aten.tanh_backward, of_hidden - kept, new)
+        of_gates = concat([of_new * recalled, of_hidden * change], 0)
+        of_both = _before(aten.sigmoid_backward, of_gates, both)
         return concat([of_both, of_new * reset], 0), concat([of_both, of_new], 0), [kept]
 
     return [change * keep + new], backward
 
 
-def _plain(activation: Callable[[Value], Value], before: Callable[[Value, Value], Value]) -> Any:
+def _plain(activation: Callable[[Value], Value], op: Any, *options: Any) -> Any:
     def cell(product: Value, term: Value, _: list[Value]) -> Step:
         hidden = activation(product + term)
 
         def backward(of_hidden: Value) -> tuple[Value, Value, list[Any]]:
-            return (of_sum := before(of_hidden, hidden)), of_sum, [0]
+            return (of_sum := _before(op, of_hidden, hidden, *options)), of_sum, [0]
 
         return [hidden], backward
 
     return cell
 
 
-def _sigmoid(x: Value) -> Value:
-    return by_rule(aten.sigmoid.default, x.shape, x)
-
-
 def _tanh(x: Value) -> Value:
     return pointwise(aten.tanh.default, x)
 
 
-def _before_sigmoid(gradient: Value, result: Value) -> Value:
-    return by_rule(aten.sigmoid_backward.default, result.shape, gradient, result)
-
-
-def _before_tanh(gradient: Value, result: Value) -> Value:
-    return by_rule(aten.tanh_backward.default, result.shape, gradient, result)
-
-
-def _before_relu(gradient: Value, result: Value) -> Value:
-    return by_rule(aten.threshold_backward.default, result.shape, gradient, result, 0)
+def _before(op: Any, gradient: Value, result: Value, *options: Any) -> Value:
+    """The gradient of an activation's input, by the ``op`` of its backward pass."""
+    return by_rule(op.default, result.shape, gradient, result, *options)
 
 
 CELLS: dict[Any, Callable[[Value, Value, list[Value]], Step]] = {
     torch.lstm: _lstm,
     torch.gru: _gru,
-    torch.rnn_tanh: _plain(_tanh, _before_tanh),
-    torch.rnn_relu: _plain(lambda x: clamp(x, 0, None), _before_relu),
+    torch.rnn_tanh: _plain(_tanh, aten.tanh_backward),
+    torch.rnn_relu: _plain(lambda x: clamp(x, 0, None), aten.threshold_backward, 0),
 }

@@ -86,8 +86,3 @@ def _clamp(out: Result, x: Value, low: Any = None, high: Any = None) -> Value:
         if not out.dtype.is_floating_point:
             low, high = int(low), int(high)
     return clamp(cast(x, out.dtype), low, high)
-
-
-@rule(aten.clamp_max.default)
-def _clamp_max(out: Result, x: Value, high: Any) -> Value:
-    return clamp(cast(x, out.dtype), None, high)

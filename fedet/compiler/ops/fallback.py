@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import ITEM, flatten, substitute
-from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ir.graph import flatten, substitute
+from fedet.compiler.ir.value import Value, pointwise, results_of
 from fedet.compiler.ops.registry import Result
 
 
@@ -25,7 +25,4 @@ def call_kernel(op: Any, outs: list[Result], operands: list[Any], options: dict[
         return pointwise(op, *tensors, extra=extra, dtype=out.dtype, **options)
     args, kwargs = substitute((operands, options), Value.dense, Value)
     node = graph.add(op, args, out.shape, out.dtype, kwargs)
-    if len(outs) == 1:
-        return Value.of(node)
-    node.results = tuple((out.shape, out.dtype) for out in outs)
-    return [Value.of(graph.add(ITEM, (node, i), *meta)) for i, meta in enumerate(node.results)]
+    return results_of(node, [(o.shape, o.dtype) for o in outs]) if outs[1:] else Value.of(node)

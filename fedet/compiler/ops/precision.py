@@ -9,15 +9,15 @@ import torch
 from fedet.compiler.ir.graph import aten, substitute
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.shapes import cast
+from fedet.compiler.precision import HALF
 
-_HALVES = torch.float16, torch.bfloat16
 _COPIES = {aten._to_copy, aten.clone, aten.copy, aten.cat, aten.stack, aten._unsafe_view}
 _COPIES |= {aten.embedding, aten.index, aten.index_select, aten.gather}
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
     """``x`` in float32 if it is a narrower float."""
-    return x.float() if x.dtype in _HALVES else x
+    return x.float() if x.dtype in HALF else x
 
 
 def lower_in_float32(
@@ -27,7 +27,7 @@ def lower_in_float32(
     op = next(filter(None, outs)).op
     computes = not op.is_view and op.overloadpacket not in _COPIES
     wide = outs
-    if computes and any(out and out.dtype in _HALVES for out in outs):
+    if computes and any(out and out.dtype in HALF for out in outs):
         wide = [out and replace(out, dtype=_wide(out.dtype)) for out in outs]
         arguments = substitute((operands, options), lambda x: cast(x, _wide(x.dtype)), Value)
         operands, options = substitute(arguments, _wide, torch.dtype)
@@ -40,4 +40,4 @@ def lower_in_float32(
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in _HALVES else dtype
+    return torch.float32 if dtype in HALF else dtype

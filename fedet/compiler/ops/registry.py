@@ -51,7 +51,10 @@ def rule(*ops: Any) -> Callable[[Function], Function]:
 def by_rule(op: Any, shape: Shape, *operands: Any) -> Any:
     """What the rule for ``op`` makes of ``operands``, for a result of ``shape`` in their dtype."""
     first = flatten(operands)[0]
-    return RULES[op](Result(first.graph, op, shape, first.dtype), *operands)
+    result = RULES[op](Result(first.graph, op, shape, first.dtype), *operands)
+    if result is NotImplemented:
+        raise NotImplementedError(f"{op} in this form")
+    return result
 
 
 def decomposes(*ops: Any) -> Callable[[Function], Function]:

@@ -118,8 +118,3 @@ def _diagonal_scatter(
     padded = torch.cat([src.new_zeros(*src.shape[:-1], max(-offset, 0)), src, x[..., 0]], -1)
     by_row = padded.narrow(-1, 0, x.shape[-2]).unsqueeze(-1)
     return torch.where(rows[:, None] + offset == columns, by_row, x).movedim((-2, -1), (dim1, dim2))
-
-
-@decomposes(aten.diagonal_backward.default)
-def _diagonal_backward(grad: Tensor, shape: Any, offset: int, dim1: int, dim2: int) -> Tensor:
-    return _diagonal_scatter(grad.new_zeros(shape), grad, offset, dim1, dim2)

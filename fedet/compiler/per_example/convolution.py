@@ -12,10 +12,11 @@ from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.indexing import take, zero_extended
 from fedet.compiler.ops.layout import BATCH_LAST
 from fedet.compiler.ops.reductions import total
+from fedet.compiler.ops.registry import by_rule
 from fedet.compiler.ops.shapes import concat
 from fedet.compiler.ops.windows import sliding
 from fedet.compiler.per_example.rules import as_images, product
-from fedet.compiler.per_example.vmap import batch_rule, lowered, rows_of, shared
+from fedet.compiler.per_example.vmap import batch_rule, rows_of, shared
 
 _WIDE = 16
 """From this many channels on, those of one position are a run of memory that is worth copying."""
@@ -97,7 +98,7 @@ def windows_of(grad: Value, x: Value, weight: Value, _: Any, *options: Any) -> W
 def _convolution(node: Node, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
     images = as_images(x, x.shape[0])
     shape = images.shape[0], *node.shape[1:]
-    y = lowered(node.op, shape, images, shared(weight), bias and shared(bias), *options)
+    y = by_rule(node.op, shape, images, shared(weight), bias and shared(bias), *options)
     return y.reshape(x.shape[0], *node.shape)
 
 
@@ -107,6 +108,6 @@ def _backward(node: Node, grad: Value, x: Value, weight: Value, *options: Any) -
     tiles = windows_of(grad, x, weight, *options).tiles()
     for_bias = total(grad, [1, *range(3, grad.ndim)]).reshape(grad.shape[0], grad.shape[2])
     images = as_images(grad, rows), as_images(x, rows)
-    for_x = lowered(node.op, images[1].shape, *images, shared(weight), *options)[0]
+    for_x = by_rule(node.op, images[1].shape, *images, shared(weight), *options)[0]
     for_weight = concat(tiles, 4).reshape(rows, *weight.shape[1:])
     return [for_x.reshape(rows, *x.shape[1:]), for_weight, for_bias]

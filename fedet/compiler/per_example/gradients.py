@@ -17,10 +17,11 @@ from fedet.compiler.ir.sizes import numel
 from fedet.compiler.ir.value import Value, pointwise
 from fedet.compiler.ops.elementwise import clamp
 from fedet.compiler.ops.reductions import total
+from fedet.compiler.ops.registry import by_rule
 from fedet.compiler.ops.shapes import cast, concat, merged
 from fedet.compiler.per_example.convolution import windows_of
 from fedet.compiler.per_example.rules import gathered, looked_up, product
-from fedet.compiler.per_example.vmap import Examples, for_each, is_swapped, lowered, shared
+from fedet.compiler.per_example.vmap import Examples, for_each, is_swapped, shared
 
 _SWEEPS = 60
 """The multiplications in a matrix product that take as long as storing, squaring and summing one
@@ -124,13 +125,13 @@ def _weighted_sum(left: Value, right: Value, weights: Value, shape: tuple[int, i
         return _weighted_sum(right, left, weights, shape[::-1]).transpose()
     if left.ndim == 2:
         op = aten.embedding_dense_backward.default
-        return lowered(op, shape, _scaled(right, weights), left, shape[0], -1, False)
+        return by_rule(op, shape, _scaled(right, weights), left, shape[0], -1, False)
     if shape[0] <= shape[1]:
         left, swap = _scaled(left, weights), is_swapped(right, 0)
     else:
         right, swap = _scaled(right, weights), is_swapped(left, 0)
     left, right = (merged(x, 0, swap=swap) for x in (left, right))
-    return lowered(aten.mm.default, shape, left.transpose(), right)
+    return by_rule(aten.mm.default, shape, left.transpose(), right)
 
 
 def gradients_of(node: Node, examples: Examples) -> Gradients:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedet.compiler.dry_run import DryRun
-from fedet.compiler.eager import ConstantNoise, with_rows, with_state
+from fedet.compiler.eager import ConstantNoise, with_distinct_rows, with_rows, with_state
 from fedet.compiler.ir.graph import INPUT, Node, aten, evaluate, needed
 from fedet.compiler.passes.pooled_loss import PooledLoss
 from fedet.compiler.problems import Problems, abridged
@@ -60,7 +60,7 @@ def require_separate_rows(task: Task, facts: DryRun) -> None:
             ]
         )
     if (count := min(task.batch_size, _ROWS)) > 1:
-        task = _with_distinct_rows(with_rows(task, range(count)))
+        task = with_distinct_rows(with_rows(task, range(count)))
         if output := _mixed_output(task, count):
             raise Problems(
                 [
@@ -87,14 +87,6 @@ def require_lasting_weights(task: Task, pooled: PooledLoss) -> None:
             may_be_mask = values is not None and (node.known or values.numel() > task.batch_size)
             if not (may_be_mask and ((values == 0) | (values == 1)).all()):  # type: ignore[union-attr]
                 raise Problems([_FOR_WEIGHTS])
-
-
-def _with_distinct_rows(task: Task) -> Task:
-    """An example of zeros would hide what rows do to each other."""
-    name, x = next(iter(task.example.items()))
-    if x.is_floating_point() and (x == x[:1]).all():
-        task.example[name] = x + torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
-    return task
 
 
 @contextlib.contextmanager

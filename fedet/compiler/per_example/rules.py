@@ -5,21 +5,15 @@ from typing import Any
 
 import torch
 
-from fedet.compiler.ir.graph import ITEM, Node, aten, substitute
+from fedet.compiler.ir.graph import Node, aten, substitute
 from fedet.compiler.ir.sizes import numel
-from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ir.value import Value, pointwise, results_of
 from fedet.compiler.ops.indexing import one_hot, take
 from fedet.compiler.ops.masks import indicator
 from fedet.compiler.ops.reductions import total
+from fedet.compiler.ops.registry import by_rule
 from fedet.compiler.ops.shapes import cast, concat, merged, narrow, split, with_size
-from fedet.compiler.per_example.vmap import (
-    batch_rule,
-    for_each,
-    is_swapped,
-    lowered,
-    rows_of,
-    shared,
-)
+from fedet.compiler.per_example.vmap import batch_rule, for_each, is_swapped, rows_of, shared
 
 
 def _axis(x: Value, axis: int) -> int:
@@ -92,8 +86,8 @@ def product(a: Value, b: Value) -> Value:
 def _multiplied(a: Value, b: Value) -> Value:
     shape = (*a.shape[:2], b.shape[2])
     if shape[0] == 1:
-        return lowered(aten.mm.default, shape[1:], shared(a), shared(b)).reshape(*shape)
-    return lowered(aten.bmm.default, shape, a, b)
+        return by_rule(aten.mm.default, shape[1:], shared(a), shared(b)).reshape(*shape)
+    return by_rule(aten.bmm.default, shape, a, b)
 
 
 @batch_rule(aten.mm.default, aten.bmm.default, whole=True)
@@ -107,7 +101,7 @@ def _addmm(node: Node, bias: Value, a: Value, b: Value, beta: Any = 1, alpha: An
         swap = is_swapped(a, 0)
         left = merged(a, 0, swap=swap)
         shape = left.shape[0], b.shape[2]
-        result = lowered(node.op, shape, shared(bias), left, shared(b), beta, alpha)
+        result = by_rule(node.op, shape, shared(bias), left, shared(b), beta, alpha)
         return split(result, 0, a.shape[:2], swap=swap)
     result = product(a, b) * alpha
     return result + _ranked(bias, len(node.shape)) * beta if beta != 0 else result
@@ -123,7 +117,7 @@ def _pool(node: Node, *args: Any) -> Any:
     rank = 5 if "3d" in node.op.__name__ else 4
     rows = rows_of(*(x for x in args if isinstance(x, Value)))
     images = substitute(args, lambda x: as_images(_ranked(x, rank), rows), Value)
-    results = lowered(node.op, (images[0].shape[0], *node.shape[1 - rank :]), *images)
+    results = by_rule(node.op, (images[0].shape[0], *node.shape[1 - rank :]), *images)
     return substitute(results, lambda x: x.reshape(rows, *node.shape), Value)
 
 
@@ -208,8 +202,7 @@ def _kernel(node: Node, op: Any, args: list[Any], options: dict[str, Any]) -> An
     result = graph.add(op, args, (rows, *node.shape), node.dtype, options)
     if not node.results:
         return Value.of(result)
-    result.results = tuple(((rows, *shape), dtype) for shape, dtype in node.results)
-    return [Value.of(graph.add(ITEM, (result, i), *meta)) for i, meta in enumerate(result.results)]
+    return results_of(result, [((rows, *shape), dtype) for shape, dtype in node.results])
 
 
 @batch_rule(aten.index.Tensor, aten.index_put.default)

@@ -11,8 +11,8 @@ import torch
 
 from fedet.compiler.ir.frozen import is_mapped, mapped
 from fedet.compiler.ir.graph import CONSTANT, INPUT, ITEM, VIEW, Graph, Node, aten, substitute
-from fedet.compiler.ir.sizes import Shape, Size, number, numel
-from fedet.compiler.ir.value import Value, pointwise
+from fedet.compiler.ir.sizes import Size, number, numel
+from fedet.compiler.ir.value import Value, pointwise, results_of
 from fedet.compiler.ops.registry import RULES, Result
 from fedet.compiler.ops.shapes import cast
 
@@ -43,13 +43,10 @@ def _keep_whole(out: Result, *args: Any, **options: Any) -> Any:
     node.mixed |= "convolution" in out.op.__name__
     if out.op is aten.convolution_backward.default:
         grad, x, weight = values
-        results = [(shape, out.dtype) for shape in (x.shape, weight.shape, grad.shape[1:2])]
-    elif len(out.op._schema.returns) == 2:  # Maxima, and their positions.
-        results = [(out.shape, out.dtype), (out.shape, torch.int64)]
-    else:
-        return Value.of(node)
-    node.results = tuple(results)
-    return [Value.of(out.graph.add(ITEM, (node, i), *meta)) for i, meta in enumerate(results)]
+        return results_of(node, [(s, out.dtype) for s in (x.shape, weight.shape, grad.shape[1:2])])
+    if len(out.op._schema.returns) == 2:  # Maxima, and their positions.
+        return results_of(node, [(out.shape, out.dtype), (out.shape, torch.int64)])
+    return Value.of(node)
 
 
 def _operand(x: Value) -> Node:
@@ -57,14 +54,6 @@ def _operand(x: Value) -> Node:
     if node.shape == x.shape:
         return node
     return x.graph.add(aten.expand_copy.default, (node, x.shape), x.shape, x.dtype)
-
-
-def lowered(op: Any, shape: Shape, *args: Any, **options: Any) -> Any:
-    """What the usual rule makes of ``op``."""
-    result = RULES[op](Result(args[0].graph, op, shape, args[0].dtype), *args, **options)
-    if result is NotImplemented:
-        raise NotImplementedError(f"{op} in this form")
-    return result
 
 
 def rows_of(*values: Value) -> Size:

@@ -42,12 +42,12 @@ def test_a_kernel_that_fails_is_named_with_its_layer():
 
 
 @pytest.mark.parametrize(
-    ("op", "layer"), [("silu", "2 (Lambda)"), ("tanh_backward", "2 (Lambda), backward")]
+    ("op", "layer"), [("gelu", "2 (Lambda)"), ("tanh_backward", "2 (Lambda), backward")]
 )
 def test_a_mismatch_names_the_first_operator_in_two_lines(monkeypatch, op, layer):
     overload = getattr(torch.ops.aten, op).default
     right = RULES[overload]
     monkeypatch.setitem(RULES, overload, lambda *args: right(*args) * 1.01)
-    first, second = refusal(lambda x: nn.functional.silu(x.sin()).tanh())
+    first, second = refusal(lambda x: nn.functional.gelu(x.sin()).tanh())
     assert first.startswith(f"- {layer}: aten.{op} is the first operator that differs")
     assert "results differ" in second
