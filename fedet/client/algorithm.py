@@ -1,6 +1,7 @@
 """Runs the client half of the `Algorithm` that a request calls for, and keeps its state."""
 
 import contextlib
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
 from fedet.checks import require_positive
 from fedet.client.node import Node
-from fedet.client.state import LASTING, ClientState
+from fedet.client.state import LASTING, ClientState, rewound
 from fedet.client.work import Work
 from fedet.data.seeding import derive_seed, generators_in, seeding
 from fedet.errors import ConfigError, FedetError, StateError
@@ -26,9 +27,6 @@ from fedet.runtime.state import require_finite
 from fedet.wire.protocol import UPLOAD_PREFIX, AlgorithmSpec, Request
 from fedet.wire.sums import Packed, Sum
 from fedet.wire.tensors import as_float, differences, listing, shapes
-
-# In an algorithm's stored state: what that was before its last training, and that round's number.
-_EARLIER, _ROUND = "fedet-earlier", "fedet-round"
 
 
 class ClientHalf:
@@ -105,24 +103,15 @@ class ClientHalf:
         return score
 
     def _load(self) -> dict[str, Any]:
-        """The algorithm's state. What it made of uploads that the server missed is taken back.
-
-        Otherwise the two would disagree for good, as on the sum of Scaffold's controls.
-        """
-        state, request = self._state.of_algorithm(self.name, self._run), self._request
-        self._earlier = state.pop(_EARLIER, {})
-        if request.stage != "train" or not (self._spec and self._spec.uploads):
-            return state
-        number = request.settings.server_round or 0
-        own = {LASTING: state.pop(LASTING)} if LASTING in state else {}
-        if self._earlier.get(_ROUND, -1) < (request.terms.missed or number):
-            self._earlier = flatten(state, "client.state") | {_ROUND: np.array(number)}
-        return own | nest({key: a.copy() for key, a in self._earlier.items() if key != _ROUND})
+        state = self._state.of_algorithm(self.name, self._run)
+        lasting = {LASTING: state.pop(LASTING)} if LASTING in state else {}
+        start, self._earlier = rewound(flatten(state, "client.state"), self._request)
+        return nest(start) | lasting
 
     def _keep(self, state: dict[str, Any]) -> None:
-        if self._earlier and (state or len(self._earlier) > 1):
-            state = {**state, _EARLIER: self._earlier}
-        self._state.keep_for_algorithm(self.name, self._run, state)
+        has_any = state or len(self._earlier) > 1  # One entry is only the round's number.
+        earlier = nest(self._earlier) if has_any else {}
+        self._state.keep_for_algorithm(self.name, self._run, {**state, **earlier})
 
     @contextlib.contextmanager
     def _running(self, method: Callable[..., Any], work: Work) -> Iterator[ClientRound]:
@@ -131,7 +120,7 @@ class ClientHalf:
             work,
             id=self._id,
             seed=seed,
-            config=dict(self._request.config),
+            config=copy.deepcopy(self._request.config),
             options=MappingProxyType(work.settings.fit_options),
             round=work.settings.server_round,
             data=work.examples(work.data),

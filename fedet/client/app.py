@@ -131,23 +131,37 @@ class FedetClientApp(ClientApp):
     def _serve(self, message: Message, context: Context) -> Message:
         node = Node.answering()
         assert node is not None
-        head, handler, gate = node.request, Handler(self._options, node, context), node.gate
-
-        def answer(inner: Message) -> Message:
-            if head.kind in _QUERIES:
-                return answer_query(handler.client().to_client(), inner)
-            request = replace(messages.read_request(inner), received=head.received)
-            return messages.write_answer(gate.select(handler.ask(request)), request, inner)
-
-        # Under another server, and with nothing to protect, mods may give a message any form.
-        is_free = not (head.terms.version or head.terms.compression or head.secagg is not None)
+        head, handler, mods = (
+            node.request,
+            Handler(self._options, node, context),
+            self._options.mods,
+        )
         if head.kind in _QUERIES:
-            return around(self._options.mods, answer, node)(message, context)
-        if is_free and head.kind in _ROUND and not gate.changes_updates(head.config):
-            gate.require_masks(None)  # A mod may answer without asking the client.
-            return around(self._options.mods, answer, node)(message, context)
+            query = around(mods, lambda inner: answer_query(handler.client(), inner), node)
+            return query(message, context)
+        is_plain = head.secagg is None and not node.gate.changes_updates(head.config)
+        if mods and is_plain and not (head.terms.version or head.terms.compression):
+            return self._in_any_form(message, context, handler, node)
         request = messages.read_request(message, head)
         return messages.write_answer(handler.answer(request), request, message)
+
+    def _in_any_form(
+        self, message: Message, context: Context, handler: Handler, node: Node
+    ) -> Message:
+        """A mod may decode what a strategy of the user's has encoded, and encode the reply."""
+        has_asked = False
+
+        def answer(inner: Message) -> Message:
+            nonlocal has_asked
+            request = replace(messages.read_request(inner), received=node.request.received)
+            reply, has_asked = node.gate.select(handler.ask(request)), True
+            return messages.write_answer(reply, request, inner)
+
+        reply = around(self._options.mods, answer, node)(message, context)
+        messages.require_content(reply)
+        if not has_asked:
+            handler.admit(node.request)
+        return reply
 
 
 def _has_arrays(content: RecordDict) -> bool:

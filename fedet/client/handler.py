@@ -2,8 +2,11 @@
 
 An update passes outwards through the client, the user's mods, the gate, and then one of SecAgg+,
 compression, or the leaving out of unchanged rows. Nothing can answer ahead of the gate.
+Only where nothing is to be protected, and the server is not fedet's, does `app.py` put the mods
+around `Handler.ask` itself, so that they may give the messages any form.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -17,6 +20,7 @@ from fedet.client.client import ExecuTorchClient
 from fedet.client.gate import Protections
 from fedet.client.mods import Mod, through_mods
 from fedet.client.node import Node
+from fedet.client.state import rewound
 from fedet.device.readiness import require_ready
 from fedet.errors import ConfigError
 from fedet.wire import rows
@@ -98,6 +102,12 @@ class Handler:
             reply.metrics = {names.get(k, k): value for k, value in reply.metrics.items()} | kept
         return reply
 
+    def admit(self, request: Request) -> Details:
+        """Raise unless the client's own answer could have left."""
+        local = self.client().local
+        local.admit(request.stage, request.terms, self._node)
+        return local.details(request.terms, self._node)
+
     def _ask_subclass(self, client: ExecuTorchClient, request: Request) -> Reply:
         """Its method takes arrays by position, may write to them, and may work in its own way."""
         node, local = self._node, client.local
@@ -110,7 +120,7 @@ class Handler:
         self._gate.has_used_data = True
         ordered, before = local.schema.ordered(request.arrays), request.before
         parameters, update = [array.copy() for array in ordered.values()], {}
-        config = {**request.config, **request.terms.as_config()}
+        config = {**copy.deepcopy(request.config), **request.terms.as_config()}
         local.last_details, local.has_own_code = None, True
         if request.stage == "train":
             arrays, count, metrics = client.fit(parameters, config)
@@ -137,11 +147,9 @@ class Handler:
                 reply = through_mods(mods, request, node, self._context, self.ask)
             else:
                 reply = self.ask(request)
-            local = self.client().local
             if reply.details is None:  # A mod has answered without asking the client.
-                local.admit(request.stage, request.terms, node)
-                reply.details = local.details(request.terms, node)
-            return request, gate.release(request, reply, local.schema)
+                reply.details = self.admit(request)
+            return request, gate.release(request, reply, self.client().local.schema)
         except Exception as error:
             if request.stage != "train" or not gate.hides(error):
                 raise
@@ -204,8 +212,8 @@ class Handler:
         # What an update with no noise left over must not join one that has some.
         run = request.terms.run if request.terms.version else self._node.run
         state, run = local.state(self._node), run + "+noise" * bool(self._gate.required.local_dp)
-        carried = state.residual(run) if method.fraction < 1 else {}
+        carried, earlier = rewound(state.residual(run) if method.fraction < 1 else {}, request)
         arrays, residual = method.encode(before, update, lossy, carried)
         if residual:
-            state.keep_residual(run, residual)
+            state.keep_residual(run, residual | earlier)
         return arrays

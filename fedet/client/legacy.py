@@ -63,8 +63,8 @@ class LegacyClient(Client):
         return text, {DETAILS: code}
 
 
-def answer_query(client: Client, message: Message) -> Message:
-    config = read_config(message.content)
+def answer_query(own: NumPyClient, message: Message) -> Message:
+    client, config = own.to_client(), read_config(message.content)
     if message.metadata.message_type == MessageTypeLegacy.GET_PARAMETERS:
         parameters = client.get_parameters(GetParametersIns(config))
         content = recorddict_compat.getparametersres_to_recorddict(parameters, keep_input=False)

@@ -61,8 +61,8 @@ def through_mods(
 
     message = messages.as_message(replace(request, received={}, program={}), context.node_id)
     reply = messages.read_reply(around(mods, answer, node)(message, context), request)
-    if details is not None:
-        reply.details = details
+    reply.details, reply.secagg = details, None
+    if request.envelope.is_legacy:
         reply.take_legacy_metrics(reply.metrics)
     others = [key for key, record in reply.records.items() if isinstance(record, ArrayRecord)]
     if others and node.gate.changes_updates(request.config):
@@ -71,7 +71,7 @@ def through_mods(
             "mask, clipping or noise. Send them from a fedet.Algorithm.",
             code="private",
         )
-    return replace(reply, details=details and reply.details, secagg=None)
+    return reply
 
 
 def read_mods(

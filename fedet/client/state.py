@@ -8,9 +8,12 @@ import numpy as np
 from fedet.algorithms.weights import flatten, nest
 from fedet.aliases import Tensors
 from fedet.errors import DeclinedError
+from fedet.wire.protocol import Request
 
 LASTING = "personal"
 _MARK, _RUN = "fedet/under-dp", "fedet/run"
+_EARLIER = "fedet-earlier/"
+_ROUND = _EARLIER + "fedet-round"
 
 
 @runtime_checkable
@@ -92,3 +95,19 @@ class ClientState:
     def _put(self, kind: str, tensors: Tensors) -> None:
         mark = {_MARK: np.ones(1, np.uint8)} if self._under_dp else {}
         self._store[f"{self._digest}.{kind}"] = tensors | mark
+
+
+def rewound(stored: Tensors, request: Request) -> tuple[Tensors, Tensors]:
+    """What a round starts from, and what it must store beside its result to be taken back.
+
+    An algorithm's two halves would disagree for good, as on the sum of Scaffold's controls, if a
+    client kept what it made of uploads that the server missed.
+    """
+    earlier = {name: array for name, array in stored.items() if name.startswith(_EARLIER)}
+    start = {name: array for name, array in stored.items() if name not in earlier}
+    if request.stage != "train" or not getattr(request.terms.algorithm, "uploads", None):
+        return start, earlier
+    number = request.settings.server_round or 0
+    if earlier.get(_ROUND, -1) < (request.terms.missed or number):
+        earlier = {_EARLIER + name: a for name, a in start.items()} | {_ROUND: np.array(number)}
+    return {n.removeprefix(_EARLIER): a.copy() for n, a in earlier.items() if n != _ROUND}, earlier

@@ -70,7 +70,8 @@ class Aggregation:
         after, reply.arrays = reply.arrays, {}
         if self._clipping:  # Even if the client should have: ε must not rest on the clients.
             clipped, bit = self._clipping.exactly(schema.independent(request.before), after)
-            self._clipped.append(reply.metrics.get(NORM_BIT, bit) if self._on_clients else bit)
+            told = reply.metrics.get(NORM_BIT, bit) if self._plan.clips_on_clients else bit
+            self._clipped.append(bool(told))  # No client may count for more than another.
             after = schema.completed(request.before, clipped)
         self.replies.append(reply)
         with np.errstate(all="ignore"):
@@ -106,10 +107,6 @@ class Aggregation:
                 stepped = self._driver.step(self._number, model := schema.mirror(model, model))
             model |= {name: stepped[name] for name in schema.weights}
         return Aggregate(model, uploads, metrics)
-
-    @property
-    def _on_clients(self) -> bool:
-        return bool(self._plan.options.secagg or (self._plan.dp and self._plan.dp.clips_on_clients))
 
     @property
     def _dtype(self) -> type:

@@ -89,6 +89,10 @@ class ServerHalf:
         if self.spec.uploads and not (self._plan.dp and self._plan.dp.has_secret_sample):
             self.missed = dict.fromkeys(clients, number) | self.missed
 
+    def resume(self, number: int, online: Iterable[int]) -> None:
+        """Any real client may have trained in the round that was cut short."""
+        self.expect(number, [*self._examples, *online])
+
     def sent(self, stage: Stage) -> Tensors:
         """What the clients receive. They need it to evaluate only if they do that their own way."""
         evaluates = type(self._algorithm).evaluate is not Algorithm.evaluate

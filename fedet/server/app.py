@@ -9,7 +9,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedet.errors import FedetError
 from fedet.runtime.cache import ProgramLike
 from fedet.runtime.options import takes
-from fedet.server.fleet import Fleet
+from fedet.server.nodes import Fleet
 from fedet.server.options import Options
 from fedet.server.plan import Plan
 from fedet.server.refusals import check_plan

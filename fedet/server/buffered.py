@@ -14,8 +14,8 @@ from fedet.data.seeding import derive_seed
 from fedet.errors import FedetError
 from fedet.server.aggregation import Aggregate
 from fedet.server.exchange import Tally
-from fedet.server.fleet import Fleet, wait_for_nodes
 from fedet.server.history import Failure, RoundRecord
+from fedet.server.nodes import Fleet, wait_for_nodes
 from fedet.server.plan import Plan
 from fedet.server.rounds import OnUpdate, Rounds
 from fedet.server.rules import Mean, NoUpdateError

@@ -8,8 +8,8 @@ from fedet.errors import FedetError
 from fedet.program import Program
 from fedet.server.detour import ProgramSender
 from fedet.server.exchange import Exchange
-from fedet.server.fleet import Fleet
 from fedet.server.history import Failure
+from fedet.server.nodes import Fleet
 from fedet.server.tables import TableNames
 from fedet.wire.npy import frozen
 from fedet.wire.protocol import GIVE_MODEL, AlgorithmSpec, Details, Reply, Request

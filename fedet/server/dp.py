@@ -16,7 +16,7 @@ from fedet.checks import flag, real, require_positive, whole
 from fedet.errors import ConfigError, FedetError
 from fedet.privacy.central import REPLACED, Adaptation, BudgetSpentError, CentralDP
 from fedet.privacy.participation import Noise, Participation
-from fedet.server.fleet import online_nodes
+from fedet.server.nodes import online_nodes
 from fedet.server.rules import Mean
 from fedet.wire import messages
 from fedet.wire.arrays import from_record, to_record

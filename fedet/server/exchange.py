@@ -11,8 +11,8 @@ from fedet.aliases import Stage
 from fedet.data.names import Names
 from fedet.errors import FedetError
 from fedet.server.detour import Detour, ProgramSender
-from fedet.server.fleet import Channel
 from fedet.server.history import Failure
+from fedet.server.nodes import Channel
 from fedet.server.tables import TableNames
 from fedet.wire import messages, sizes
 from fedet.wire.codes import Refusal

@@ -80,6 +80,7 @@ class Plan:
         )
         self.dp = self.strategy.dp
         self.is_private = self.dp is not None and self.dp.is_private
+        self.clips_on_clients = bool(self.dp and (options.secagg or self.dp.clips_on_clients))
         # The noise is enough only if no client has more of the mean than another.
         self.weighs_equally = self.is_private or options.weighting == "uniform"
         self.has_own_code = is_custom(options.algorithm) or not self.strategy.is_stock

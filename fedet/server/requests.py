@@ -67,7 +67,9 @@ class Requests:
         if request.stage == "train":
             shown = ours.keys() | (theirs.keys() - {"server-round"})
             self.last_config = {key: value for key, value in config.items() if key in shown}
-            terms |= self._training_terms(request.arrays, config)
+            terms |= self._training_terms(request.arrays)
+            if plan.dp and plan.clips_on_clients:
+                config[CLIPPING_NORM] = float(plan.dp.clipping_norm)
         request = replace(
             request,
             config=merged({"server-round": number}, config),
@@ -79,7 +81,7 @@ class Requests:
             self._check(ours, request)
         return request
 
-    def _training_terms(self, arrays: Tensors, config: dict[str, Any]) -> dict[str, Any]:
+    def _training_terms(self, arrays: Tensors) -> dict[str, Any]:
         """How the clients must weigh, clip and shorten their updates."""
         plan, dp, secagg = self._plan, self._plan.dp, self._plan.options.secagg
         terms: dict[str, Any] = {"rounds": plan.rounds, "compression": plan.options.compression}
@@ -88,8 +90,7 @@ class Requests:
             terms["rows"] = rows.VERSION
         if secagg and plan.weighs_equally:
             terms["weight"] = min(_EQUAL_WEIGHT, secagg.max_examples)
-        if dp and (secagg or dp.clips_on_clients):
-            config[CLIPPING_NORM] = float(dp.clipping_norm)
+        if dp and plan.clips_on_clients:
             terms["statistics_gain"] = dp.clipping(arrays, plan.schema.statistics).gain
         return terms
 

@@ -11,11 +11,11 @@ from fedet.server import evaluation, refusals
 from fedet.server.aggregation import Aggregate, Aggregation
 from fedet.server.algorithm import ServerHalf
 from fedet.server.exchange import Exchange, Tally
-from fedet.server.fleet import Channel, Fleet, online_nodes, wait_for_nodes
 from fedet.server.flower.drivers import Driver, LegacyDriver
 from fedet.server.flower.strategy_state import check_fresh, restore, snapshot, unsavable
 from fedet.server.history import RoundRecord, weighted_means
 from fedet.server.model import GlobalModel
+from fedet.server.nodes import Channel, Fleet, online_nodes, wait_for_nodes
 from fedet.server.notes import notes_on, notes_on_mean
 from fedet.server.plan import Plan
 from fedet.server.requests import Requests
@@ -50,7 +50,6 @@ class Rounds:
         self.half = None if algorithm is None else ServerHalf(plan, algorithm)
         self.requests = Requests(plan, self.driver, self.half)
         self._node_timeout = node_timeout
-        self._untrained: set[str] | None = None  # What every client so far has kept personal.
 
     def start(self) -> None:
         """Prepare round 1."""
@@ -69,9 +68,7 @@ class Rounds:
             spent = self.plan.dp.epsilon if self.plan.dp else None
             return RoundRecord(round=number, updated=False, epsilon=spent)
         exchange, carried = self.exchange("train", self.fleet.open()), snapshot(self.plan.strategy)
-        uploads = zeros(self.half.spec.uploads) if self.half else {}
-        before = next((each.before for each in requests.values()), self.model.arrays | uploads)
-        total = Aggregation(self.plan, self.driver, number, requests, before)
+        total = Aggregation(self.plan, self.driver, number, requests, self._before(requests))
         try:
             self._add_updates(total, exchange, requests)
             aggregate = total.finish(exchange.tally.failures, self.screen)
@@ -91,8 +88,8 @@ class Rounds:
             record = evaluation.with_scores_of_clients(
                 record, plan, self.driver, requests, self._ask_for_scores, is_masked
             )
-        if participants and self._untrained:
-            names = ", ".join(sorted(self._untrained)[:3])
+        if participants and (untrained := self.screen.kept_by_all):
+            names = ", ".join(sorted(untrained)[:3])
             note = f"Every client keeps {names} personal, so the server has no model to score."
             return replace(record, notes=(*record.notes, *[note] * (plan.options.test is not None)))
         return evaluation.with_scores_of_server(
@@ -111,11 +108,6 @@ class Rounds:
         except NonFiniteError as error:
             raise NoUpdateError(f"the strategy's result was refused. {error}") from error
         self.model.arrays = after
-        for reply in replies if self._untrained != set() else ():
-            kept = set((reply.details and reply.details.personal) or ())
-            self._untrained = kept.intersection(self._untrained or self.plan.schema.shared)
-            if not self._untrained:
-                break
 
     def exchange(self, stage: Stage, channel: Channel) -> Exchange:
         program, tables = self.requests.program, self.requests.tables
@@ -201,6 +193,12 @@ class Rounds:
         if secagg and number == 1 and not is_by_chance:
             secagg.check(len(requests))  # Later, too few may be a passing state of the fleet.
         return requests
+
+    def _before(self, requests: dict[int, Request]) -> Tensors:
+        """What the updates are changes from. A draw by chance may have asked nobody."""
+        for request in requests.values():
+            return request.before
+        return self.model.arrays | zeros(self.half.spec.uploads if self.half else {})
 
     def _add_updates(
         self, total: Aggregation, exchange: Exchange, requests: dict[int, Request]

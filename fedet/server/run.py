@@ -19,8 +19,8 @@ from fedet.server import evaluation, refusals
 from fedet.server.best import BestKeeper
 from fedet.server.buffered import BufferedRounds
 from fedet.server.delivery import give_model
-from fedet.server.fleet import Fleet, online_nodes, wait_for_nodes
 from fedet.server.history import Failure, RoundRecord, showing_model, summarize
+from fedet.server.nodes import Fleet, online_nodes, wait_for_nodes
 from fedet.server.plan import Plan
 from fedet.server.results import BestModel, RunResult
 from fedet.server.rounds import OnUpdate, Rounds
@@ -92,7 +92,7 @@ class Run:
 
     def step(self) -> RoundRecord | None:
         """Run the next round. Returns None, and runs nothing, once the privacy budget is spent."""
-        started, plan = time.perf_counter(), self._plan
+        started = time.perf_counter()
         try:
             record = self.rounds.train(len(self.history) + 1)
         except BudgetSpentError as error:
@@ -101,16 +101,9 @@ class Run:
             _log.warning("The privacy budget is spent after round %d.", len(self.history))
             return None
         self.rounds.requests.tables.check(record)
-        self._is_of_use |= bool(record.participants) and record.updated
-        if not self._is_of_use:
-            self._failed.append(record)
-        if self._is_real and plan.options.quorum and not record.updated and record.strategy_metrics:
-            if record.all_failed("train"):
-                raise FedetError(
-                    _explained(f"No client can train in round {record.round}:", [record])
-                )
+        if not self._counts(record):
             self._uncounted |= record.client_epsilons
-            return record  # It does not count, and will be asked again.
+            return record
         if self._uncounted:
             spent, self._uncounted = self._uncounted | record.client_epsilons, {}
             record = replace(record, client_epsilons=spent)
@@ -148,6 +141,8 @@ class Run:
         evaluated, self._is_of_use = checkpoint.state["evaluated"], True
         rounds.load_state_dict(checkpoint.arrays, checkpoint.state)
         self._folder.restore_noise()
+        if self._is_real and rounds.half:
+            rounds.half.resume(len(self.history) + 1, online_nodes(self._fleet.grid))
         scored = self.history if evaluated else self.history[:-1]
         moving = checkpoint.moving if evaluated else None
         self._best.resume(checkpoint.state["keep_best"], best, scored, moving)
@@ -157,6 +152,18 @@ class Run:
         self._folder.save_best(self._best.best)
         if not evaluated:
             self._evaluate(self.history[-1], time.perf_counter())
+
+    def _counts(self, record: RoundRecord) -> bool:
+        """With a quorum, a real fleet is asked again for a round that gave no model."""
+        self._is_of_use |= bool(record.participants) and record.updated
+        if not self._is_of_use:
+            self._failed.append(record)
+        was_asked = bool(record.strategy_metrics)
+        if record.updated or not (was_asked and self._is_real and self._plan.options.quorum):
+            return True
+        if record.all_failed("train"):
+            raise FedetError(_explained(f"No client can train in round {record.round}:", [record]))
+        return False
 
     def _evaluate(
         self, trained: RoundRecord, started: float, *, is_last: bool = False

@@ -41,6 +41,7 @@ class Screen:
     Attributes:
         has_device: For each client that has replied, whether it can keep a model.
         has_personal: Whether any client is known to keep personal tensors.
+        kept_by_all: The shared tensors that every update so far has left out, if there was one.
         has_strong_masks: Whether the clients can make them, as far as is known.
     """
 
@@ -55,6 +56,7 @@ class Screen:
         self._takes_parts = bool(is_mean and not plan.dp and not plan.options.secagg)
         self._own_key = None if counts_examples(info.weight_key) else info.weight_key
         self.has_device: dict[int, bool] = {}
+        self.kept_by_all: set[str] | None = None
         self.has_personal, self.has_strong_masks = bool(plan.schema.personal), True
 
     def reply(self, request: Request, reply: Reply) -> Reply:
@@ -99,10 +101,10 @@ class Screen:
                 "The reply does not say whether it was clipped. Add adaptiveclipping_mod."
             )
         # What a client keeps to itself comes back as it was sent, and must not be in the mean.
-        if reply.details and reply.details.personal:
-            kept = set(reply.details.personal) - self._plan.schema.personal
-            after = {name: array for name, array in after.items() if name not in kept}
-        reply.arrays = after
+        kept = set(getattr(reply.details, "personal", None) or ()) - self._plan.schema.personal
+        reply.arrays = {n: a for n, a in after.items() if n not in kept} if kept else after
+        known = self.kept_by_all
+        self.kept_by_all = kept & (set(self._plan.schema.shared) if known is None else known)
         return reply
 
     def excess(self, before: Tensors, after: Tensors) -> str | None:

@@ -22,7 +22,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
-from fedet.server.fleet import Answer, Channel, answer_in
+from fedet.server.nodes import Answer, Channel, answer_in
 from fedet.server.spool import Waiting
 from fedet.wire import link, messages, packing, sizes
 from fedet.wire.codes import LOST, Refusal

@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from fedet.server.fleet import Answer
+from fedet.server.nodes import Answer
 from fedet.simulation.jobs import Outcome
 from fedet.simulation.states import States
 from fedet.wire.codes import LOST

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import Context, Message
+from flwr.app import Context, Message, RecordDict
 
 from fedet.client.app import FedetClientApp
 from fedet.client.clock import SimulatedClock
@@ -16,10 +16,10 @@ from fedet.data.seeding import derive_seed
 from fedet.errors import ConfigError
 from fedet.program import Program
 from fedet.runtime.cache import LoadedProgram
-from fedet.server.fleet import answer_in
+from fedet.server.nodes import answer_in
 from fedet.wire import messages, sizes
 from fedet.wire.codes import CODES, Refusal
-from fedet.wire.protocol import Reply, Request
+from fedet.wire.protocol import COUNT, GIVE_MODEL, Reply, Request
 
 App = Callable[[Message, Context], Message]
 
@@ -55,14 +55,14 @@ class Clients:
                 return Refusal(CODES["dropped"].words, "dropped")
         if self.speeds is not None:
             context.clock = SimulatedClock(float(self.speeds[node]))
-        if not isinstance(self.app, AppOptions):
+        if isinstance(self.app, AppOptions) and request.kind in (request.stage, GIVE_MODEL):
+            reply = _as_received(self._own_app.answer(request, context), request)
+        else:
             reply = answer_in(self.call(messages.as_message(request, node), context), request)
-        elif isinstance(reply := self._own_app.answer(request, context), Reply):
-            reply.size, is_legacy = sizes.of_reply(reply, request), request.envelope.is_legacy
-            reply.metrics = reply.legacy_metrics() if is_legacy else reply.message_metrics()
         # A client that is not fedet's does not count the examples as it reads them.
-        if trains and context.clock and not context.clock.examples and isinstance(reply, Reply):
-            context.clock.examples = request.settings.local_epochs * (reply.count or 0)
+        count = getattr(reply, "count", None)
+        if trains and context.clock and not context.clock.examples and type(count) is int:
+            context.clock.examples = request.settings.local_epochs * count
         return reply
 
     def call(self, message: Message, context: Context) -> Message:
@@ -76,6 +76,20 @@ class Clients:
     def _own_app(self) -> FedetClientApp:
         assert isinstance(self.app, AppOptions)
         return FedetClientApp(self.app)
+
+
+def _as_received(reply: Reply | Refusal, request: Request) -> Reply | Refusal:
+    """What the server would make of the reply's message. An ordinary one needs no message."""
+    if isinstance(reply, Refusal):
+        return reply
+    is_ordinary = type(reply.count) is int and all(type(v) is float for v in reply.metrics.values())
+    if not is_ordinary or COUNT in reply.metrics or reply.records or reply.secagg:
+        asked = Message(RecordDict(), 0, request.kind)
+        return answer_in(messages.write_answer(reply, request, asked), request)
+    reply.size = sizes.of_reply(reply, request)
+    if request.envelope.is_legacy:
+        reply.metrics = reply.legacy_metrics()
+    return reply
 
 
 def per_client(name: str, given: Any, population: int, *, rates: bool) -> np.ndarray | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from flwr.app import Context, Message, RecordDict
 from flwr.serverapp import Grid
 
-from fedet.server.fleet import Channel, Timeline
+from fedet.server.nodes import Channel, Timeline
 from fedet.simulation import jobs
 from fedet.simulation.channels import AsComputed, InSimulatedTime
 from fedet.simulation.clients import App, Clients

@@ -122,7 +122,7 @@ def error_reply(request: Message, reason: str, code: str = "lost") -> Message:
 def write_reply(reply: Reply, request: Request) -> RecordDict:
     """The content that answers `request` in its own API."""
     content = dict(reply.records)
-    if reply.count is not None:
+    if reply.count is not None or reply.metrics:
         content |= _result_records(reply, request)
     if reply.details is not None:
         fields = reply.details.model_dump(by_alias=True, exclude_defaults=True, round_trip=True)
@@ -142,10 +142,7 @@ def legacy_result(reply: Reply, stage: Stage) -> FitRes | EvaluateRes:
 
 def read_reply(message: Message, request: Request) -> Reply:
     """Nothing is screened yet. A message that is an error, or cannot be read, raises."""
-    if message.has_error():
-        code = code_of(message.error.code)
-        raise FedetError(message.error.reason or CODES[code].words, code=code)
-    content = message.content
+    content = require_content(message)
     reply, main = Reply(details=read_details(content)), {DETAILS, SECAGG}
     if isinstance(step := content.get(SECAGG), ConfigRecord):
         reply.secagg = dict(step.items())
@@ -162,6 +159,13 @@ def read_reply(message: Message, request: Request) -> Reply:
     reply.count = reply.metrics.pop(COUNT, None)
     reply.records = {key: copied(record) for key, record in content.items() if key not in main}
     return reply
+
+
+def require_content(reply: Message) -> RecordDict:
+    if reply.has_error():
+        code = code_of(reply.error.code)
+        raise FedetError(reply.error.reason or CODES[code].words, code=code)
+    return reply.content
 
 
 def read_details(content: RecordDict) -> Details | None:
@@ -217,7 +221,9 @@ def read_config(content: RecordDict) -> dict[str, Any]:
 
 def _result_records(reply: Reply, request: Request) -> dict[str, Any]:
     if not request.envelope.is_legacy:
-        metrics = MetricRecord({**reply.message_metrics(), COUNT: reply.count})
+        given = reply.metrics | ({} if reply.count is None else {COUNT: reply.count})
+        numbers = {key: v for key, v in given.items() if not isinstance(v, str | bytes)}
+        metrics = MetricRecord({k: int(v) if type(v) is bool else v for k, v in numbers.items()})
         arrays = {request.envelope.array_key: to_record(reply.arrays)} if reply.arrays else {}
         return {"metrics": metrics, **arrays}
     result = legacy_result(reply, request.stage)

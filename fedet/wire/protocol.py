@@ -267,25 +267,18 @@ class Reply:
     def sums(self) -> dict[str, Sum]:
         return (self.details and self.details.sums) or {}
 
-    def message_metrics(self) -> dict[str, Any]:
-        """The metrics that a `MetricRecord` can hold."""
-        return {
-            key: int(value) if type(value) is bool else value
-            for key, value in self.metrics.items()
-            if type(value) not in (str, bytes)
-        }
-
     def legacy_metrics(self) -> dict[str, Any]:
         """The metrics as `NumPyClient.fit` returns them."""
-        details = {key: getattr(self.details, name, None) for key, name in _AS_METRICS.items()}
-        return self.metrics | {key: v for key, v in details.items() if v not in (None, "")}
+        return self._details_as_metrics() | self.metrics
 
     def take_legacy_metrics(self, metrics: Config) -> None:
         """Undo `legacy_metrics`."""
-        assert self.details is not None
-        self.metrics = {key: value for key, value in metrics.items() if key not in _AS_METRICS}
-        details = {name: metrics[key] for key, name in _AS_METRICS.items() if key in metrics}
-        self.details = self.details.model_copy(update=details)
+        ours = self._details_as_metrics()
+        self.metrics = {k: v for k, v in metrics.items() if k not in ours or v != ours[k]}
+
+    def _details_as_metrics(self) -> dict[str, Any]:
+        details = {key: getattr(self.details, name, None) for key, name in _AS_METRICS.items()}
+        return {key: value for key, value in details.items() if value not in (None, "")}
 
 
 class WantsError(ProgramError):

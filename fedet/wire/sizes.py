@@ -27,13 +27,11 @@ def of_content(content: RecordDict) -> int:
 
 
 def of_reply(reply: Reply, request: Request) -> int:
-    """The size of the content that `reply` would be. It raises if Flower could not send that."""
+    """The size of the content that a reply of fedet's would be, with no records of other kinds."""
 
     def measured() -> int:
         return of_content(messages.write_reply(reply, request))
 
-    if reply.records or reply.secagg or reply.details is None:
-        return measured()
     arrays, metrics = reply.arrays, reply.metrics
     values = reply.count, *arrays.values(), *metrics.values(), *vars(reply.details).values()
     names = request.stage, request.envelope.array_key, *arrays, *metrics

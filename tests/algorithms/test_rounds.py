@@ -330,11 +330,19 @@ def test_a_mods_own_arrays_do_not_leave_beside_a_protected_update():
     assert words in noised.history[0].notes[0]
 
 
-@pytest.mark.parametrize("missed", [(1,), (2,), (2, 3), (2, 4)], ids=str)
-def test_a_reply_that_is_lost_is_as_if_its_client_had_not_trained(federation, tmp_path, missed):
+@pytest.mark.parametrize("compression", [None, "topk:0.3"])
+@pytest.mark.parametrize("missed", [(1,), (2, 3), (2, 4)], ids=str)
+def test_a_lost_reply_is_as_if_its_client_had_not_trained(
+    federation, tmp_path, missed, compression
+):
     def run(fault, folder):
         for last in (missed[-1], 6):  # The server must remember it across a restart.
-            options = {"run_dir": folder, "resume": True, "rounds": last, "config": IN_ORDER}
+            options = {
+                "run_dir": folder,
+                "resume": True,
+                "rounds": last,
+                "compression": compression,
+            }
             fed = federation(fleet.app(), fleet.program(), algorithm=Scaffold(), **options)
             for number in (n for n in missed if n > len(fed.history)):
                 fed.fail(1, fault, round=number)

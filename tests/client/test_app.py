@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.common import ndarrays_to_parameters
 from flwr.server import LegacyContext, ServerConfig
 from flwr.server import strategy as legacy
@@ -101,3 +101,30 @@ def test_importing_the_client_loads_no_torch_and_no_compiler():
     code = f"import sys, fedet.client; print({heavy} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.stdout.strip() == "set()", done.stderr
+
+
+@pytest.mark.parametrize("limit", ["require-secagg = true", "max-epsilon = 1"])
+def test_a_mods_own_answer_does_not_pass_the_devices_limits(tmp_path, limit):
+    def echo(message, context, call_next):
+        return Message(message.content, reply_to=message)
+
+    def client_fn(_):
+        return fedet.ExecuTorchClient(fleet.program(), PARTS[0], device=fedet.Device(tmp_path))
+
+    app, content = fedet.client_app(client_fn, mods=[echo]), request(fleet.state_of(mlp()))
+    assert fleet.ask(app, content).has_content()
+    (tmp_path / "device.toml").write_text(limit)
+    assert "requires" in fleet.ask(app, content).error.reason
+
+
+def test_mods_may_give_messages_a_form_of_their_own():
+    def hidden(message, context, call_next):
+        array = message.content["weights"]["head.bias"]
+        array.data = array.data[::-1]
+        reply = call_next(message, context)
+        return Message(RecordDict({"kept": reply.content["weights"]}), reply_to=message)
+
+    content = request(fleet.state_of(mlp()))
+    content["weights"]["head.bias"].data = content["weights"]["head.bias"].data[::-1]
+    update = from_record(fleet.ask(fleet.app(mods=[hidden]), content).content["kept"])
+    assert_close(update, fleet.train(mlp(), PARTS[0]))

@@ -366,3 +366,19 @@ def test_statistics_of_any_scale_get_noise_in_proportion_to_their_reach():
         shift = (flat(clipping.exactly(before, pushed)[0]) - flat(before)) / 100
         # 4,000 draws give each deviation to within 1.1%, and this is five times that.
         assert np.linalg.norm(shift / noise) < 1.055 / policy.noise_multiplier
+
+
+@pytest.mark.parametrize("bit", [1000, -1000, [1, 2]], ids=str)
+def test_no_client_counts_for_more_than_one_in_the_clipped_share(bit):
+    def norm_after(told):
+        def app(request, context):
+            mod = fleet.on_node(0, lambda content: content["metrics"].update({"norm_bit": told}))
+            return mod(request, context, fleet.app())
+
+        strategy = message.DifferentialPrivacyClientSideAdaptiveClipping(
+            message.FedAvg(), 0, 3, clipped_count_stddev=0
+        )
+        fleet.simulate(3, client_app=app, strategy=strategy, rounds=1)
+        return strategy.clipping_norm
+
+    assert norm_after(bit) == norm_after(1) != norm_after(0)

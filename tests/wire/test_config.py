@@ -1,6 +1,10 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+import fedet
 from fedet import ConfigError
 from fedet.program import Manifest
 from fedet.runtime.options import FitOptions
@@ -136,3 +140,9 @@ def test_only_scalars_are_sent():
     assert type(sendable({"lr": np.float32(0.5)})["lr"]) is float
     with pytest.raises(ConfigError, match="cannot send"):
         sendable({"lr": [0.1]})
+
+
+def test_each_key_is_read():
+    source = "".join(path.read_text() for path in Path(fedet.__file__).parent.rglob("*.py"))
+    for name in vars(RoundConfig()).keys() - RoundConfig().fit_options.keys():
+        assert re.search(rf"\b(settings|self)\.{name}\b", source), name

@@ -9,8 +9,8 @@ from flwr.server import SimpleClientManager
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
-from fedet.server.fleet import wait_for_nodes
 from fedet.server.flower.grid import StrategyGrid
+from fedet.server.nodes import wait_for_nodes
 from fedet.wire.flower import GridClientProxy
 
 

@@ -74,7 +74,8 @@ class Driver:
         asked = {}
         for message in sent:
             if (key := (message.metadata.message_type, id(message.content))) not in made:
-                made[key] = replace(messages.read_request(message), stage=stage)
+                kind = key[0].removesuffix(".default")  # Flower routes both alike.
+                made[key] = replace(messages.read_request(message), stage=stage, kind=kind)
             asked[message.metadata.dst_node_id] = made[key]
         return asked
 

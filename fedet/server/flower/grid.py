@@ -8,7 +8,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedet.errors import FedetError
-from fedet.server.fleet import online_nodes
+from fedet.server.nodes import online_nodes
 
 # A strategy may well look at the nodes this often in a row without waiting for any.
 _LOOKS = 3

@@ -185,5 +185,6 @@ def _aggregates_as(layer: Strategy) -> str | None:
         if hasattr(layer, name) and not is_stock(getattr(layer, name)):
             return None
     names = [cls.__name__ for cls in stock if method in vars(cls)]
-    # A class with two stock bases may chain their aggregations.
-    return names[0] if names and {"FedAvg", "Strategy"}.issuperset(names[1:]) else None
+    if not (names and {"FedAvg", "Strategy"}.issuperset(names[1:])):
+        return None  # A class with two stock bases may chain their aggregations.
+    return next(cls.__name__ for cls in stock if cls.__name__ in (*RULES, names[0]))

@@ -9,8 +9,8 @@ import filelock
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError
-from fedet.server.fleet import NodeStates
 from fedet.server.history import RoundRecord
+from fedet.server.nodes import NodeStates
 from fedet.server.plan import Plan
 from fedet.server.results import BestModel
 from fedet.server.run_dir import checkpoint as files

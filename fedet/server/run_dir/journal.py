@@ -18,8 +18,8 @@ import numpy as np
 
 from fedet.aliases import Tensors
 from fedet.errors import ConfigError, FedetError
-from fedet.server.fleet import NodeStates
 from fedet.server.history import RoundRecord
+from fedet.server.nodes import NodeStates
 from fedet.server.run_dir.packing import pack, unpack
 
 _TABLES = (
