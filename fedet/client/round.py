@@ -5,6 +5,7 @@ import logging
 import os
 import time
 import warnings
+import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -38,14 +39,16 @@ from fedet.errors import (
 )
 from fedet.runtime.cache import LoadedProgram, ProgramLike
 from fedet.runtime.metrics import Metric, check_metrics
+from fedet.runtime.state import checked_state
 from fedet.wire import run_config
 from fedet.wire.config import RoundConfig, resembled, unread
 from fedet.wire.npy import frozen
 from fedet.wire.protocol import EVAL_LOSS, Details, Reply, Request, Terms, WantsError
-from fedet.wire.schema import schema_of
+from fedet.wire.schema import Schema, schema_of
 from fedet.wire.tensors import listing
 
 _log = logging.getLogger("flwr")
+_models = weakref.WeakKeyDictionary[Request, dict[Schema, Tensors]]()
 _NO_DATA = {
     "train": "This client has no examples to train on. Give it some with train=.",
     "evaluate": "This client has no examples to score. Give it some with test=.",
@@ -112,7 +115,7 @@ class LocalClient:
     def answer(self, request: Request, node: Node) -> Reply:
         """Train or evaluate. The reply's arrays must not be written to."""
         started, stage, terms = time.monotonic(), request.stage, request.terms
-        sent = self.schema.to_state(self.schema.ordered(request.arrays))
+        sent = self._model_in(request)
         if stage == "train" and not terms.version:
             request = self._with_run_config(request, node)
         limits, settings = self.admit(stage, terms, node), request.settings
@@ -123,8 +126,8 @@ class LocalClient:
         if limits is not None:
             spare = max(int(limits.max_memory) - self.program.source.working_memory, 0)
         # A request's personal entries are only where a client starts from.
-        model = sent | self.personal(node) if self.schema.personal else sent
-        with self.program.use(model, threads=self._allowed_threads(limits)) as trainer:
+        own, threads = self.personal(node), self._allowed_threads(limits)
+        with self.program.use(own, checked=sent, threads=threads) as trainer:
             node.gate.has_used_data = True
             work = Work(
                 trainer=trainer,
@@ -168,7 +171,7 @@ class LocalClient:
         """Have the device serve the request's model, with this client's own tensors."""
         if (device := node.choose(self.device)) is None:
             return
-        sent = self.schema.to_state(self.schema.ordered(request.arrays))
+        sent = self._model_in(request)
         state = self.state(node, checked=False)
         own = state.of_algorithm(algorithm or type(self._algorithm).__name__, "")
         model = sent | self.personal(node, checked=False) | own.get("personal", {})
@@ -199,6 +202,14 @@ class LocalClient:
     def personal(self, node: Node, *, checked: bool = True) -> Tensors:
         stored = self.state(node, checked=checked).personal() if self.schema.personal else {}
         return {name: array for name, array in stored.items() if name in self.schema.personal}
+
+    def _model_in(self, request: Request) -> Tensors:
+        """The state that a request sets. It is checked once for all the clients that share it."""
+        known = _models.setdefault(request, {})
+        if self.schema not in known:
+            state = self.schema.to_state(self.schema.ordered(request.arrays))
+            known[self.schema] = checked_state(state, self.program.manifest, partial=True)
+        return known[self.schema]
 
     def _train(self, request: Request, node: Node, work: Work, half: ClientHalf | None) -> Reply:
         if half is None:

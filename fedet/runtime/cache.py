@@ -65,15 +65,14 @@ class _SharedTrainer(Trainer):
     _remembers_names = False  # Each caller arranges its own.
     loaded: Tensors | None = None
 
-    def begin(self, state: Mapping[str, Any]) -> None:
+    def begin(self, checked: Tensors) -> None:
         """Start a turn. The seeds and the ε of the last one were another client's."""
-        self._fits, self._spent = 0, []
-        self.load_state_dict(state)
+        self._fits, self._spent, self.loaded = 0, [], checked
+        self._session.restore(checked)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        checked = checked_state(state, self.manifest)
-        self._session.restore(checked)
-        self.loaded = checked
+        self.loaded = checked_state(state, self.manifest)
+        self._session.restore(self.loaded)
 
     def _starting_state(self, without: Collection[str]) -> Mapping[str, np.ndarray]:
         start, self.loaded = self.loaded or self.weights, None
@@ -133,7 +132,13 @@ class LoadedProgram:
         return loaded
 
     @contextlib.contextmanager
-    def use(self, state: Mapping[str, Any], *, threads: int | None = None) -> Iterator[Trainer]:
+    def use(
+        self,
+        state: Mapping[str, Any],
+        *,
+        checked: Tensors | None = None,
+        threads: int | None = None,
+    ) -> Iterator[Trainer]:
         """Take a turn on the trainer. Nothing passes from one turn to the next.
 
         The state is copied once, into the program's arena. `Trainer.weights` shows the result
@@ -142,6 +147,7 @@ class LoadedProgram:
         Args:
             state: Some or all of the state; the rest takes its initial values. Leave these arrays
                 unchanged during the turn, because they serve as FedProx's anchor.
+            checked: Goes beneath `state`. It is a result of `checked_state`, for many turns.
             threads: The size of the process's thread pool for this turn. The default leaves it.
         """
         with bindings.thread_pool(threads), self._lock:
@@ -152,7 +158,8 @@ class LoadedProgram:
                 )
             self._in_use = True
             try:
-                self._trainer.begin({**self.initial, **state})
+                own = checked_state(state, self.manifest, partial=True) if state else {}
+                self._trainer.begin(self.initial | (checked or {}) | own)
                 yield self._trainer
             finally:
                 self._in_use, self._trainer.loaded = False, None
