@@ -33,6 +33,7 @@ _SINGULAR |= {aten.acos, aten.asin, aten.acosh, aten._log_softmax}
 _SINGULAR |= {aten.fmod, aten.remainder, aten.floor_divide}
 _ROUNDING = {aten.ceil, aten.floor, aten.round, aten.trunc, aten.sign}
 _BOUNDED = {aten.mm, aten.addmm, aten.bmm, aten._softmax, aten.sigmoid, aten.tanh}
+_BOUNDED |= {aten.convolution, aten.convolution_backward}  # Kept whole in one example's step.
 
 
 @dataclass(eq=False, repr=False)

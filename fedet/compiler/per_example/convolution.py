@@ -10,7 +10,7 @@ from fedet.compiler.ir.graph import Node, aten
 from fedet.compiler.ir.sizes import Size, numel
 from fedet.compiler.ir.value import Value
 from fedet.compiler.ops.indexing import take, zero_extended
-from fedet.compiler.ops.layout import BATCH_LAST
+from fedet.compiler.ops.layout import BATCH_LAST, CHANNELS_LAST
 from fedet.compiler.ops.reductions import total
 from fedet.compiler.ops.registry import by_rule
 from fedet.compiler.ops.shapes import concat
@@ -84,13 +84,18 @@ class Windows:
         return planes.reshape(self.groups, planes.shape[0] // self.groups, *planes.shape[1:])
 
 
+def _planes(images: Value, rank: int) -> Value:
+    is_last = images.is_laid_out(CHANNELS_LAST.order(images.ndim)) and images.shape[1] >= _WIDE
+    return (CHANNELS_LAST if is_last else BATCH_LAST).planes(images, rank)
+
+
 def windows_of(grad: Value, x: Value, weight: Value, _: Any, *options: Any) -> Windows:
     """Takes the arguments of ``convolution_backward``."""
     stride, padding, dilation, transposed, _, groups, _ = options
     rows, rank = rows_of(grad, x), x.ndim - 3
     image, map_ = (grad, x) if transposed else (x, grad)
     table = sliding(image.shape[3:], map_.shape[3:], weight.shape[3:], stride, padding, dilation)
-    image, map_ = (BATCH_LAST.planes(as_images(each, rows), rank) for each in (image, map_))
+    image, map_ = (_planes(as_images(each, rows), rank) for each in (image, map_))
     return Windows(image, map_, table, groups, rows)
 
 
