@@ -131,11 +131,8 @@ class FedetClientApp(ClientApp):
     def _serve(self, message: Message, context: Context) -> Message:
         node = Node.answering()
         assert node is not None
-        head, handler, mods = (
-            node.request,
-            Handler(self._options, node, context),
-            self._options.mods,
-        )
+        head, mods = node.request, self._options.mods
+        handler = Handler(self._options, node, context)
         if head.kind in _QUERIES:
             query = around(mods, lambda inner: answer_query(handler.client(), inner), node)
             return query(message, context)

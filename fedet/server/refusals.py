@@ -144,11 +144,8 @@ def _chance_to_tip_secagg(plan: Plan) -> float:
     """The chance that some round draws just enough clients for SecAgg+, or one too few."""
     if not (plan.options.secagg and plan.dp and plan.dp.has_secret_sample):
         return 0
-    clients, rate, least = (
-        plan.dp.population or 0,
-        plan.dp.sample_rate or 1,
-        plan.options.secagg.min_clients,
-    )
+    clients, rate = plan.dp.population or 0, plan.dp.sample_rate or 1
+    least = plan.options.secagg.min_clients
     logs = (
         math.log(math.comb(clients, n)) + n * math.log(rate) + (clients - n) * math.log1p(-rate)
         for n in (least - 1, least)
