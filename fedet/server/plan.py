@@ -10,13 +10,14 @@ from fedet.aliases import Tensors
 from fedet.checks import patterns_in
 from fedet.data.batch import source_for
 from fedet.data.names import Names
+from fedet.errors import ConfigError
 from fedet.runtime.cache import LoadedProgram, ProgramLike
 from fedet.runtime.metrics import check_metrics
 from fedet.server.best import Goal
 from fedet.server.flower.strategies import default_strategy, read_strategy
 from fedet.server.options import Options
 from fedet.wire.compression import Compression
-from fedet.wire.config import RoundConfig, sendable
+from fedet.wire.config import RoundConfig, canonical, sendable
 from fedet.wire.schema import schema_of
 
 
@@ -106,6 +107,11 @@ class Plan:
             settings = RoundConfig.parse(plain := sendable({} if config is None else config))
             settings.check(self.program.manifest)
             settings.require_effect()
+            if ours := [name for name in plain if canonical(name).startswith("fedet-")]:
+                raise ConfigError(
+                    f"The config has {ours[0]!r:.80}, but only fedet sets keys that start with "
+                    "'fedet-'. Give the run an option, such as compression=, or rename the key."
+                )
             self._configs[key] = plain
         return self._configs[key]
 

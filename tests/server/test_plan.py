@@ -25,6 +25,8 @@ X, Y = fleet.examples(20)
         ({"config": lambda _: {"epochs": 0}}, "local-epochs must be"),
         ({"config": {"batch-size": 9}}, "batch-size must be a whole number from 1 to 8"),
         ({"config": {"nesterov": True}}, "nesterov needs momentum"),
+        ({"config": {"fedet-compression": "int8"}}, "only fedet sets"),
+        ({"config": lambda _: {"Fedet_mine": 1}}, "only fedet sets"),
         ({"test": (X[:, :3], Y)}, "shape"),
         ({"test": (X, Y), "metrics": [len]}, "metrics must map"),
         ({"test": (X, Y), "metrics": {"f1": lambda outputs: 1}}, "Metric 'f1' failed"),
