@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, MetricRecord
+from flwr.app import ConfigRecord, Context, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as message
@@ -12,6 +12,7 @@ from flwr.serverapp import strategy as message
 import fedet
 from fedet import optim
 from fedet.algorithms import Ditto, FedNova, Scaffold, Weights
+from fedet.simulation.grid import LocalGrid
 from fedet.wire import messages
 from fedet.wire.arrays import to_record
 from tests import fleet
@@ -362,3 +363,40 @@ def test_a_round_that_is_asked_again_starts_from_the_same_state(federation):
     once, again = (federation(each, fleet.program(), algorithm=Scaffold()) for each in (app, twice))
     for _ in range(3):
         assert_same(again.run_round().after, once.run_round().after)
+
+
+def test_a_device_takes_back_a_round_that_a_crash_cut_short(tmp_path):
+    class Crashing(message.FedAvg):
+        crashes = False
+
+        def configure_train(self, server_round, *arguments):
+            asked = list(super().configure_train(server_round, *arguments))
+            return asked[1:] if server_round == 2 and not Crashing.crashes else asked
+
+        def aggregate_train(self, server_round, replies):
+            if server_round == 2 and Crashing.crashes:
+                raise KeyboardInterrupt
+            return super().aggregate_train(server_round, replies)
+
+        def state_dict(self):
+            return {}
+
+        def load_state_dict(self, state):
+            pass
+
+    def run(folder):
+        grid = LocalGrid.serving(support.nodes(folder), 2)
+        grid.population, grid.get_node_ids = None, lambda: range(2)  # As real nodes are seen.
+        options = {"algorithm": Scaffold(), "strategy": Crashing(), "config": IN_ORDER}
+        server = fedet.server_app(
+            fleet.program(), rounds=4, run_dir=folder / "run", resume=True, **options
+        )
+        server(grid, Context(1, 0, {}, RecordDict(), {}))
+        return server.result.state_dict
+
+    expected = run(tmp_path / "whole")
+    Crashing.crashes = True
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "cut")
+    Crashing.crashes = False  # Both devices trained in round 2, and only one is asked to again.
+    assert_same(run(tmp_path / "cut"), expected)
